@@ -1,0 +1,1 @@
+"""State to and from disk. The only layer that knows Orbax."""

@@ -1,0 +1,84 @@
+"""The private torch APIs that fstep needs outside its compiler."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import optree
+import torch
+import torch.utils._pytree as torch_pytree
+from torch import Tensor, nn
+
+NAMESPACE = "fstep"
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def register_pytree(
+    cls: type,
+    flatten: Callable[[Any], tuple[Sequence[Any], tuple[Any, ...]]],
+    unflatten: Callable[[tuple[Any, ...], Iterable[Any]], Any],
+) -> None:
+    """Make `cls` a pytree node for optree and torch. `flatten` gives (children, their keys)."""
+    key_type = torch_pytree.MappingKey if hasattr(cls, "keys") else torch_pytree.GetAttrKey
+
+    def for_optree(node: Any) -> tuple[Sequence[Any], tuple[Any, ...], tuple[Any, ...]]:
+        children, keys = flatten(node)
+        return children, keys, keys
+
+    def for_torch(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        children, keys = flatten(node)
+        return list(children), keys
+
+    def with_keys(node: Any) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        children, keys = flatten(node)
+        return [(key_type(key), child) for key, child in zip(keys, children, strict=True)], keys
+
+    optree.register_pytree_node(cls, for_optree, unflatten, namespace=NAMESPACE)  # type: ignore[arg-type]
+    torch_pytree.register_pytree_node(
+        cls,
+        for_torch,
+        lambda children, keys: unflatten(keys, children),
+        serialized_type_name=f"fstep.{cls.__name__}",
+        flatten_with_keys_fn=with_keys,
+    )
+
+
+def in_func_transform() -> bool:
+    """Whether `torch.func.grad`, `vmap` or one of their kind is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether Python may branch on this value: it is real, and no accelerator holds it."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(tensor) is Tensor
+        and tensor.is_cpu
+        and not in_func_transform()
+    )
+
+
+def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dicts in which a module keeps its own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+def transient_buffers(module: nn.Module) -> set[str]:
+    """The module's own buffers that its `state_dict` leaves out."""
+    return module._non_persistent_buffers_set
+
+
+def hidden_from_dynamo(function: Function, *, recursive: bool = True) -> Function:
+    """`torch.compiler.disable`, without the second that importing Dynamo takes."""
+    return torch._disable_dynamo(function, recursive=recursive)
+
+
+def dynamo_traces_autograd() -> AbstractContextManager[Any]:
+    """Let Dynamo keep `autograd.grad` in its graph, where it would otherwise break."""
+    return torch._dynamo.config.patch(trace_autograd_ops=True)
+
+
+def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
+    """What was given to the tensor's `register_hook`."""
+    return list((tensor._backward_hooks or {}).values())

@@ -1,0 +1,57 @@
+"""What a state is apart from its values, stored once for all the states of a run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import optree
+import torch
+from torch import Tensor
+
+from fstep.core import tree
+
+
+class Form(NamedTuple):
+    """All that compiled code assumes about a tensor."""
+
+    dtype: torch.dtype
+    device: torch.device
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+
+
+def form_of(tensor: Tensor) -> Form:
+    return Form(tensor.dtype, tensor.device, tensor.shape, tensor.stride())
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """The structure of each field and the form of each leaf.
+
+    Equal layouts are one object, so that comparing two takes no longer for a larger model.
+    """
+
+    structures: Mapping[str, optree.PyTreeSpec]
+    spans: Mapping[str, range]
+    forms: tuple[Form, ...]
+
+    def field(self, name: str, leaves: Sequence[Any]) -> Any:
+        """One field of the state that has these leaves."""
+        span = self.spans[name]
+        return tree.unflatten(self.structures[name], leaves[span.start : span.stop])
+
+
+_layouts: WeakValueDictionary[Any, Layout] = WeakValueDictionary()
+
+
+def flatten_fields(fields: Mapping[str, Any]) -> tuple[list[Tensor], Layout]:
+    leaves: list[Tensor] = []
+    structures, spans = {}, {}
+    for name, value in fields.items():
+        own, structures[name] = tree.flatten(value)
+        spans[name] = range(len(leaves), len(leaves) + len(own))
+        leaves += own
+    forms = tuple(map(form_of, leaves))
+    key = (*structures.values(), forms)
+    return leaves, _layouts.setdefault(key, Layout(structures, spans, forms))

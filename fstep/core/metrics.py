@@ -1,0 +1,158 @@
+"""Metrics that know how they combine across microbatches, ranks and epochs."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fstep.core import nest
+from fstep.core.frozen import FrozenDict
+from fstep.core.internals import register_pytree
+
+
+class Scalar:
+    """A metric that reads as one number. Reading it waits for the device; merging does not."""
+
+    value: Any
+
+    def merge(self, other: Self) -> Self:
+        """The metric over the examples of both."""
+        raise NotImplementedError
+
+    def item(self) -> float:
+        return torch.as_tensor(self.value).item()
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec)
+
+
+@dataclass(frozen=True, eq=False)
+class Mean(Scalar):
+    """A mean that carries its weight, so that uneven parts combine into the mean of the whole.
+
+    A count of 0 adds nothing, whatever the total, and reads as 0.
+
+    >>> both = Mean(total=torch.tensor(6.0), count=3).merge(Mean(total=torch.tensor(4.0), count=1))
+    >>> f"{both:.2f}"
+    '2.50'
+    """
+
+    total: Any
+    count: Any
+
+    @property
+    def value(self) -> Tensor:
+        if isinstance(self.count, Tensor):
+            return self._counted_total() / torch.where(self.count == 0, 1, self.count)
+        return self._counted_total() / (self.count or 1)
+
+    def merge(self, other: "Mean") -> "Mean":
+        return Mean(self._counted_total() + other._counted_total(), self.count + other.count)
+
+    def _counted_total(self) -> Tensor:
+        total = self.total
+        if not isinstance(total, Tensor):
+            total = torch.tensor(total, dtype=torch.float64)
+        if isinstance(self.count, Tensor):
+            return torch.where(self.count == 0, 0, total)
+        return total if self.count else torch.zeros_like(total)
+
+
+@dataclass(frozen=True, eq=False)
+class SumOfMeans(Mean):
+    """A loss of several terms. Each term merges under its own count, which keeps the sum exact."""
+
+    terms: Mapping[str, Mean]
+
+    @staticmethod
+    def of(terms: Mapping[str, Mean]) -> "SumOfMeans":
+        count = functools.reduce(torch.maximum, [term.count for term in terms.values()])
+        return SumOfMeans(sum(term.value for term in terms.values()) * count, count, terms)
+
+    def merge(self, other: Mean) -> Mean:
+        if not isinstance(other, SumOfMeans):
+            return super().merge(other)
+        terms = dict(self.terms)
+        for name, term in other.terms.items():
+            terms[name] = terms[name].merge(term) if name in terms else term
+        return SumOfMeans.of(FrozenDict(terms))
+
+
+@dataclass(frozen=True, eq=False)
+class Sum(Scalar):
+    """A number that adds up, such as a count of tokens."""
+
+    value: Any
+
+    def merge(self, other: "Sum") -> "Sum":
+        return Sum(self.value + other.value)
+
+
+@dataclass(frozen=True, eq=False)
+class Min(Scalar):
+    """A number of which the smallest is kept."""
+
+    value: Any
+
+    def merge(self, other: "Min") -> "Min":
+        return Min(torch.minimum(torch.as_tensor(self.value), torch.as_tensor(other.value)))
+
+
+@dataclass(frozen=True, eq=False)
+class Max(Scalar):
+    """A number of which the largest is kept."""
+
+    value: Any
+
+    def merge(self, other: "Max") -> "Max":
+        return Max(torch.maximum(torch.as_tensor(self.value), torch.as_tensor(other.value)))
+
+
+@dataclass(frozen=True, eq=False)
+class Output:
+    """Predictions, or anything else that is handed back rather than averaged."""
+
+    tree: Any
+
+    @staticmethod
+    def join(parts: Sequence["Output"]) -> "Output":
+        """The output of the whole: tensors joined along dimension 0, and lists end to end."""
+        return Output(_join([part.tree for part in parts]))
+
+
+def _join(parts: list[Any]) -> Any:
+    first = parts[0]
+    if isinstance(first, Tensor | np.ndarray):
+        if any(part.shape[1:] != first.shape[1:] for part in parts):
+            return [row for part in parts for row in part]  # Each part has its own padding.
+        library: Any = torch if isinstance(first, Tensor) else np
+        return library.concatenate(parts) if first.ndim else library.stack(parts)
+    if isinstance(first, list):
+        return [item for part in parts for item in part]
+    if first is None or (items := nest.children(first)) is None:
+        return None if first is None else parts
+    if isinstance(first, tuple) and all(isinstance(item, str) for item in first):
+        return tuple(item for part in parts for item in part)
+    others = [nest.children(part) or {} for part in parts]
+    return nest.rebuild(first, {key: _join([other[key] for other in others]) for key in items})
+
+
+def _register(cls: Any) -> None:
+    names = tuple(field.name for field in dataclasses.fields(cls))
+    register_pytree(
+        cls,
+        lambda metric: ([getattr(metric, name) for name in names], names),
+        lambda _, values: cls(*values),
+    )
+
+
+for _cls in (Mean, SumOfMeans, Sum, Min, Max, Output):
+    _register(_cls)

@@ -1,0 +1,82 @@
+"""Walking the containers that batches come in.
+
+optree takes dataclasses and unregistered mappings for leaves. A batch is whatever the user's
+loader yields, so this walk knows containers by their kind and needs no registration.
+"""
+
+import copy
+import dataclasses
+from collections import UserDict
+from collections.abc import Callable, Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from fstep.core.frozen import FrozenDict, same_kind_of_sequence
+
+
+def children(node: Any) -> Mapping[Any, Any] | None:
+    """What a container holds, by key, index or attribute. `None` for a leaf."""
+    if isinstance(node, Tensor):
+        return None
+    if isinstance(node, Mapping):
+        return node
+    if isinstance(node, list | tuple):
+        return dict(enumerate(node))
+    if isinstance(node, SimpleNamespace):
+        return vars(node)
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        declared = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+        return declared | getattr(node, "__dict__", {})
+    return None
+
+
+def rebuild(node: Any, items: dict[Any, Any]) -> Any:
+    """A new container of the kind of `node` that holds `items`."""
+    if type(node) is dict:
+        return items
+    if isinstance(node, PackedSequence):  # Its constructor refuses all but tensors.
+        return node._make(items.values())
+    if isinstance(node, list | tuple):
+        return same_kind_of_sequence(node, list(items.values()))
+    if isinstance(node, FrozenDict):
+        return FrozenDict(items, node.aliases)
+    if isinstance(node, Mapping) and not isinstance(node, dict | UserDict):
+        return items  # A copy of an unknown mapping might share its storage.
+    fresh = copy.copy(node)
+    for key, value in items.items():
+        if isinstance(fresh, dict | UserDict):
+            fresh[key] = value
+        else:
+            object.__setattr__(fresh, key, value)
+    return fresh
+
+
+def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
+    """Fresh containers that hold `function` of each leaf. Strings and `None` are leaves too."""
+    items = children(node)
+    if items is None:
+        return function(node)
+    return rebuild(node, {key: map_leaves(function, child) for key, child in items.items()})
+
+
+def map_tensors(function: Callable[[Tensor], Any], node: Any) -> Any:
+    """Fresh containers that hold `function` of each tensor, and the other leaves as they are."""
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, node)
+
+
+def named_leaves(node: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Each leaf, with the expression that reaches it from a root called `name`."""
+    items = children(node)
+    if items is None:
+        yield name, node
+        return
+    for key, child in items.items():
+        yield from named_leaves(child, child_name(name, node, key))
+
+
+def child_name(name: str, node: Any, key: Any) -> str:
+    """The expression for one child of the container called `name`."""
+    return f"{name}[{key!r}]" if isinstance(node, Mapping | list | tuple) else f"{name}.{key}"

@@ -1,0 +1,96 @@
+"""Tensor arithmetic that transforms and the step share."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fstep.core import nest
+from fstep.core.internals import in_func_transform, is_readable
+from fstep.core.messages import describe
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """Half precision as fp32, in which small increments are not lost. Others as they are."""
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor.to(dtype)`, at a tenth of its cost when there is nothing to do."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def without_history(tensor: Tensor) -> Tensor:
+    """Cut a tensor off from autograd, unless `torch.func` is differentiating through it."""
+    return tensor.detach() if tensor.requires_grad and not in_func_transform() else tensor
+
+
+def scalar(value: float | Tensor, device: torch.device) -> Tensor:
+    """A number as a 0-d tensor on `device`, with no wait for that device and no digit lost."""
+    if isinstance(value, Tensor):
+        return value.to(device, non_blocking=device.type != "cpu")
+    is_float = isinstance(value, float | torch.SymFloat)
+    return torch.full((), value, device=device, dtype=finest_float(device) if is_float else None)
+
+
+def finest_float(device: torch.device) -> torch.dtype:
+    """The dtype of rates and other scalars: that of Python's floats, where the device has it."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def device_of(tensors: Iterable[Tensor]) -> torch.device:
+    """Where the scalars that go with these tensors live."""
+    for tensor in tensors:
+        return tensor.device
+    return torch.device("cpu")
+
+
+def global_norm(tensors: Iterable[Tensor], order: float, device: torch.device) -> Tensor:
+    """The norm of all the tensors' entries as one vector, in at least fp32."""
+    norms = [torch.linalg.vector_norm(widen(tensor), order) for tensor in tensors if tensor.numel()]
+    if not norms:
+        return torch.zeros((), device=device)
+    return torch.linalg.vector_norm(torch.stack(norms), order)
+
+
+def select(condition: Tensor | bool, new: Any, old: Any, name: str) -> Any:
+    """`new` where `condition` holds and `old` where not, for two trees called `name`.
+
+    Selection is exact: unlike a product with 0, it lets no NaN through.
+    """
+    if isinstance(condition, Tensor) and is_readable(condition):
+        condition = bool(condition)  # Free on a CPU, and it saves a pass over every leaf.
+    return _select(condition, new, old, name)
+
+
+def _select(condition: Tensor | bool, new: Any, old: Any, name: str) -> Any:
+    if new is old:
+        return old
+    if isinstance(new, Tensor) and isinstance(old, Tensor):
+        same_kind = new.is_floating_point() == old.is_floating_point()
+        if new.shape != old.shape or not same_kind:
+            raise _changed(name, new, old)
+        new = cast(new, old.dtype)
+        if isinstance(condition, bool):
+            # A new object for the old memory: donating one state must not void the other.
+            return new if condition else old.detach()
+        return torch.where(condition, new, old)
+    new_items, old_items = nest.children(new), nest.children(old)
+    if new_items is None or old_items is None or set(new_items) != set(old_items):
+        raise _changed(name, new, old)
+    return nest.rebuild(
+        old,
+        {
+            key: _select(condition, new_items[key], child, nest.child_name(name, old, key))
+            for key, child in old_items.items()
+        },
+    )
+
+
+def _changed(name: str, new: Any, old: Any) -> ValueError:
+    return ValueError(
+        f"{name} was {describe(old)} and the step made it {describe(new)}. It must keep its "
+        "structure, shape and kind of dtype, or an update could not be rolled back. Give it its "
+        "final form from the start: in the transform's `init`, or with make_step(carry=...)."
+    )

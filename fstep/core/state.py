@@ -1,0 +1,224 @@
+"""The state of a run: one immutable pytree."""
+
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any, Generic, NoReturn, TypeVar
+
+import torch
+from torch import Tensor
+
+from fstep.core import nest, tree
+from fstep.core.frozen import FrozenDict
+from fstep.core.internals import register_pytree
+from fstep.core.layout import Layout, flatten_fields
+from fstep.core.messages import describe
+from fstep.core.numerics import device_of, scalar, without_history
+
+Value = TypeVar("Value")
+
+FIELDS = (
+    *("params", "frozen", "buffers", "opt_state", "scaler", "hypers", "carry"),
+    *("step", "applied", "skip_streak", "rng"),
+)
+
+
+class DonatedError(RuntimeError):
+    """A state, or one of its tensors, was used after its memory went to the next state."""
+
+    def __init__(self, what: str = "This state") -> None:
+        super().__init__(
+            f"{what} was donated to a step compiled with donate=True, which reused its memory. "
+            "Go on with the state that the call returned. To keep an earlier one, copy it before "
+            "the call: fstep.tree.map(torch.clone, state)."
+        )
+
+
+class _Field(Generic[Value]):
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, state: "TrainState", owner: type | None = None) -> Value:
+        return self if state is None else state._field(self.name)
+
+
+class TrainState:
+    """Everything that a run needs to go on. `step.init()` makes one, and `replace` the next.
+
+    Attributes:
+        params: Trainable parameters, by `named_parameters()` name; tied weights once.
+        frozen: Parameters with `requires_grad=False`, which share the module's memory.
+        buffers: The module's buffers, by name.
+        opt_state: Each stateful transform's state, under the transform's name.
+        scaler: The dynamic loss scale's state, or `None`.
+        hypers: The values declared with `fstep.hyper`.
+        carry: The user's own tree that travels from call to call, or `None`.
+        step: Calls so far. On the CPU, since it seeds the generators.
+        applied: Calls that were not refused.
+        skip_streak: Calls refused in a row.
+        rng: The root of all randomness. On the CPU too.
+    """
+
+    params = _Field[FrozenDict[Tensor]]()
+    frozen = _Field[FrozenDict[Tensor]]()
+    buffers = _Field[FrozenDict[Tensor]]()
+    opt_state = _Field[FrozenDict[Any]]()
+    scaler = _Field[FrozenDict[Tensor] | None]()
+    hypers = _Field[FrozenDict[Tensor]]()
+    carry = _Field[Any]()
+    step = _Field[Tensor]()
+    applied = _Field[Tensor]()
+    skip_streak = _Field[Tensor]()
+    rng = _Field[Tensor]()
+
+    def __init__(self, store: "Store") -> None:
+        self._store: Store
+        object.__setattr__(self, "_store", store)
+
+    def replace(self, **changes: Any) -> "TrainState":
+        """A state with some fields changed. Plain dicts and Python numbers are accepted."""
+        fields = fields_of(self)
+        device = device_of([*self.params.values(), self.applied])
+        for name, value in changes.items():
+            if name not in fields:
+                raise TypeError(f"A state has no field {name!r}, only {', '.join(FIELDS)}.")
+            old = fields[name]
+            value = as_leaves(value, old, f"state.{name}", device)
+            fields[name] = tree.align(value, like=old)
+        return from_fields(fields)
+
+    def _field(self, name: str) -> Any:
+        return self._store.field(name)
+
+    def __setattr__(self, name: str, value: Any) -> NoReturn:
+        raise AttributeError(f"A state is immutable. Use state = state.replace({name}=...).")
+
+    def __delattr__(self, name: str) -> NoReturn:
+        raise AttributeError("A state is immutable.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_fields, (fields_of(self),)
+
+    def __repr__(self) -> str:
+        if self._store.donated:
+            return "TrainState(donated)"
+        rows = []
+        for name, value in fields_of(self).items():
+            if name == "opt_state":
+                rows += [(f"opt_state[{key!r}]", _summary(own)) for key, own in value.items()]
+            elif name == "hypers":
+                rows += [(f"hypers[{key!r}]", _summary(own)) for key, own in value.items()]
+            elif tree.leaves(value):
+                rows.append((name, _summary(value)))
+        width = max((len(name) for name, _ in rows), default=0)
+        return "\n".join(["TrainState", *(f"  {name:<{width}}  {text}" for name, text in rows)])
+
+
+class Store:
+    """A state's content, as fields or as a flat list of leaves. Each is made from the other when
+    it is first needed, so a loop of compiled calls neither flattens nor unflattens.
+
+    `unseen` holds the positions of the leaves that only compiled code has ever had. Nothing else
+    can refer to them, so a donating call may overwrite them without further checks.
+    """
+
+    def __init__(
+        self,
+        fields: dict[str, Any],
+        flat: tuple[list[Tensor], Layout] | None = None,
+        unseen: frozenset[int] = frozenset(),
+    ) -> None:
+        self._fields = fields
+        self._flat = flat
+        self.unseen = unseen
+        self.donated = False
+
+    def field(self, name: str) -> Any:
+        if name not in self._fields:
+            leaves, layout = self.flat()
+            self.unseen = self.unseen.difference(layout.spans[name])
+            self._fields[name] = layout.field(name, leaves)
+        return self._fields[name]
+
+    def flat(self) -> tuple[list[Tensor], Layout]:
+        if self.donated:
+            raise DonatedError
+        if self._flat is None:
+            self._flat = flatten_fields({name: self._fields[name] for name in FIELDS})
+        return self._flat
+
+    def give_up(self) -> None:
+        """Let go of the leaves, and refuse any further use."""
+        self._fields, self._flat, self.donated = {}, None, True
+
+
+def store_of(state: TrainState) -> Store:
+    return state._store
+
+
+def fields_of(state: TrainState) -> dict[str, Any]:
+    return {name: state._field(name) for name in FIELDS}
+
+
+def from_fields(fields: Mapping[str, Any]) -> TrainState:
+    """A state of exactly these values, which are neither checked nor converted."""
+    return TrainState(Store(dict(fields)))
+
+
+def evolve(state: TrainState, **changes: Any) -> TrainState:
+    """`replace`, for values that are known to be in their final form."""
+    return from_fields({**fields_of(state), **changes})
+
+
+def require_state(state: Any) -> None:
+    if not isinstance(state, TrainState):
+        raise TypeError(
+            f"Expected a fstep.TrainState, got {describe(state)}. `step.init()` makes one, and a "
+            "step returns a pair: state, metrics = step(state, batch)."
+        )
+
+
+def as_leaves(value: Any, like: Any, name: str, device: torch.device) -> Any:
+    """`value` as a frozen tree of tensors. A number takes the form of its counterpart in `like`."""
+    if value is None or isinstance(value, Tensor):
+        return value if value is None else without_history(value)
+    if isinstance(value, numbers.Real):
+        if isinstance(like, Tensor) and (like.is_floating_point() or float(value).is_integer()):
+            return torch.full_like(like, value)  # type: ignore[call-overload]
+        return scalar(value, device)  # type: ignore[arg-type]
+    items = nest.children(value)
+    if items is None or not isinstance(value, Mapping | list | tuple):
+        raise TypeError(
+            f"{name} is {describe(value)}, but a state holds only tensors and numbers, in dicts, "
+            "lists and tuples."
+        )
+    old = nest.children(like) or {}
+    new = {
+        key: as_leaves(child, old.get(key), nest.child_name(name, value, key), device)
+        for key, child in items.items()
+    }
+    return FrozenDict(new) if isinstance(value, Mapping) else nest.rebuild(value, new)
+
+
+def _summary(value: Any) -> str:
+    leaves = tree.leaves(value)
+    if not all(type(leaf) is Tensor for leaf in leaves):
+        return f"{len(leaves)} leaves"
+    if isinstance(value, Tensor) and value.ndim == 0 and value.is_cpu:
+        return str(torch.func.debug_unwrap(value).tolist())
+    dtypes = sorted({str(leaf.dtype).removeprefix("torch.") for leaf in leaves})
+    devices = sorted({str(leaf.device) for leaf in leaves})
+    size = sum(leaf.numel() for leaf in leaves)
+    return f"{len(leaves)} tensors, {size:,} values, {'/'.join(dtypes)} on {'/'.join(devices)}"
+
+
+def _flatten(state: TrainState) -> tuple[list[Any], tuple[str, ...]]:
+    # torch takes None for a leaf, and torch.func refuses leaves that are not tensors.
+    present = {name: value for name, value in fields_of(state).items() if value is not None}
+    return list(present.values()), tuple(present)
+
+
+def _unflatten(names: tuple[str, ...], values: Iterable[Any]) -> TrainState:
+    return from_fields(dict.fromkeys(FIELDS) | dict(zip(names, values, strict=True)))
+
+
+register_pytree(TrainState, _flatten, _unflatten)

@@ -1,0 +1,114 @@
+"""The one protocol of optimizers, clips, guards and averages."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, get_args
+
+from torch import Tensor
+
+from fstep.core.flow import Flow
+from fstep.core.frozen import FrozenDict, freeze
+from fstep.core.hyper import Hyper
+from fstep.core.messages import describe
+
+Stage = Literal["gradients", "optimizer", "average"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
+
+Tensors = Mapping[str, Tensor]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Transform:
+    """A named pair of pure functions.
+
+    Attributes:
+        name: Its key in `state.opt_state`. A combinator has none: its state is a mapping of its
+            parts' entries, which go into `opt_state` under their own names.
+        init: `(params, buffers) -> own state`, a tree of tensors, or `None` if it keeps none.
+        update: `(flow, own state) -> (flow, own state)`, out of place.
+        stage: Where it belongs in a chain: "gradients", "optimizer" or "average", in that
+            order. `None` goes anywhere.
+        hypers: The hypers that `update` reads with `flow.resolve`.
+        parts: The transforms that a combinator is made of.
+
+    >>> def update(flow, own):
+    ...     return flow.replace(grads={k: g.sign() for k, g in flow.grads.items()}), own
+    >>> Transform("sign", lambda params, buffers: None, update, stage="gradients")
+    sign
+    """
+
+    name: str | None
+    init: Callable[[Tensors, Tensors], Any]
+    update: Callable[[Flow, Any], tuple[Flow, Any]]
+    stage: Stage | None = None
+    _: KW_ONLY
+    hypers: Sequence[Hyper] = ()
+    parts: Sequence["Transform"] = ()
+
+    def __post_init__(self) -> None:
+        if self.name is not None and not (isinstance(self.name, str) and self.name):
+            raise TypeError(f"A transform's name is a non-empty string, not {self.name!r}.")
+        if self.stage is not None and self.stage not in STAGES:
+            raise ValueError(f"stage of {self.name} is one of {STAGES} or None: {self.stage!r}.")
+        if not (callable(self.init) and callable(self.update)):
+            raise TypeError(
+                f"init and update of {self.name} must be functions. A transform without state "
+                "has `init=lambda params, buffers: None`."
+            )
+
+    def __repr__(self) -> str:
+        parts = f"({', '.join(map(repr, self.parts))})" if self.parts else ""
+        return f"{self.name or ''}{parts}"
+
+
+def require_transform(value: Any, role: str) -> None:
+    """Refuse what is not a transform, with a guess at what was meant."""
+    if isinstance(value, Transform):
+        return
+    if hasattr(value, "param_groups"):
+        hint = "Use fstep's own optimizer, such as fstep.adamw(1e-3), in place of torch.optim's."
+    elif callable(value):
+        hint = f"Call the factory: {getattr(value, '__name__', 'factory')}(...)."
+    else:
+        hint = "Several are joined with fstep.chain(a, b, ...)."
+    raise TypeError(f"{role} must be a fstep.Transform, not a {type(value).__name__}. {hint}")
+
+
+def names(transform: Transform) -> list[str]:
+    """The names that a transform takes up beside its neighbours."""
+    if transform.name is not None:
+        return [transform.name]
+    return [name for part in transform.parts for name in names(part)]
+
+
+def walk(transform: Transform) -> list[Transform]:
+    """A transform and all that it is made of."""
+    return [transform, *(inner for part in transform.parts for inner in walk(part))]
+
+
+def init_entries(transform: Transform, params: Tensors, buffers: Tensors) -> dict[str, Any]:
+    """The entries that a transform adds to `opt_state`."""
+    own = transform.init(params, buffers)
+    if own is None:
+        return {}
+    return dict(own) if transform.name is None else {transform.name: own}
+
+
+def update_entries(
+    transform: Transform, flow: Flow, entries: Mapping[str, Any]
+) -> tuple[Flow, Mapping[str, Any]]:
+    """Run a transform on its own among `entries`, and pass the others through."""
+    name = transform.name
+    if name is None:
+        return transform.update(flow, entries)
+    result = transform.update(flow, entries.get(name))
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Flow)):
+        raise TypeError(f"update of {name} must return (flow, own_state), not {describe(result)}.")
+    flow, own = result
+    if name in entries:
+        return flow, FrozenDict(entries) | {name: freeze(own)}
+    if own is not None:
+        raise ValueError(
+            f"update of {name} returned a state, but its init returned None. Create it in init."
+        )
+    return flow, entries

@@ -1,0 +1,53 @@
+"""optree, bound to the namespace in which fstep's classes are nodes."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import optree
+
+from fstep.core.frozen import FrozenDict
+from fstep.core.internals import NAMESPACE
+
+
+def map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """Apply `function` to each leaf of `tree`, and to the same leaf of each of `others`.
+
+    Mappings are matched by key, so a plain dict pairs with `state.params`.
+
+    >>> map(lambda a, b: a + b, {"x": 1, "y": (2, 3)}, {"y": (20, 30), "x": 10})
+    {'x': 11, 'y': (22, 33)}
+    """
+    aligned = [align(other, like=tree) for other in others]
+    return optree.tree_map(function, tree, *aligned, namespace=NAMESPACE)
+
+
+def leaves(tree: Any) -> list[Any]:
+    """The leaves of `tree`. `None` is an empty tree, not a leaf."""
+    return optree.tree_leaves(tree, namespace=NAMESPACE)
+
+
+def paths(tree: Any) -> list[tuple[Any, ...]]:
+    """The keys that lead to each leaf, in the order of `leaves`.
+
+    >>> paths({"x": 1, "y": (2, 3)})
+    [('x',), ('y', 0), ('y', 1)]
+    """
+    return optree.tree_paths(tree, namespace=NAMESPACE)
+
+
+def flatten(tree: Any) -> tuple[list[Any], optree.PyTreeSpec]:
+    """The leaves of `tree`, and the structure that `unflatten` puts them back into."""
+    return optree.tree_flatten(tree, namespace=NAMESPACE)
+
+
+def unflatten(structure: optree.PyTreeSpec, leaves: Iterable[Any]) -> Any:
+    """The inverse of `flatten`."""
+    return structure.unflatten(leaves)
+
+
+def align(tree: Any, *, like: Any) -> Any:
+    """`tree`, with the mapping types and key order of `like` wherever their keys agree."""
+    if isinstance(like, dict | FrozenDict) and isinstance(tree, Mapping) and set(like) == set(tree):
+        items = {key: align(tree[key], like=value) for key, value in like.items()}
+        return FrozenDict(items) if isinstance(like, FrozenDict) else items
+    return tree

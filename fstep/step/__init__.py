@@ -1,0 +1,1 @@
+"""The step: binding a model, taking gradients, and committing an update."""

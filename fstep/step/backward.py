@@ -1,0 +1,110 @@
+"""The backward pass, and the ways in which an autograd graph can miss the weights."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fstep.core import nest
+from fstep.core.internals import in_func_transform
+
+Result = TypeVar("Result")
+
+
+def with_differentiable_copies(
+    function: Callable[[dict[str, Tensor]], Result], params: Mapping[str, Tensor]
+) -> Result:
+    """Call `function` on copies of `params` that `backward` can differentiate by.
+
+    They are copies because a forward pass may write into its weights, as `max_norm` does.
+    """
+    if not in_func_transform():
+        return function({name: p.detach().clone().requires_grad_() for name, p in params.items()})
+
+    # Only torch.func may turn on autograd here. It takes tensors out of its scope, nothing else.
+    results = []
+
+    def scoped(tracked: dict[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
+        results.append(function({name: p.clone() for name, p in tracked.items()}))
+        leaves = [leaf for _, leaf in nest.named_leaves(results[0]) if isinstance(leaf, Tensor)]
+        return torch.zeros(()), leaves
+
+    released = iter(torch.func.vjp(scoped, dict(params), has_aux=True)[-1])
+    return nest.map_tensors(lambda _: next(released), results[0])
+
+
+def backward(
+    loss: Tensor, params: Mapping[str, Tensor], own: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """Dense gradients of those `params` that the loss reaches. `own` are the model's own."""
+    params = {name: p for name, p in params.items() if p.requires_grad}
+    leaves, is_reentrant = _survey(loss)
+    _refuse_own_weights(leaves, own)
+    grads: Any = [None] * len(params)
+    if is_reentrant:
+        grads = _accumulated(loss, list(params.values()), leaves)
+    elif loss.requires_grad and params:
+        nested = in_func_transform()
+        grads = torch.autograd.grad(
+            loss, list(params.values()), allow_unused=True, create_graph=nested
+        )
+    reached = {
+        k: _laid_out(g, params[k]) for k, g in zip(params, grads, strict=True) if g is not None
+    }
+    if not reached:
+        warnings.warn(
+            "The loss does not depend on any trainable parameter, so this call trains nothing. "
+            "Compute it from the `model` that loss_fn is given, outside `torch.no_grad()`.",
+            stacklevel=1,
+        )
+    return reached
+
+
+def _survey(loss: Tensor) -> tuple[list[Tensor], bool]:
+    """The leaves of the loss's graph, and whether it has a reentrant activation checkpoint."""
+    if torch.compiler.is_dynamo_compiling() or loss.grad_fn is None:
+        return [], False
+    seen, waiting = {loss.grad_fn}, [loss.grad_fn]
+    while waiting:
+        for node, _ in waiting.pop().next_functions:
+            if node is not None and node not in seen:
+                seen.add(node)
+                waiting.append(node)
+    kinds = {type(node).__name__ for node in seen}
+    leaves = [node.variable for node in seen if hasattr(node, "variable")]
+    return leaves, "CheckpointFunctionBackward" in kinds
+
+
+def _refuse_own_weights(leaves: list[Tensor], own: Mapping[str, Tensor]) -> None:
+    reached = {id(leaf) for leaf in leaves}
+    for name, param in own.items() if leaves else ():
+        if id(param) in reached:
+            raise ValueError(
+                f"The loss uses the model's own {name}, not the state's, so that use would never "
+                "be trained. A reference was kept from before the step, in a closure or a plain "
+                "list. Look the parameter up on the `model` that loss_fn is given."
+            )
+
+
+def _accumulated(loss: Tensor, params: list[Tensor], leaves: list[Tensor]) -> list[Tensor | None]:
+    """A reentrant checkpoint hides its weights from `autograd.grad`, and only fills `.grad`."""
+    before = [leaf.grad for leaf in leaves]
+    try:
+        for leaf in leaves:
+            leaf.grad = None
+        loss.backward()
+        return [p.grad for p in params]
+    finally:
+        for leaf, grad in zip(leaves, before, strict=True):
+            leaf.grad = grad
+
+
+def _laid_out(grad: Tensor, param: Tensor) -> Tensor:
+    """With its parameter's strides, so that the state's layout never drifts."""
+    if grad.is_sparse:
+        grad = grad.to_dense()
+    if in_func_transform() or grad.stride() == param.stride():
+        return grad
+    return torch.empty_like(param).copy_(grad)

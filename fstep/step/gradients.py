@@ -1,0 +1,138 @@
+"""One forward and backward pass."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fstep.core import nest
+from fstep.core.frozen import FrozenDict
+from fstep.core.metrics import Mean
+from fstep.core.numerics import cast, scalar, widen, without_history
+from fstep.core.state import TrainState, as_leaves, evolve
+from fstep.step.backward import backward, with_differentiable_copies
+from fstep.step.batches import fresh_copy
+from fstep.step.binding import Binding
+from fstep.step.losses import LossFunction, Report, read_result, takes_state
+from fstep.step.precision import Precision, autocast, check_precision, no_autocast
+from fstep.step.randomness import Key, seeded
+
+
+@dataclass(frozen=True)
+class Pass:
+    """What a batch yields. `params`, `buffers` and `carry` are as the forward pass left them."""
+
+    grads: Mapping[str, Tensor]
+    report: Report
+    params: Mapping[str, Tensor]
+    buffers: Mapping[str, Tensor]
+    carry: Any
+
+
+class Objective:
+    """A model and its loss, as a function of a state and a batch."""
+
+    def __init__(self, binding: Binding, loss_fn: LossFunction, precision: Precision) -> None:
+        check_precision(precision)
+        self.binding = binding
+        self.loss_fn = loss_fn
+        self.precision = precision
+        self._takes_state = takes_state(loss_fn)
+
+    def forward(
+        self, model: Any, state: TrainState, batch: Any, examples: Tensor, *, needs_loss: bool
+    ) -> tuple[Report, Any]:
+        """The report and the next carry, from a model that has the state's weights."""
+        keywords = {}
+        if self._takes_state:
+            keywords["state"] = evolve(state, carry=fresh_copy(state.carry))
+        with autocast(self.precision, examples.device):
+            result = self.loss_fn(model, fresh_copy(batch), **keywords)
+        report, returned = read_result(result, examples, needs_loss=needs_loss)
+        if not returned:
+            return report, state.carry
+        carry = as_leaves(returned["carry"], state.carry, "aux['carry']", examples.device)
+        # A view would keep all of the activation that it was cut from.
+        return report, nest.map_tensors(_compact, carry)
+
+    def differentiate(
+        self,
+        state: TrainState,
+        batch: Any,
+        *,
+        trained: list[str],
+        examples: int,
+        microbatch: Tensor | int | None = None,
+        counts: Mapping[str, Tensor] | None = None,
+    ) -> Pass:
+        """The gradient of the loss with respect to the parameters in `trained`.
+
+        With `counts`, each term is divided by its count there and not by its own. A microbatch
+        that cannot do without them skips its backward pass, and only reports its own.
+        """
+        device = state.applied.device
+        weight = scalar(examples, device)
+        scale = state.scaler["scale"] if self.precision == "fp16" and state.scaler else None
+
+        def run(tracked: dict[str, Tensor]) -> Pass:
+            for name, hooks in self.binding.hooks.items():
+                for hook in hooks if name in tracked else ():
+                    tracked[name].register_hook(hook)
+            params = {k: tracked[k] if k in tracked else p.clone() for k, p in state.params.items()}
+            buffers = {name: buffer.clone() for name, buffer in state.buffers.items()}
+            live = evolve(state, params=FrozenDict(params), buffers=FrozenDict(buffers))
+
+            def both_ways(model: Any) -> tuple[dict[str, Tensor], Report, Any]:
+                report, carry = self.forward(model, live, batch, weight, needs_loss=True)
+                if microbatch is not None and counts is None and needs_counts(report):
+                    return {}, report.detached(), carry
+                loss = _share_of_loss(report, counts)
+                with no_autocast(device):
+                    scaled = loss if scale is None else loss * scale
+                    grads = backward(scaled, tracked, self.binding.own.params)
+                return grads, report.detached(), carry
+
+            tensors = {**state.frozen, **params, **buffers}
+            (grads, report, carry), after = self.binding.call(tensors, both_ways)
+            params = {name: without_history(after[name]) for name in params}
+            buffers = {k: self._kept(k, after[k], old) for k, old in state.buffers.items()}
+            return Pass(_finished(grads, report, scale), report, params, buffers, carry)
+
+        key = Key(state.rng, state.step, 0 if microbatch is None else microbatch)
+        with seeded(key, state), torch.enable_grad():
+            return with_differentiable_copies(run, {name: state.params[name] for name in trained})
+
+    def _kept(self, name: str, new: Tensor, old: Tensor) -> Tensor:
+        if new.shape != old.shape and name in self.binding.transient:
+            return old  # A cache that grew. The module makes it again when it needs to.
+        if new.is_floating_point() == old.is_floating_point():
+            new = cast(new, old.dtype)
+        return without_history(new)
+
+
+def needs_counts(report: Report) -> bool:
+    """Whether the terms may weigh a microbatch differently, so that no one factor can."""
+    return len(report.terms) > 1 and any(isinstance(term, Mean) for term in report.terms.values())
+
+
+def _share_of_loss(report: Report, counts: Mapping[str, Tensor] | None) -> Tensor:
+    if counts is None:
+        return report.loss_and_count()[0]
+    means = {name: report.weighted(term) for name, term in report.terms.items()}
+    return sum(Mean(mean.value * mean.count, counts[name]).value for name, mean in means.items())  # type: ignore[return-value]
+
+
+def _finished(grads: dict[str, Tensor], report: Report, scale: Tensor | None) -> dict[str, Tensor]:
+    if scale is not None:
+        grads = {name: widen(g) / scale for name, g in grads.items()}
+    if all(isinstance(term, Mean) for term in report.terms.values()):
+        # The loss of a fully masked batch may have been 0/0 on its way to becoming 0.
+        is_empty = report.loss_and_count()[1] == 0
+        grads = {name: torch.where(is_empty, 0, g) for name, g in grads.items()}
+    return grads
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)

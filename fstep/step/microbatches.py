@@ -1,0 +1,131 @@
+"""The pass of one big batch, from the passes of its parts."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fstep.core import nest
+from fstep.core.frozen import FrozenDict, freeze
+from fstep.core.metrics import Output
+from fstep.core.numerics import widen
+from fstep.core.state import TrainState, evolve
+from fstep.step.gradients import Pass, needs_counts
+from fstep.step.losses import Report
+
+Differentiate = Callable[..., Pass]
+
+
+def accumulate(
+    differentiate: Differentiate,
+    state: TrainState,
+    parts: Sequence[Any],
+    sizes: Sequence[int],
+    *,
+    in_order: bool,
+) -> Pass:
+    """`in_order` says that the parts are consecutive rows, so that a carry can be cut to match.
+
+    A loss with one count takes one sweep, and its gradients are weighted afterwards. Terms with
+    different counts need theirs before the backward pass, so a first sweep only collects them.
+    """
+
+    def sweep(counts: Mapping[str, Tensor] | None) -> tuple[Pass, list[Report]]:
+        sums: dict[str, Tensor] = {}
+        reports, carries, current, start = [], [], state, 0
+        for index, (part, size) in enumerate(zip(parts, sizes, strict=True)):
+            carry = _cut(
+                state.carry, current.carry, slice(start, start + size), sum(sizes), in_order
+            )
+            result = differentiate(
+                evolve(current, carry=carry), part, examples=size, microbatch=index, counts=counts
+            )
+            weight = result.report.loss_and_count()[1] if counts is None else None
+            for name, grad in result.grads.items():
+                grad = widen(grad) if weight is None else widen(grad) * weight
+                sums[name] = sums[name] + grad if name in sums else grad
+            params, buffers = FrozenDict(result.params), FrozenDict(result.buffers)
+            current = evolve(state, params=params, buffers=buffers, carry=result.carry)
+            reports.append(result.report)
+            carries.append(result.carry)
+            start += size
+            del result  # Its gradients would outlive the next backward pass.
+        report = _merge(reports)
+        if counts is None:
+            count = report.loss_and_count()[1]
+            count = torch.where(count == 0, 1, count)
+            sums = {name: sums.pop(name) / count for name in list(sums)}
+        grads = {name: sums[name] for name in state.params if name in sums}
+        carry = _join(state.carry, carries, sizes)
+        return Pass(grads, report, current.params, current.buffers, carry), reports
+
+    whole, reports = sweep(None)
+    report = whole.report
+    if needs_counts(report) or any(set(own.terms) != set(report.terms) for own in reports):
+        del whole
+        whole, _ = sweep({name: report.weighted(term).count for name, term in report.terms.items()})
+    return whole
+
+
+def _merge(reports: Sequence[Report]) -> Report:
+    def merged(name: str, values: list[tuple[Report, Any]]) -> Any:
+        metrics = [report.weighted(value) for report, value in values]
+        if len({type(metric) for metric in metrics}) > 1:
+            raise TypeError(f"{name} is not the same kind of metric in every microbatch.")
+        if isinstance(metrics[0], Output):
+            return Output.join(metrics)
+        metric = functools.reduce(lambda a, b: a.merge(b), metrics)
+        return metric.value if all(isinstance(value, Tensor) for _, value in values) else metric
+
+    def by_name(tables: list[Mapping[str, Any]]) -> dict[str, Any]:
+        names = dict.fromkeys(name for table in tables for name in table)
+        pairs = list(zip(reports, tables, strict=True))
+        return {k: merged(k, [(report, t[k]) for report, t in pairs if k in t]) for k in names}
+
+    examples = torch.stack([report.examples for report in reports]).sum()
+    return Report(by_name([r.terms for r in reports]), by_name([r.aux for r in reports]), examples)
+
+
+# A leaf of the carry with one row per example is cut and joined like the batch. Any other goes
+# from one microbatch to the next, like a buffer.
+
+
+def _has_rows(leaf: Any, rows: int) -> bool:
+    return isinstance(leaf, Tensor) and leaf.ndim > 0 and leaf.shape[0] == rows
+
+
+def _cut(carry: Any, latest: Any, rows: slice, total: int, in_order: bool) -> Any:
+    handed_on = dict(nest.named_leaves(latest, "state.carry"))
+
+    def part(name: str, leaf: Any) -> Any:
+        if not _has_rows(leaf, total):
+            return leaf if leaf is None else handed_on.get(name, leaf)
+        if not in_order:
+            raise ValueError(
+                f"{name} has a row for each example, and fstep cannot know which rows your "
+                "`split` gave to a microbatch. Use the default split, or put it in the batch."
+            )
+        return leaf[rows]
+
+    leaves = iter([part(*named) for named in nest.named_leaves(carry, "state.carry")])
+    return nest.map_leaves(lambda _: next(leaves), carry)
+
+
+def _join(before: Any, carries: list[Any], sizes: Sequence[int]) -> Any:
+    old = dict(nest.named_leaves(before, "state.carry"))
+    tables = [dict(nest.named_leaves(carry, "state.carry")) for carry in carries]
+
+    def whole(name: str, last: Any) -> Any:
+        if last is not None and old.get(name) is None:
+            raise ValueError(
+                f"{name} has no initial value, which microbatches need in order to tell whether "
+                "it has a row for each example. Give one with make_step(carry=...)."
+            )
+        return (
+            torch.cat([t[name] for t in tables]) if _has_rows(old.get(name), sum(sizes)) else last
+        )
+
+    leaves = iter([whole(*named) for named in tables[-1].items()])
+    return freeze(nest.map_leaves(lambda _: next(leaves), carries[-1]))

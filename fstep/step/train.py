@@ -1,0 +1,233 @@
+"""The training step: gradients, then the transform, then commit."""
+
+import functools
+import math
+import numbers
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fstep.core import nest
+from fstep.core.flow import Flow
+from fstep.core.frozen import FrozenDict
+from fstep.core.internals import in_func_transform
+from fstep.core.messages import listing
+from fstep.core.numerics import global_norm, scalar, without_history
+from fstep.core.selectors import Selector, selected
+from fstep.core.state import TrainState, evolve
+from fstep.core.transform import Transform, require_transform, update_entries
+from fstep.step import initial
+from fstep.step.batches import CountExamples, Split, count_examples, fresh_copy, split_batch
+from fstep.step.binding import Binding, Weights, binding_for
+from fstep.step.calling import PureFunction
+from fstep.step.commit import commit
+from fstep.step.gradients import Objective, Pass
+from fstep.step.losses import LossFunction
+from fstep.step.matching import check_entries, check_weights
+from fstep.step.microbatches import Differentiate, accumulate
+from fstep.step.precision import Precision, init_scaler, next_scaler, no_autocast
+from fstep.step.randomness import TRANSFORMS, Key, seeded
+
+Metrics = dict[str, Any]
+
+
+def make_step(
+    model: Any,
+    loss_fn: LossFunction,
+    transform: Transform,
+    *,
+    precision: Precision = None,
+    microbatches: int = 1,
+    split: Split | None = None,
+    examples: CountExamples | None = None,
+    freeze: Selector = (),
+    carry: Any = None,
+    allow_eval_mode: bool = False,
+) -> "Step":
+    """Make a pure function `(state, batch) -> (state, metrics)` that trains `model`.
+
+    Args:
+        model: An `nn.Module` or a pytree of tensors. It is never changed. Submodules run in the
+            modes that they have now.
+        loss_fn: `(model, batch) -> loss` or `(loss, aux)`. If it declares a keyword `state`, it
+            gets that too.
+        transform: What becomes of the gradients: an optimizer, or a `chain` around one.
+        precision: "bf16" or "fp16" for autocast. fp16 also scales the loss.
+        microbatches: Take the gradient of the batch in this many parts.
+        split: `(batch, n) -> list of batches`, where dimension 0 does not count examples.
+        examples: `batch -> int`, where the length of its first tensor is not its size.
+        freeze: Selects parameters that this step leaves alone.
+        carry: The initial `state.carry`.
+        allow_eval_mode: Train a model whose root is in eval mode.
+
+    >>> import fstep
+    >>> step = make_step({"w": torch.tensor(3.0)}, lambda m, x: (m["w"] - x) ** 2, fstep.sgd(0.25))
+    >>> state, metrics = step(step.init(), torch.tensor(1.0))
+    >>> state.params["w"], metrics["loss"]
+    (tensor(2.), tensor(4.))
+    """
+    if isinstance(model, nn.Module) and not model.training and not allow_eval_mode:
+        raise ValueError(
+            "The model is in eval mode, as from_pretrained leaves it, so dropout and BatchNorm "
+            "would not train. Call model.train() first, or pass allow_eval_mode=True."
+        )
+    return Step(
+        binding_for(model),
+        loss_fn,
+        transform,
+        precision=precision,
+        microbatches=microbatches,
+        split=split,
+        examples=examples,
+        freeze=freeze,
+        carry=carry,
+    )
+
+
+@dataclass(eq=False, repr=False)
+class Step(PureFunction):
+    """`state, metrics = step(state, batch)`. Made by `make_step`, and changed by `replace`."""
+
+    binding: Binding
+    loss_fn: LossFunction
+    transform: Transform
+    _: KW_ONLY
+    precision: Precision
+    microbatches: int
+    split: Split | None
+    examples: CountExamples | None
+    freeze: Selector
+    carry: Any
+
+    def __post_init__(self) -> None:
+        require_transform(self.transform, "make_step: transform")
+        count: Any = self.microbatches
+        if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1:
+            raise ValueError(f"microbatches must be a whole number, 1 or more, not {count!r}.")
+        for name in ("split", "examples"):
+            if not (getattr(self, name) is None or callable(getattr(self, name))):
+                raise TypeError(f"{name} must be a function, not {getattr(self, name)!r}.")
+        self._objective = Objective(self.binding, self.loss_fn, self.precision)
+        self._hypers = initial.declared_hypers(self.transform)
+        params = self.binding.own.params
+        left_alone = set(selected(self.freeze, params, "freeze"))
+        self._trained = [name for name in params if name not in left_alone]
+        if not self._trained:
+            raise ValueError(
+                "There is nothing to train: the model has no parameter with requires_grad=True"
+                + (" that `freeze` does not select." if left_alone else ".")
+            )
+        self._entries = self._outline_entries()
+
+    def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
+        return self._call(state, batch, None)
+
+    def init(self, seed: int = 0, *, state: TrainState | None = None) -> TrainState:
+        """The first state, with copies of the weights that the model has now.
+
+        Given another step's `state`, add what this step needs to it. An entry that is already
+        there under the same name, and has the same structure, is taken over as it is.
+        """
+        if state is None:
+            state = initial.bare_state(self.binding.read(), seed)
+        check_weights(state, self.binding)
+        state = initial.refrozen(state, self.binding.own)
+        device = state.applied.device
+        shared = {name: own for name, own in self._entries.items() if name in state.opt_state}
+        check_entries(state, shared, "Give this step's transform a name of its own with name=...")
+        entries = initial.initial_entries(self.transform, self._own_params(state.params), state)
+        hypers = {name: scalar(value, device) for name, value in self._hypers.items()}
+        state = evolve(
+            state,
+            opt_state=state.opt_state | {k: v for k, v in entries.items() if k not in shared},
+            hypers=state.hypers | {k: v for k, v in hypers.items() if k not in state.hypers},
+            scaler=state.scaler or (init_scaler(device) if self.precision == "fp16" else None),
+        )
+        return state.replace(carry=fresh_copy(self.carry)) if state.carry is None else state
+
+    def replace(self, **changes: Any) -> "Step":
+        """A step with some of `make_step`'s arguments changed: `step.replace(microbatches=4)`."""
+        return replace(self, **changes)
+
+    def __repr__(self) -> str:
+        return f"Step({type(self.binding.model).__name__}, {self.transform!r})"
+
+    def _run(self, state: TrainState, batch: Any, seed: None) -> tuple[TrainState, Metrics]:
+        return self._update(state, self._gradients(state, batch, self._differentiate))
+
+    def _key(self, state: TrainState, seed: None) -> Key:
+        return Key(state.rng, state.step, 0)
+
+    def _check(self, state: TrainState) -> None:
+        check_weights(state, self.binding)
+        check_entries(state, self._entries, "It was made with another `freeze` or other options.")
+        missing = [f"params[{name!r}]" for name in self._trained if name not in state.params]
+        missing += [f"hypers[{name!r}]" for name in self._hypers if name not in state.hypers]
+        missing += ["scaler"] if self.precision == "fp16" and state.scaler is None else []
+        if missing:
+            raise ValueError(
+                f"The state lacks {listing(missing)}, which this step needs. Add what is missing "
+                "with step.init(state=state)."
+            )
+
+    def _differentiate(self, state: TrainState, batch: Any, **options: Any) -> Pass:
+        return self._objective.differentiate(state, batch, trained=self._trained, **options)
+
+    def _gradients(self, state: TrainState, batch: Any, differentiate: Differentiate) -> Pass:
+        if self.microbatches == 1:
+            return differentiate(state, batch, examples=(self.examples or count_examples)(batch))
+        parts, sizes = split_batch(batch, self.microbatches, self.split, self.examples)
+        return accumulate(differentiate, state, parts, sizes, in_order=self.split is None)
+
+    def _update(self, state: TrainState, result: Pass) -> tuple[TrainState, Metrics]:
+        device = state.applied.device
+        loss, count = result.report.loss_and_count()
+        unguarded = accept = torch.ones((), dtype=torch.bool, device=device)
+        metrics, scaler = result.report.metrics(), state.scaler
+        if self.precision == "fp16" and scaler is not None:
+            accept = global_norm(result.grads.values(), math.inf, device).isfinite()
+            metrics["loss_scale"], scaler = scaler["scale"].clone(), next_scaler(scaler, accept)
+        flow = Flow(
+            params=self._own_params({**state.params, **result.params}),
+            grads=FrozenDict(result.grads, self.binding.own.params.aliases),
+            buffers=state.buffers | result.buffers,
+            carry=result.carry,
+            loss=loss,
+            count=count,
+            metrics=FrozenDict(metrics),
+            accept=accept,
+            state=state,
+        )
+        with (
+            seeded(Key(state.rng, state.step, TRANSFORMS), state),
+            no_autocast(device),
+            _no_graph(),
+        ):
+            flow, opt_state = update_entries(self.transform, flow, state.opt_state)
+            state = commit(flow, opt_state, guarded=flow.accept is not unguarded)
+        # A metric such as a hyper's value must outlive the donation of the state that it is from.
+        reported = {k: v if metrics.get(k) is v else fresh_copy(v) for k, v in flow.metrics.items()}
+        return evolve(state, scaler=scaler), {**reported, "skipped": ~flow.accept}
+
+    def _own_params(self, params: Any) -> FrozenDict[Tensor]:
+        return FrozenDict({k: params[k] for k in self._trained}, self.binding.own.params.aliases)
+
+    def _outline_entries(self) -> Any:
+        """This step's entries of `opt_state`, without their values."""
+
+        def entries(weights: Weights) -> Any:
+            state = initial.bare_state(weights, 0)
+            return initial.initial_entries(self.transform, self._own_params(state.params), state)
+
+        hollow = functools.partial(nest.map_tensors, lambda t: without_history(t).to("meta"))
+        try:
+            return entries(hollow(self.binding.own))
+        except (RuntimeError, NotImplementedError):  # An `init` that reads the weights' values.
+            return hollow(entries(self.binding.own))
+
+
+def _no_graph() -> Any:
+    """Tensors that a transform closes over must not give the state an autograd history."""
+    return torch.set_grad_enabled(in_func_transform())

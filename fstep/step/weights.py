@@ -1,0 +1,76 @@
+"""Getting a state's weights back into a model."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from fstep.core.messages import listing
+from fstep.core.state import TrainState
+from fstep.step.binding import binding_for
+from fstep.step.matching import check_weights
+
+
+@contextmanager
+def bind(model: Any, state: TrainState, *, weights: str = "params") -> Iterator[Any]:
+    """Lend the model a copy of the state's weights, for `generate` and the like.
+
+        with fstep.bind(model, state, weights="ema"):
+            model.eval()
+            text = model.generate(prompt)
+
+    Afterwards the model has its own weights and modes again, also after an exception. A model
+    that is a pytree cannot be changed, so use the one that `with ... as bound` gives.
+    """
+    binding = binding_for(model)
+    check_weights(state, binding)
+    params, buffers = copy_of_weights(state, weights)
+    params |= state.frozen
+    if isinstance(model, nn.Module):
+        params = {name: nn.Parameter(p, requires_grad=False) for name, p in params.items()}
+    with binding.preserved(set_modes=False):
+        yield binding.lend(params | buffers)
+
+
+def state_dict(model: Any, state: TrainState, *, weights: str = "params") -> dict[str, Any]:
+    """What `model.load_state_dict` takes, strictly. `weights` is "params" or an average's name.
+
+    The tensors are copies, apart from the frozen ones, and so stay valid when the state is
+    donated. For a model that is a pytree, the keys are those of the state.
+    """
+    with bind(model, state, weights=weights):
+        if isinstance(model, nn.Module):
+            return model.state_dict()
+    params, buffers = copy_of_weights(state, weights)
+    return {**params, **state.frozen, **buffers}
+
+
+def copy_of_weights(state: TrainState, weights: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Parameters and buffers in the model's dtypes: the state's own, or an average of them."""
+    averages = [] if weights == "params" else _find(state.opt_state, weights)
+    if weights != "params" and not averages:
+        names = ["params", *dict.fromkeys(name for name, _ in _averages(state.opt_state))]
+        raise ValueError(
+            f"The state has no weights called {weights!r}, only {listing(map(repr, names))}. "
+            "An average, such as fstep.ema(), must be in the training step's chain."
+        )
+
+    def copies(field: str, live: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        averaged = {k: v for average in averages for k, v in average.get(field, {}).items()}
+        return {k: averaged.get(k, v).to(v.dtype, copy=True) for k, v in live.items()}
+
+    return copies("params", state.params), copies("buffers", state.buffers)
+
+
+def _find(entries: Mapping[str, Any], wanted: str) -> list[Mapping[str, Any]]:
+    """Each group of a partition may have its own average of that name."""
+    return [own for name, own in _averages(entries) if name == wanted]
+
+
+def _averages(entries: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]]]:
+    found = []
+    for name, own in entries.items():
+        if isinstance(own, Mapping):
+            found += [(name, own)] if isinstance(own.get("params"), Mapping) else _averages(own)
+    return found

@@ -1,0 +1,1 @@
+"""Optimizers, clips, guards, averages, schedules, and the ways to combine them."""

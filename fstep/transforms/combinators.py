@@ -1,0 +1,176 @@
+"""Transforms made of other transforms."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fstep.core.flow import Flow
+from fstep.core.frozen import FrozenDict
+from fstep.core.messages import describe, listing
+from fstep.core.numerics import scalar, select
+from fstep.core.selectors import Selector, selected
+from fstep.core.transform import (
+    STAGES,
+    Tensors,
+    Transform,
+    init_entries,
+    names,
+    require_transform,
+    update_entries,
+    walk,
+)
+
+Entries = Mapping[str, Any] | None
+
+
+def chain(*transforms: Transform, name: str | None = None) -> Transform:
+    """Run transforms in order. Each keeps its state under its own name.
+
+    An order that cannot be meant is refused: a clip after the optimizer, an average before it.
+    With `name`, the entries are kept together under `opt_state[name]`.
+    """
+    for position, transform in enumerate(transforms):
+        require_transform(transform, f"chain: argument {position + 1}")
+        for earlier in transforms[:position]:
+            _check_order(earlier, transform)
+    taken = [own for transform in transforms for own in names(transform)]
+    for own in taken:
+        if taken.count(own) > 1:
+            raise ValueError(
+                f"chain: the name {own!r} is used twice, and states are kept by name. "
+                "Give one of them its own with name=..."
+            )
+    return _sequence(transforms, name)
+
+
+def _sequence(transforms: Sequence[Transform], name: str | None) -> Transform:
+    def init(params: Tensors, buffers: Tensors) -> Entries:
+        entries: dict[str, Any] = {}
+        for transform in transforms:
+            entries |= init_entries(transform, params, buffers)
+        return entries or None
+
+    def update(flow: Flow, own: Entries) -> tuple[Flow, Entries]:
+        entries = own or {}
+        for transform in transforms:
+            flow, entries = update_entries(transform, flow, entries)
+        return flow, None if own is None else entries
+
+    return Transform(name, init, update, parts=transforms)
+
+
+def partition(*, name: str | None = None, **groups: tuple[Selector, Transform]) -> Transform:
+    """Give each parameter to the first group that selects it. None may be left over.
+
+        partition(body=("transformer.*", adamw(1e-5)), head=("*", adamw(1e-3)))
+
+    A group's transform sees only its own parameters and gradients. Its label names its state and
+    its metrics: `opt_state["body"]["adamw"]`, `lr/body`.
+    """
+    for label, group in groups.items():
+        if not isinstance(group, tuple | list) or len(group) != 2:
+            raise TypeError(f"partition: {label}= takes (selector, transform): {describe(group)}.")
+        require_transform(group[1], f"partition: the second item of {label}=")
+
+    def members(label: str, params: Tensors) -> list[str]:
+        left, own = list(params), []
+        for other, (selector, _) in groups.items():
+            chosen = set(selected(selector, params, f"partition group {other!r}"))
+            taken, left = [k for k in left if k in chosen], [k for k in left if k not in chosen]
+            if not taken:
+                raise ValueError(
+                    f"partition: earlier groups take all that {other!r} selects. The first match "
+                    "wins, so put the narrower selector first."
+                )
+            own = taken if other == label else own
+        if left:
+            raise ValueError(
+                f"partition: no group selects {listing(left)}. End with a group for '*', or leave "
+                "them out of training with make_step(freeze=...)."
+            )
+        return own
+
+    if not groups:
+        raise TypeError('partition needs a group, such as rest=("*", fstep.adamw(1e-3)).')
+    parts = [_group(label, chain(inner), members) for label, (_, inner) in groups.items()]
+    return _sequence(parts, name)
+
+
+def when(
+    predicate: Callable[[Flow], Tensor | bool], inner: Transform, *, name: str | None = None
+) -> Transform:
+    """Let `inner` take effect only on calls where `predicate(flow)`, a 0-d bool, holds.
+
+        when(lambda flow: flow.state.applied % 10 == 0, ema(0.99))
+
+    On other calls its state and its count stay as they are, and that is no refusal. To keep the
+    host from waiting, `inner` is computed on every call, and reports its metrics on every call.
+    """
+    if isinstance(predicate, Transform) or not callable(predicate):
+        raise TypeError("when takes a function of the flow first, and then the transform.")
+    require_transform(inner, "when: inner")
+    wrapped = chain(inner)
+
+    def update(flow: Flow, own: Entries) -> tuple[Flow, Entries]:
+        runs = predicate(flow)
+        if isinstance(runs, Tensor) and runs.dtype == torch.bool and runs.ndim == 0:
+            runs = scalar(runs, flow.loss.device)
+        elif not isinstance(runs, bool):
+            raise TypeError(
+                f"when: the predicate must return a 0-d bool, such as `flow.state.step % 2 == 0`, "
+                f"not {describe(runs)}."
+            )
+        after, new = wrapped.update(flow, own)
+        chosen = {
+            field: select(runs, getattr(after, field), getattr(flow, field), f"flow.{field}")
+            for field in ("params", "grads", "buffers", "carry", "loss", "count", "accept")
+        }
+        return after.replace(**chosen), select(runs, new, own, "state.opt_state")
+
+    return Transform(name, wrapped.init, update, parts=[inner])
+
+
+def _group(label: str, inner: Transform, members: Callable[[str, Tensors], list[str]]) -> Transform:
+    """`inner`, shown only the parameters of one group."""
+
+    def init(params: Tensors, buffers: Tensors) -> Entries:
+        return inner.init(_only(members(label, params), params), buffers)
+
+    def update(flow: Flow, own: Entries) -> tuple[Flow, Entries]:
+        keys = members(label, flow.params)
+        narrow = flow.replace(params=_only(keys, flow.params), grads=_only(keys, flow.grads))
+        after, own = inner.update(narrow, own)
+        reported = {
+            f"{key}/{label}": value
+            for key, value in after.metrics.items()
+            if flow.metrics.get(key) is not value
+        }
+        grads = {k: g for k, g in flow.grads.items() if k in after.grads or k not in narrow.grads}
+        return after.replace(
+            params=flow.params | after.params,
+            grads=grads | after.grads,
+            metrics=flow.metrics | reported,
+        ), own
+
+    return Transform(label, init, update, parts=inner.parts)
+
+
+def _only(keys: list[str], tensors: Tensors) -> FrozenDict[Tensor]:
+    kept = {key: tensors[key] for key in keys if key in tensors}
+    return FrozenDict(kept, getattr(tensors, "aliases", None))
+
+
+def _check_order(earlier: Transform, later: Transform) -> None:
+    for first in walk(earlier):
+        for second in walk(later):
+            if (
+                first.stage
+                and second.stage
+                and STAGES.index(first.stage) > STAGES.index(second.stage)
+            ):
+                raise ValueError(
+                    f"chain: {second.name} comes after {first.name}, where it would be too late. "
+                    "The order is: changes to the gradients, the optimizer, then averages."
+                )

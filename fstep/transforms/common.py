@@ -1,0 +1,61 @@
+"""What the built-in transforms share: argument checks, update counts and reports."""
+
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fstep.core.flow import Flow
+from fstep.core.hyper import Hyper, Number, Schedule
+from fstep.core.numerics import device_of, scalar
+from fstep.core.transform import Tensors
+
+
+def check_range(owner: str, holds: Callable[[float], bool], rule: str, **values: Number) -> None:
+    """Refuse a constant or a hyper's starting value that breaks a rule."""
+    for name, value in values.items():
+        if isinstance(value, Hyper):
+            value = value.value
+        if callable(value):
+            continue
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            raise TypeError(
+                f"{owner}: {name} must be a number, a fstep.hyper or a schedule, not a "
+                f"{type(value).__name__}. (Parameters are not passed here: make_step finds them.)"
+            )
+        if not holds(value):
+            raise ValueError(f"{owner}: {name} must be {rule}, but is {value}.")
+
+
+def check_non_negative(owner: str, **values: Number) -> None:
+    rule = "finite and not negative (fstep subtracts the gradient itself)"
+    check_range(owner, lambda value: 0 <= value < math.inf, rule, **values)
+
+
+def is_zero(number: Number) -> bool:
+    """Whether a term can be left out, because its factor is 0 for good."""
+    return not isinstance(number, Hyper | Schedule) and not callable(number) and number == 0
+
+
+def zero_count(params: Tensors) -> Tensor:
+    return torch.zeros((), dtype=torch.int64, device=device_of(params.values()))
+
+
+def report(flow: Flow, owner: str, metric: str, value: Tensor | float) -> Flow:
+    """Add a metric. If its name is taken, it is reported as `metric/owner`."""
+    key = f"{metric}/{owner}" if metric in flow.metrics else metric
+    return flow.replace(metrics=flow.metrics | {key: scalar(value, flow.loss.device)})
+
+
+def schedule_count(*values: Number) -> Callable[[Tensors, Tensors], Mapping[str, Any] | None]:
+    """An `init` for a transform that has a state only if a schedule needs a count."""
+    scheduled = any(callable(value) for value in values)
+    return lambda params, buffers: {"count": zero_count(params)} if scheduled else None
+
+
+def tick(own: Mapping[str, Tensor] | None) -> tuple[Tensor | None, Mapping[str, Tensor] | None]:
+    """The count in a state made by `schedule_count`, and the next state."""
+    return (None, None) if own is None else (own["count"], {"count": own["count"] + 1})
