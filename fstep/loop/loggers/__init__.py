@@ -1,0 +1,1 @@
+"""Where metrics go: wandb, TensorBoard, JSON Lines and the console, behind one interface."""

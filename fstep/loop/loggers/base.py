@@ -1,0 +1,130 @@
+"""The interface of a logger, and the rule that one never stops a run."""
+
+import functools
+import operator
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+from fstep.core.messages import describe
+from fstep.loop.loggers.values import flattened, readable
+
+
+class Logger:
+    """Where rows of metrics go. A logger of your own overrides `write`, and perhaps the rest.
+
+    An error in `write` becomes a warning, once for each kind, and the next row is tried as usual.
+
+    >>> class Printer(Logger):
+    ...     def write(self, row, step):
+    ...         print(step, row)
+    >>> with Printer() as logger:
+    ...     logger.log({"eval": {"loss": 0.5}}, step=3)
+    3 {'eval/loss': 0.5}
+    """
+
+    def log(self, values: Mapping[str, Any], *, step: Any) -> None:
+        """Record numbers, text, `Histogram`s and `Image`s. Nested dicts give names like "a/b".
+
+        A tensor is read here, which waits for its device. `Output`s are passed over.
+        """
+        if not isinstance(values, Mapping):
+            raise TypeError(f"log takes a dict of values by name, not {describe(values)}.")
+        try:
+            step = operator.index(step)
+        except TypeError:
+            raise TypeError(f"step must be a whole number, not {step!r}.") from None
+        row = {}
+        for name, value in flattened(values):
+            if (value := self._attempt(f"log {name!r}", readable, value)) is not None:
+                row[name] = value
+        self._attempt("write", self.write, row, step)
+
+    def write(self, row: dict[str, Any], step: int) -> None:
+        """Store a flat row. Pass over the kinds of value that cannot be shown."""
+        raise NotImplementedError("a logger must define write(row, step)")
+
+    def progress(self, step: int, *, total: int | None = None) -> None:
+        """Say how far the run is. Cheap enough for every step."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a resumed run needs in order to go on with this log, as plain data."""
+        return {}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Go on with the log of an earlier process. Call it before the first `log`."""
+
+    def close(self) -> None:
+        """Write out what is left."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._attempt("close", self.close)
+
+    def _attempt(self, what: str, function: Callable[..., Any], /, *args: Any) -> Any:
+        """`function(*args)`, or `None` and a warning."""
+        try:
+            return function(*args)
+        except Exception as error:
+            if (what, type(error)) not in self._failures:
+                self._failures.add((what, type(error)))
+                warnings.warn(
+                    f"{type(self).__name__} could not {what}: {type(error).__name__}: {error}. "
+                    "The run goes on.",
+                    RuntimeWarning,
+                    stacklevel=3,
+                )
+            return None
+
+    @functools.cached_property
+    def _failures(self) -> set[tuple[str, type]]:
+        return set()
+
+
+class Loggers(Logger):
+    """Several loggers as one. A failure of any of their methods warns, and spares the others."""
+
+    def __init__(self, *loggers: Logger) -> None:
+        self._members: dict[str, Logger] = {}
+        for logger in loggers:
+            if not isinstance(logger, Logger):
+                raise TypeError(
+                    f"Expected a logger, got {describe(logger)}. One of your own is a subclass of "
+                    "fstep.Logger that defines write(row, step)."
+                )
+            # By name, not by position: adding a logger must not orphan another's saved state.
+            name = type(logger).__name__
+            while name in self._members:
+                name += "+"
+            self._members[name] = logger
+
+    def write(self, row: dict[str, Any], step: int) -> None:
+        for logger in self._members.values():
+            logger._attempt("write", functools.partial(logger.log, row, step=step))
+
+    def progress(self, step: int, *, total: int | None = None) -> None:
+        for logger in self._members.values():
+            logger._attempt("show progress", functools.partial(logger.progress, step, total=total))
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = {k: m._attempt("save its state", m.state_dict) for k, m in self._members.items()}
+        return {name: own for name, own in saved.items() if own}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        for name, logger in self._members.items():
+            if name in saved:
+                logger._attempt("resume", logger.load_state_dict, saved[name])
+
+    def close(self) -> None:
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        for logger in self._members.values():
+            logger._attempt("start", logger.__enter__)
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        for logger in self._members.values():
+            logger._attempt("close", logger.__exit__, *exception)
