@@ -1,0 +1,68 @@
+"""Work on another thread that the process will not exit without."""
+
+import concurrent.futures.thread as pools
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, Generic, TypeVar
+
+Result = TypeVar("Result")
+
+_unclaimed: set["Job[Any]"] = set()
+_exiting = threading.Event()
+
+
+class Job(Generic[Result]):
+    """A function that is running in the background. A failure is never lost: it is raised by
+    `claim`, or else printed when the process exits."""
+
+    def __init__(self, function: Callable[[], Result]) -> None:
+        self._outcome: Future[Result] = Future()
+        if _exiting.is_set():  # Nothing would wait for a thread.
+            self._outcome.set_result(_with_thread_pools(function))
+        else:
+            threading.Thread(target=self._run, args=[function], name="fstep-save").start()
+        _unclaimed.add(self)
+
+    @property
+    def is_unclaimed(self) -> bool:
+        """False also in a forked child, where the parent's threads do not exist."""
+        return self in _unclaimed
+
+    def claim(self) -> Result:
+        """Wait for the end. If Ctrl-C cuts the wait short, the job stays unclaimed."""
+        self._outcome.exception()
+        _unclaimed.discard(self)
+        return self._outcome.result()
+
+    def _run(self, function: Callable[[], Result]) -> None:
+        try:
+            self._outcome.set_result(function())
+        except BaseException as error:
+            self._outcome.set_exception(error)
+
+
+def _finish_jobs() -> None:
+    _exiting.set()
+    for job in list(_unclaimed):
+        if error := job._outcome.exception():
+            traceback.print_exception(error, file=sys.stderr)
+
+
+def _with_thread_pools(function: Callable[[], Result]) -> Result:
+    """For a save from an `atexit` handler, or from a thread that outlives the main one."""
+    closed, pools._shutdown = pools._shutdown, False
+    try:
+        return function()
+    finally:
+        pools._shutdown = closed
+
+
+# Orbax needs thread pools, and Python closes them before `atexit` handlers run. It does that from
+# this list, last in first out, so the import of `pools` above has put us ahead of it.
+threading._register_atexit(_finish_jobs)  # type: ignore[attr-defined]
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unclaimed.clear)

@@ -1,0 +1,101 @@
+"""Files: their checksums, and changes to them that survive a power cut."""
+
+import errno
+import os
+import sys
+import threading
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from fstep.checkpoint.errors import damaged
+
+_BLOCK = 1 << 20
+_SIGNS_OF_DAMAGE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EIO, errno.EBADMSG)
+
+
+class Digest(NamedTuple):
+    size: int
+    crc32: int
+
+
+class Digests:
+    """Checksums of files. A large file is read again only if it has been touched."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, int], tuple[tuple[int, ...], Digest]] = {}
+
+    def of(self, path: Path, *, afresh: bool = False) -> Digest:
+        status = path.stat()
+        identity = (status.st_dev, status.st_ino)
+        version = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        known = self._known.get(identity)
+        if known and known[0] == version and not afresh:
+            return known[1]
+        crc32 = 0
+        with path.open("rb") as file:
+            while block := file.read(_BLOCK):
+                crc32 = zlib.crc32(block, crc32)
+        digest = Digest(status.st_size, crc32)
+        if status.st_size > _BLOCK:
+            self._known[identity] = (version, digest)
+        return digest
+
+
+@contextmanager
+def reading(folder: Path, name: str) -> Iterator[None]:
+    """A lost file is damage. A lack of permission or of memory is not, and must skip nothing."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _SIGNS_OF_DAMAGE:
+            raise
+        raise damaged(folder, f"{name} cannot be read ({error.strerror})") from error
+
+
+def files_in(folder: Path) -> list[str]:
+    found = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return sorted(path.relative_to(folder).as_posix() for path in found)
+
+
+def make_folder(folder: Path) -> None:
+    missing = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in missing:
+        sync(path.parent)
+
+
+def rename(source: Path, target: Path) -> None:
+    source.rename(target)
+    sync(target.parent)
+
+
+def sync(path: Path) -> None:
+    """Wait until a file's content, or a folder's list of names, is on the disk."""
+    if sys.platform == "win32" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+_writer = threading.Lock()
+
+
+@contextmanager
+def sole_writer(directory: Path) -> Iterator[None]:
+    """Wait for other writers. Unlike `flock`, this lock dies with us and not with our forks."""
+    with _writer, (directory / ".fstep.lock").open("ab") as file:
+        if sys.platform != "win32":
+            import fcntl
+
+            with suppress(OSError):  # A file system without locks.
+                fcntl.lockf(file, fcntl.LOCK_EX)
+        yield

@@ -1,0 +1,66 @@
+"""Which checkpoints stay: the last few, and the best few by a metric."""
+
+import math
+import numbers
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Literal
+
+from fstep.checkpoint.directory import Directory, Entry
+from fstep.checkpoint.errors import CheckpointError
+
+
+@dataclass(frozen=True)
+class Retention:
+    keep: int | None
+    best: str | None
+    mode: Literal["min", "max"]
+    keep_best: int
+
+    def __post_init__(self) -> None:
+        if self.keep is not None and not _is_count(self.keep):
+            raise ValueError(f"keep must be 1 or more, or None to keep all, not {self.keep!r}.")
+        if not _is_count(self.keep_best):
+            raise ValueError(f"keep_best must be 1 or more, not {self.keep_best!r}.")
+        if self.mode not in ("min", "max"):
+            raise ValueError(f'mode must be "min" or "max", not {self.mode!r}.')
+        if self.best is not None and not isinstance(self.best, str):
+            raise TypeError(f'best is the name of a metric, such as "loss", not {self.best!r}.')
+        if self.best is None and (self.mode, self.keep_best) != ("min", 1):
+            raise ValueError('mode and keep_best need a metric to go by, as in best="accuracy".')
+
+    def best_of(self, directory: Directory) -> list[Entry]:
+        """The best sound checkpoints, best first. Of equals the earlier wins."""
+        if self.best is None:
+            return []
+        scores = {}
+        for entry in directory.entries():
+            with suppress(CheckpointError, OSError):
+                score = directory.manifest(entry).metrics.get(self.best, math.nan)
+                if math.isfinite(score):
+                    scores[entry] = score if self.mode == "min" else -score
+        ranked = sorted(scores, key=lambda entry: (scores[entry], entry))
+        return list(islice(in_force(directory, ranked), self.keep_best))
+
+    def prune(self, directory: Directory, step: int) -> None:
+        """After a save of `step`. Later steps are left from before a rollback, and all stay."""
+        entries = [entry for entry in directory.entries() if entry.step <= step]
+        if self.keep is None or len(entries) <= self.keep:
+            return
+        kept = {*islice(in_force(directory, entries), self.keep), *self.best_of(directory)}
+        for entry in reversed(entries):
+            if entry not in kept:
+                directory.delete(entry)
+
+
+def in_force(directory: Directory, entries: Iterable[Entry]) -> Iterator[Entry]:
+    """Those among `entries` that `restore` would take for their step."""
+    for entry in entries:
+        if entry == next(filter(directory.sound, directory.entries(entry.step)), None):
+            yield entry
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 1

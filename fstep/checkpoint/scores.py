@@ -1,0 +1,29 @@
+"""The metrics that go with a checkpoint, as plain floats."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from fstep.core.messages import describe
+from fstep.core.metrics import Mean, Output
+
+
+def read_scores(metrics: Mapping[str, Any] | None) -> dict[str, float]:
+    """A step's metrics may be given whole: an `Output` among them is passed over."""
+    if metrics is None:
+        return {}
+    if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
+        raise TypeError(f'metrics must be a dict such as {{"loss": 0.3}}, not {describe(metrics)}.')
+    return {k: _score(k, value) for k, value in metrics.items() if not isinstance(value, Output)}
+
+
+def _score(name: str, value: Any) -> float:
+    if isinstance(value, Mean) and value.count == 0:
+        return math.nan  # It reads as 0, which would be the best loss ever.
+    try:
+        return float(value.item()) if hasattr(value, "item") else value.__float__()
+    except (AttributeError, TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(
+            f"metrics[{name!r}] is {describe(value)}, and not one number. Other data goes in "
+            "save(..., extra=...)."
+        ) from error

@@ -1,0 +1,83 @@
+"""The part of a save that the loop waits for: one copy of the state."""
+
+import mmap
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from fstep.checkpoint.arrays import Spec, bytes_of, checksum, spec_of
+
+_ALIGNMENT = 64
+_MADV_WIPEONFORK = 18
+
+
+class Staging:
+    """Host memory for one copy. It is used again, since new pages cost more than the copying."""
+
+    def __init__(self) -> None:
+        self._specs: dict[str, Spec] = {}
+        self._slots: dict[str, Tensor] = {}
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def copy(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """Contiguous copies on the CPU, which are valid until the next call."""
+        specs = {name: spec_of(tensor) for name, tensor in tensors.items()}
+        if specs != self._specs:
+            self.release()
+            self._slots = _slots_for(tensors)
+            self._specs = specs
+        for name, tensor in tensors.items():
+            self._slots[name].copy_(tensor)
+        return self._slots
+
+    def release(self) -> None:
+        self._specs, self._slots = {}, {}
+
+
+class FrozenChecksums:
+    """Checksums of weights that are large and seldom change.
+
+    A sum over a tensor's bits, taken on its own device at the speed of memory, tells whether its
+    checksum is still good. Its version counter would miss a change through `.data`.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[str, tuple[tuple[int, int], int]] = {}
+
+    def of(self, name: str, tensor: Tensor) -> int:
+        data = bytes_of(tensor)
+        if data.numel() % 8 or data.storage_offset() % 8:
+            return checksum(data)
+        witness = (tensor.data_ptr(), int(data.view(torch.int64).sum()))
+        if name not in self._known or self._known[name][0] != witness:
+            self._known[name] = (witness, checksum(data))
+        return self._known[name][1]
+
+
+def _slots_for(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    sizes = (-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors.values())
+    *starts, total = accumulate(sizes, initial=0)
+    memory = torch.frombuffer(_allocate(total), dtype=torch.uint8)
+    return {
+        name: memory[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+        for (name, tensor), start in zip(tensors.items(), starts, strict=True)
+    }
+
+
+def _allocate(size: int) -> mmap.mmap:
+    try:
+        memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise MemoryError(f"A save needs {size:,} bytes for its copy of the state.") from error
+    if sys.platform == "linux":
+        # Huge pages make the first copy several times faster. And if DataLoader workers shared
+        # the pages, every save would leave them holding an old copy.
+        for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
+            with suppress(OSError):
+                memory.madvise(advice)
+    return memory
