@@ -1,6 +1,8 @@
 """JAX-style training for PyTorch: one immutable state, one pure step, compiled whole."""
 
 from fstep import tree
+from fstep.compiler.api import compile
+from fstep.compiler.errors import CompileError, FallbackWarning
 from fstep.core.flow import Flow
 from fstep.core.hyper import hyper
 from fstep.core.metrics import Max, Mean, Min, Output, Sum
@@ -17,7 +19,9 @@ from fstep.transforms.optimizers import adam, adamw, sgd
 from fstep.transforms.schedules import warmup_cosine
 
 __all__ = [
+    "CompileError",
     "DonatedError",
+    "FallbackWarning",
     "Flow",
     "Max",
     "Mean",
@@ -32,6 +36,7 @@ __all__ = [
     "chain",
     "clip_by_global_norm",
     "clip_by_value",
+    "compile",
     "ema",
     "hyper",
     "make_eval_step",

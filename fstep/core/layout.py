@@ -1,5 +1,6 @@
 """What a state is apart from its values, stored once for all the states of a run."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor
 
 from fstep.core import tree
+
+Structures = Mapping[str, optree.PyTreeSpec]
 
 
 class Form(NamedTuple):
@@ -32,7 +35,7 @@ class Layout:
     Equal layouts are one object, so that comparing two takes no longer for a larger model.
     """
 
-    structures: Mapping[str, optree.PyTreeSpec]
+    structures: Structures
     spans: Mapping[str, range]
     forms: tuple[Form, ...]
 
@@ -45,13 +48,21 @@ class Layout:
 _layouts: WeakValueDictionary[Any, Layout] = WeakValueDictionary()
 
 
-def flatten_fields(fields: Mapping[str, Any]) -> tuple[list[Tensor], Layout]:
-    leaves: list[Tensor] = []
-    structures, spans = {}, {}
-    for name, value in fields.items():
-        own, structures[name] = tree.flatten(value)
-        spans[name] = range(len(leaves), len(leaves) + len(own))
-        leaves += own
+def flatten_fields(fields: Mapping[str, Any]) -> tuple[list[Tensor], Structures]:
+    flat = {name: tree.flatten(value) for name, value in fields.items()}
+    leaves = [leaf for own, _ in flat.values() for leaf in own]
+    return leaves, {name: structure for name, (_, structure) in flat.items()}
+
+
+def spans_of(structures: Structures) -> dict[str, range]:
+    """Where each field's leaves lie among all."""
+    edges = [0, *itertools.accumulate(own.num_leaves for own in structures.values())]
+    return dict(zip(structures, itertools.starmap(range, itertools.pairwise(edges)), strict=True))
+
+
+def layout_of(leaves: Sequence[Tensor], structures: Structures) -> Layout:
     forms = tuple(map(form_of, leaves))
     key = (*structures.values(), forms)
-    return leaves, _layouts.setdefault(key, Layout(structures, spans, forms))
+    return _layouts.get(key) or _layouts.setdefault(
+        key, Layout(structures, spans_of(structures), forms)
+    )

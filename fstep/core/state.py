@@ -1,7 +1,7 @@
 """The state of a run: one immutable pytree."""
 
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from fstep.core import nest, tree
 from fstep.core.frozen import FrozenDict
 from fstep.core.internals import register_pytree
-from fstep.core.layout import Layout, flatten_fields
+from fstep.core.layout import Layout, flatten_fields, layout_of
 from fstep.core.messages import describe
 from fstep.core.numerics import device_of, scalar, without_history
 
@@ -124,7 +124,7 @@ class Store:
     def __init__(
         self,
         fields: dict[str, Any],
-        flat: tuple[list[Tensor], Layout] | None = None,
+        flat: tuple[Sequence[Tensor], Layout] | None = None,
         unseen: frozenset[int] = frozenset(),
     ) -> None:
         self._fields = fields
@@ -139,11 +139,12 @@ class Store:
             self._fields[name] = layout.field(name, leaves)
         return self._fields[name]
 
-    def flat(self) -> tuple[list[Tensor], Layout]:
+    def flat(self) -> tuple[Sequence[Tensor], Layout]:
         if self.donated:
             raise DonatedError
         if self._flat is None:
-            self._flat = flatten_fields({name: self._fields[name] for name in FIELDS})
+            leaves, structures = flatten_fields({name: self._fields[name] for name in FIELDS})
+            self._flat = leaves, layout_of(leaves, structures)
         return self._flat
 
     def give_up(self) -> None:

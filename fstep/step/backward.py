@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +12,13 @@ from fstep.core import nest
 from fstep.core.internals import in_func_transform
 
 Result = TypeVar("Result")
+
+
+def with_autograd() -> AbstractContextManager[Any]:
+    """A step means the same under a caller's `no_grad` or `inference_mode`."""
+    if not torch.compiler.is_dynamo_compiling() and torch.is_inference_mode_enabled():
+        return torch.inference_mode(False)  # This turns gradients on as well.
+    return torch.enable_grad()
 
 
 def with_differentiable_copies(

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fstep.core.frozen import FrozenDict
 from fstep.core.numerics import scalar
 from fstep.core.state import TrainState, evolve
+from fstep.step.backward import with_autograd
 from fstep.step.batches import CountExamples, count_examples
 from fstep.step.binding import binding_for
 from fstep.step.calling import PureFunction
@@ -43,6 +43,7 @@ class EvalStep(PureFunction):
 
     def __init__(self, objective: Objective, weights: str, examples: CountExamples | None) -> None:
         self.binding = objective.binding
+        self.loss_fn = objective.loss_fn
         self._objective = objective
         self._weights = weights
         self._examples = examples or count_examples
@@ -61,7 +62,7 @@ class EvalStep(PureFunction):
             ].detached()
 
         # No weight requires a gradient, so no graph is kept, yet a loss can take one by its input.
-        with seeded(self._key(state, seed), state), torch.enable_grad():
+        with seeded(self._key(state, seed), state), with_autograd():
             report, _ = self.binding.call({**state.frozen, **params, **buffers}, forward)
         return report.metrics()
 

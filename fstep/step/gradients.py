@@ -12,7 +12,7 @@ from fstep.core.frozen import FrozenDict
 from fstep.core.metrics import Mean
 from fstep.core.numerics import cast, scalar, widen, without_history
 from fstep.core.state import TrainState, as_leaves, evolve
-from fstep.step.backward import backward, with_differentiable_copies
+from fstep.step.backward import backward, with_autograd, with_differentiable_copies
 from fstep.step.batches import fresh_copy
 from fstep.step.binding import Binding
 from fstep.step.losses import LossFunction, Report, read_result, takes_state
@@ -101,7 +101,7 @@ class Objective:
             return Pass(_finished(grads, report, scale), report, params, buffers, carry)
 
         key = Key(state.rng, state.step, 0 if microbatch is None else microbatch)
-        with seeded(key, state), torch.enable_grad():
+        with seeded(key, state), with_autograd():
             return with_differentiable_copies(run, {name: state.params[name] for name in trained})
 
     def _kept(self, name: str, new: Tensor, old: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""`fstep.compile`: capture, graph passes, donation and the cache of graphs."""

@@ -1,0 +1,40 @@
+"""`fstep.compile`."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fstep.compiler.compiled import Compiled
+
+
+def compile(
+    step: Callable[..., Any],
+    *,
+    donate: bool = False,
+    fullgraph: bool = False,
+    exact_shapes: int = 4,
+) -> "Compiled":
+    """Compile forward, backward and every transform as one graph.
+
+    Python values outside the state and the batch, such as a module's attributes, are read when
+    it compiles. Tensors that the loss closes over are read at every call.
+
+    Args:
+        step: A training step, an evaluation step, or any pure function of `(state, batch)`.
+        donate: Write the new state into the old one's memory. Using the old one then raises.
+        fullgraph: Raise `CompileError` where a part would otherwise run eagerly, with a warning.
+        exact_shapes: How many shapes of batch get a graph of their own. Up to four more graphs
+            serve many shapes each, and after those, new shapes run eagerly.
+    """
+    from fstep.compiler.compiled import Compiled  # Inductor takes seconds to import.
+
+    if isinstance(step, Compiled):
+        step = step.__wrapped__
+    if not callable(step) or hasattr(step, "named_parameters"):
+        raise TypeError(
+            f"fstep.compile takes a function of (state, batch), not a {type(step).__name__}. "
+            "Give it the result of fstep.make_step(model, loss_fn, transform)."
+        )
+    if not isinstance(exact_shapes, int) or exact_shapes < 1:
+        raise ValueError(f"exact_shapes must be a whole number, 1 or more, not {exact_shapes!r}.")
+    return Compiled(step, donate=donate, fullgraph=fullgraph, exact_shapes=exact_shapes)

@@ -1,0 +1,112 @@
+"""What a graph depends on in the arguments of a call."""
+
+import enum
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fstep.core import nest
+
+_IMMUTABLE = (str, bytes, numbers.Number, enum.Enum, PurePath, torch.dtype, torch.device, range)
+
+
+class Kind(enum.Enum):
+    """How a leaf reaches a graph, unless it is pinned: then its value is compiled in."""
+
+    TENSOR = enum.auto()
+    ARRAY = enum.auto()  # As a tensor, for `torch.as_tensor`.
+    FLOAT = enum.auto()  # As a 0-d tensor.
+    INTEGER = enum.auto()  # Like a size: fixed at first, and symbolic once it has varied.
+    CONSTANT = enum.auto()  # It is part of the structure.
+    OPAQUE = enum.auto()  # Not at all, which holds as long as the function does not look at it.
+
+
+def scan(node: Any, leaves: list[Any], structure: list[Any]) -> None:
+    """Append a nest's leaves, and a hashable account of all but their shapes and values."""
+    kind = type(node)
+    if kind is Tensor or kind is torch.nn.Parameter:
+        structure += (node.dtype, node.device, node.layout, node.ndim)
+        leaves.append(node)
+    elif kind is tuple or kind is list:
+        structure += (kind, len(node))
+        for child in node:
+            scan(child, leaves, structure)
+    elif (items := node if kind is dict else nest.children(node)) is not None:
+        structure += (kind, tuple(items))
+        for child in items.values():
+            scan(child, leaves, structure)
+    else:
+        if isinstance(node, np.ndarray):
+            structure += (kind, node.dtype, node.ndim)
+        else:
+            structure.append((kind, node) if isinstance(node, bool | np.bool_) else kind)
+        leaves.append(node)
+
+
+def kind_of(leaf: Any) -> Kind:
+    if type(leaf) in (Tensor, torch.nn.Parameter):
+        return Kind.TENSOR if leaf.layout == torch.strided and not leaf.is_nested else Kind.OPAQUE
+    if type(leaf) is np.ndarray and leaf.dtype.kind in "biufc" and leaf.dtype.isnative:
+        return Kind.ARRAY
+    if leaf is None or isinstance(leaf, bool | np.bool_):
+        return Kind.CONSTANT
+    if isinstance(leaf, enum.Enum):
+        return Kind.OPAQUE
+    if isinstance(leaf, int | np.integer):
+        return Kind.INTEGER
+    return Kind.FLOAT if isinstance(leaf, float | np.floating) else Kind.OPAQUE
+
+
+def can_pin(leaf: Any) -> bool:
+    return isinstance(leaf, _IMMUTABLE)
+
+
+# Where a size is: a leaf's position and a dimension, which is `None` for an integer.
+Place = tuple[int, int | None]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How the leaves of calls with one structure become a graph's inputs.
+
+    Attributes:
+        pinned: The positions of floats and opaque leaves whose values are compiled in.
+        symbols: For each symbolic size, the places that have it.
+    """
+
+    kinds: Sequence[Kind]
+    pinned: frozenset[int] = frozenset()
+    symbols: Sequence[Sequence[Place]] = field(default=())
+
+    def positions(self, *kinds: Kind) -> list[int]:
+        """The leaves of these kinds that are not pinned."""
+        return [i for i, kind in enumerate(self.kinds) if kind in kinds and i not in self.pinned]
+
+    def reshaped(self) -> set[int]:
+        """The leaves with a symbolic size."""
+        return {position for places in self.symbols for position, _ in places}
+
+
+def sizes_of(leaves: Sequence[Any], kinds: Sequence[Kind]) -> dict[Place, int]:
+    sizes: dict[Place, int] = {}
+    for position, (leaf, kind) in enumerate(zip(leaves, kinds, strict=True)):
+        if kind is Kind.INTEGER:
+            sizes[position, None] = int(leaf)
+        elif kind in (Kind.TENSOR, Kind.ARRAY):
+            sizes |= {(position, dim): size for dim, size in enumerate(leaf.shape)}
+    return sizes
+
+
+def as_input(leaf: Any) -> Tensor:
+    """A tensor, an array or a float as a tensor that a graph can read."""
+    if isinstance(leaf, Tensor):
+        return leaf.resolve_conj().resolve_neg()
+    if isinstance(leaf, np.ndarray):
+        return torch.from_numpy(np.array(leaf, order="C"))
+    return torch.scalar_tensor(float(leaf), dtype=torch.float64, device="cpu")

@@ -1,0 +1,87 @@
+"""Indices out of range as exceptions.
+
+Inductor's CPU kernels check an index inside a parallel loop, where a failure aborts the process,
+and they wrap negative ones that eager code refuses. So a traced operation gets clamped indices,
+and the graph notes whether any needed it.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fstep.compiler.ops import argument
+
+aten = torch.ops.aten
+
+_ALONG_DIM = {
+    *(aten.gather, aten.index_select, aten.index_add, aten.index_add_),
+    *(aten.index_copy, aten.index_copy_, aten.index_reduce, aten.index_reduce_),
+    *(aten.scatter, aten.scatter_, aten.scatter_add, aten.scatter_add_),
+    *(aten.scatter_reduce, aten.scatter_reduce_),
+}
+_ALONG_DIM_WRAPPING = {aten.index_fill, aten.index_fill_}
+_FLAT = {aten.take, aten.put, aten.put_}
+_ADVANCED = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+_LABELS = {
+    *(aten.nll_loss_forward, aten.nll_loss_backward),
+    *(aten.nll_loss2d_forward, aten.nll_loss2d_backward, aten.multi_margin_loss),
+}
+
+
+class Bounds:
+    """Collects a 0-d bool for each use of indices on the CPU: whether all were in range."""
+
+    def __init__(self) -> None:
+        self.checks: list[Tensor] = []
+
+    def made_safe(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """`args`, with any indices among them in range."""
+
+        def get(name: str) -> Any:
+            return argument(op, args, kwargs, name)
+
+        def put(name: str, value: Any) -> Any:
+            position = [parameter.name for parameter in op._schema.arguments].index(name)
+            return (*args[:position], value, *args[position + 1 :])
+
+        family = op.overloadpacket
+        if family is aten.embedding:
+            return put("indices", self.clamp(get("indices"), get("weight").shape[0]))
+        if family is aten.embedding_dense_backward:
+            return put("indices", self.clamp(get("indices"), get("num_weights")))
+        if family in _ALONG_DIM or family in _ALONG_DIM_WRAPPING:
+            size = args[0].shape[get("dim")] if args[0].ndim else 1
+            return put("index", self.clamp(get("index"), size, wraps=family not in _ALONG_DIM))
+        if family in _FLAT:
+            return put("index", self.clamp(get("index"), args[0].numel(), wraps=True))
+        if family in _ADVANCED:
+            return put("indices", self._advanced(args[0], get("indices")))
+        if family in _LABELS:
+            classes = get("self").shape[min(1, get("self").ndim - 1)]
+            return put("target", self.clamp(get("target"), classes, allowed=get("ignore_index")))
+        return args
+
+    def clamp(
+        self, index: Tensor, size: int, *, wraps: bool = False, allowed: int | None = None
+    ) -> Tensor:
+        safe = index.clamp(-size if wraps else 0, size - 1)
+        if allowed is not None:
+            safe = torch.where(index == allowed, index, safe)
+        is_sound = (safe == index).all()
+        if index.device.type == "cpu":
+            self.checks.append(is_sound)
+        else:  # Reading it would wait for the device. This fails as eager code does there.
+            torch._assert_async(is_sound, "index out of range")
+        return safe
+
+    def _advanced(self, tensor: Tensor, indices: list[Tensor | None]) -> list[Tensor | None]:
+        safe, dim = [], 0
+        for index in indices:
+            if index is None or index.dtype in (torch.bool, torch.uint8):
+                safe.append(index)
+                dim += 1 if index is None else index.ndim
+            else:
+                safe.append(self.clamp(index, tensor.shape[dim], wraps=True))
+                dim += 1
+        return safe

@@ -1,0 +1,129 @@
+"""The two torch modes through which a trace sees what the function does."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import torch.utils._pytree as pytree
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fstep.compiler.capture.bounds import Bounds
+from fstep.compiler.capture.draws import Draws, may_draw
+from fstep.compiler.capture.stand_ins import Array
+from fstep.compiler.errors import Untraceable
+
+_READS_VALUES = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
+_CONVERTERS = (torch.as_tensor, torch.tensor, torch.asarray)
+_SPARSE_OPTIONS = {F.embedding: "sparse", F.embedding_bag: "sparse", torch.gather: "sparse_grad"}
+
+
+class Operations(TorchDispatchMode):
+    """Sees each ATen operation, those of the backward pass too, before it is recorded.
+
+    Attributes:
+        closed_over: Each real tensor that the function used, by its id, with the fake in its place.
+    """
+
+    def __init__(self, draws: Draws, bounds: Bounds) -> None:
+        super().__init__()
+        self._draws = draws
+        self._bounds = bounds
+        self.closed_over: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op.namespace == "prim" or op is torch.ops.aten.lift_fresh.default:
+            return op(*args, **kwargs)  # A question about a tensor, or a literal one.
+        args, kwargs = pytree.tree_map_only(Tensor, self._fake, (args, kwargs))
+        if may_draw(op, args, kwargs):
+            return self._draws.draw(op, args, kwargs)
+        return op(*self._bounds.made_safe(op, args, kwargs), **kwargs)
+
+    def _fake(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, FakeTensor):
+            return tensor
+        if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+            raise Untraceable(f"the loss closes over a {tensor.layout} {type(tensor).__name__}")
+        if id(tensor) not in self.closed_over:
+            with disable_proxy_modes_tracing():
+                self.closed_over[id(tensor)] = tensor, fake_like(tensor)
+        return self.closed_over[id(tensor)][1]
+
+
+def fake_like(tensor: Tensor) -> Tensor:
+    """Under a fake mode, a tensor of the same form that is nobody's view."""
+    shape, stride = tensor.shape, tensor.stride()
+    return torch.empty_strided(shape, stride, dtype=tensor.dtype, device=tensor.device)
+
+
+class Functions(TorchFunctionMode):
+    """Sees torch's Python functions, some of which leave no trace among the operations.
+
+    Attributes:
+        gradients: What the last backward pass gave.
+    """
+
+    def __init__(self, floats: Sequence[Tensor], bounds: Bounds) -> None:
+        super().__init__()
+        self._floats = {id(tensor): tensor for tensor in floats}
+        self._bounds = bounds
+        self.gradients: list[Tensor] = []
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function in _READS_VALUES and not isinstance(args[0], FakeTensor):
+            raise Untraceable("Python needs the value of a tensor")
+        if function == Tensor.data.__set__:  # type: ignore[attr-defined]
+            raise Untraceable("`tensor.data = ...` cannot be traced, where `copy_` can")
+        if function in _SPARSE_OPTIONS:  # The step would make the gradient dense anyway.
+            kwargs = kwargs | {_SPARSE_OPTIONS[function]: False}
+        if function is F.one_hot:
+            classes = args[1] if len(args) > 1 else kwargs.get("num_classes", -1)
+            args = args if classes == -1 else (self._bounds.clamp(args[0], classes), *args[1:])
+        if function in _CONVERTERS and args:
+            if type(args[0]) is Array:
+                return _converted(args[0].tensor, args[0].tensor.dtype, kwargs)
+            if id(args[0]) in self._floats:
+                return _converted(args[0], torch.get_default_dtype(), kwargs)
+
+        result = self._as_with_floats(function, args, kwargs)
+        if function is torch.autograd.grad:
+            self.gradients = [grad for grad in result if grad is not None]
+        elif function == Tensor.grad.__get__ and isinstance(result, FakeTensor):  # type: ignore[union-attr]
+            self.gradients.append(result)
+        return result
+
+    def _as_with_floats(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """A float64 tensor that stands for a Python float must not widen what it meets."""
+        if not self._floats:
+            return function(*args, **kwargs)
+        tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        others = [tensor for tensor in tensors if id(tensor) not in self._floats]
+        if len(others) == len(tensors):
+            return function(*args, **kwargs)
+        if not others:
+            result = function(*args, **kwargs)
+            if isinstance(result, Tensor) and result.dtype == torch.float64:
+                self._floats[id(result)] = result
+            return result
+        inexact = [tensor for tensor in others if tensor.is_floating_point() or tensor.is_complex()]
+        if any(tensor.ndim for tensor in inexact):
+            return function(*args, **kwargs)  # Beside these, a 0-d tensor promotes as a float does.
+        dtype = inexact[0].dtype if inexact else torch.get_default_dtype()
+        args, kwargs = pytree.tree_map(
+            lambda x: x.to(dtype) if id(x) in self._floats else x, (args, kwargs)
+        )
+        return function(*args, **kwargs)
+
+
+def _converted(tensor: Tensor, dtype: torch.dtype, options: Mapping[str, Any]) -> Tensor:
+    device = options.get("device") or tensor.device
+    copy = tensor.to(device, options.get("dtype") or dtype, copy=True)
+    return copy.requires_grad_() if options.get("requires_grad") else copy

@@ -1,0 +1,236 @@
+"""Tracing a function of a state on fake tensors."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from fstep.compiler import gate
+from fstep.compiler.arguments import Kind, Plan, as_input, sizes_of
+from fstep.compiler.capture.bounds import Bounds
+from fstep.compiler.capture.draws import Draws
+from fstep.compiler.capture.modes import Functions, Operations, fake_like
+from fstep.compiler.capture.process import Process
+from fstep.compiler.capture.stand_ins import Array, Opaque, position_of
+from fstep.compiler.capture.surroundings import ClosedOver, Surroundings, holds_fake
+from fstep.compiler.errors import Untraceable
+from fstep.core import nest
+from fstep.core.layout import Layout, Structures, flatten_fields
+from fstep.core.state import Store, TrainState, fields_of, store_of
+from fstep.step.randomness import AROUND_STEPS, Key, generator_devices, traced_seeding
+
+
+@dataclass(frozen=True)
+class Call:
+    """`function(state, batch, **options)`, with the leaves of `(batch, options)`."""
+
+    state: TrainState
+    batch: Any
+    options: dict[str, Any]
+    leaves: list[Any]
+
+
+class FromOutput:
+    """In a result: the graph's output at this position."""
+
+    def __init__(self, position: int) -> None:
+        self.position = position
+
+
+class FromArgument(FromOutput):
+    """In a result: the call's leaf at this position."""
+
+
+class StateFromOutputs:
+    """In a result: a state whose leaves are these outputs of the graph."""
+
+    def __init__(self, positions: range, structures: Structures) -> None:
+        self.positions = positions
+        self.structures = structures
+
+
+@dataclass
+class Trace:
+    """A graph whose inputs are the state's leaves, the call's tensors, the symbolic sizes and the
+    closed-over tensors, in that order. `result` says how its outputs make the function's result."""
+
+    module: fx.GraphModule
+    fake_mode: FakeTensorMode
+    layout: Layout
+    symbols: Sequence[torch.SymInt]
+    closed_over: ClosedOver
+    result: Any
+    states: list[StateFromOutputs] = field(default_factory=list)
+
+
+def capture(function: Callable[..., Any], call: Call, plan: Plan, looked_at: set[int]) -> Trace:
+    """Trace `function`, or raise. Opaque leaves that it needs are added to `looked_at`."""
+    process = Process()
+
+    def attempt() -> tuple[Trace | Exception, set[int]]:
+        with process.watch() as used:
+            try:
+                return _trace(function, call, plan, looked_at), used
+            except Exception as error:
+                return error, used
+
+    outcome, used = attempt()
+    if used:  # It may have been an import or another thread. Those do not repeat.
+        outcome, again = attempt()
+        process.rewind(used := used & again)
+    if isinstance(outcome, Exception):
+        raise outcome
+    if used:
+        raise Untraceable("the loss draws from Python's or NumPy's random generator")
+    if looked_at:
+        raise Untraceable("the loss reads a value in the batch that is not a tensor")
+    return outcome
+
+
+def _trace(function: Callable[..., Any], call: Call, plan: Plan, looked_at: set[int]) -> Trace:
+    state_leaves, layout = store_of(call.state).flat()
+    fake_mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+    symbols = _symbols(fake_mode, call, plan)
+    fakes = _fake_leaves(fake_mode, call, plan, symbols)
+    with fake_mode:
+        inputs = [*map(fake_like, state_leaves), *fakes.values(), *symbols]
+
+    draws, bounds = Draws(generator_devices(state_leaves)), Bounds()
+    operations = Operations(draws, bounds)
+    functions = Functions([fakes[i] for i in plan.positions(Kind.FLOAT)], bounds)
+    outputs: list[Any] = []
+    results: list[Any] = []
+
+    def flat(*_: Any) -> list[Any]:
+        state = TrainState(Store({}, (inputs[: len(state_leaves)], layout)))
+        batch, options = _traced_arguments(call, plan, fakes, symbols, looked_at)
+        with _seeding_through(draws), draws.seeded(Key(state.rng, state.step, AROUND_STEPS)):
+            with functions, operations:
+                result = function(state, batch, **options)
+        results.append(nest.map_leaves(functools.partial(_as_output, outputs), result))
+        gate.mark(functions.gradients, bounds.checks)
+        return outputs
+
+    surroundings = Surroundings(function)
+    try:
+        with fake_mode, enable_python_dispatcher(), _without_onednn():
+            module = make_fx(flat, _allow_non_fake_inputs=True)(*inputs)
+    finally:
+        used = [real for real, _ in operations.closed_over.values()]
+        surroundings.restore(used)
+    _lift(module, [fake for _, fake in operations.closed_over.values()])
+    states = [x for _, x in nest.named_leaves(results[0]) if isinstance(x, StateFromOutputs)]
+    closed_over = surroundings.closed_over(used)
+    return Trace(module, fake_mode, layout, symbols, closed_over, results[0], states)
+
+
+def _symbols(fake_mode: FakeTensorMode, call: Call, plan: Plan) -> list[torch.SymInt]:
+    env: Any = fake_mode.shape_env
+    sizes = sizes_of(call.leaves, plan.kinds)
+    symbols = []
+    for number, places in enumerate(plan.symbols):
+        size, source = sizes[places[0]], ConstantSource(f"size{number}")
+        symbol = env.create_symbol(size, source, DimDynamic.DYNAMIC)
+        symbols.append(env.create_symintnode(symbol, hint=size, source=source))
+    return symbols
+
+
+def _fake_leaves(
+    fake_mode: FakeTensorMode, call: Call, plan: Plan, symbols: Sequence[torch.SymInt]
+) -> dict[int, Tensor]:
+    """A fake of its own for each input, even where two are one tensor in this call."""
+    symbolic = {
+        place: s for s, places in zip(symbols, plan.symbols, strict=True) for place in places
+    }
+    fakes = {}
+    for position in plan.positions(Kind.TENSOR, Kind.ARRAY, Kind.FLOAT):
+        real = as_input(call.leaves[position])
+        shape: Any = [symbolic.get((position, dim), size) for dim, size in enumerate(real.shape)]
+        with fake_mode:
+            if position in plan.reshaped():
+                fakes[position] = torch.empty(shape, dtype=real.dtype, device=real.device)
+            else:
+                fakes[position] = fake_like(real)
+    return fakes
+
+
+def _traced_arguments(
+    call: Call, plan: Plan, fakes: dict[int, Tensor], symbols: Sequence[Any], looked_at: set[int]
+) -> Any:
+    leaves = list(call.leaves)
+    for position, fake in fakes.items():
+        is_array = plan.kinds[position] is Kind.ARRAY
+        leaves[position] = Array(leaves[position], position, looked_at, fake) if is_array else fake
+    for position in plan.positions(Kind.OPAQUE):
+        if isinstance(leaves[position], Tensor):
+            raise Untraceable("the batch holds a sparse or nested tensor, or a subclass")
+        leaves[position] = Opaque(leaves[position], position, looked_at)
+    for symbol, places in zip(symbols, plan.symbols, strict=True):
+        for position in (position for position, dim in places if dim is None):
+            leaves[position] = symbol
+    remaining = iter(leaves)
+    return nest.map_leaves(lambda _: next(remaining), (call.batch, call.options))
+
+
+def _as_output(outputs: list[Any], leaf: Any) -> Any:
+    if (position := position_of(leaf)) is not None:
+        return FromArgument(position)
+    if isinstance(leaf, TrainState):
+        leaves, structures = flatten_fields(fields_of(leaf))
+        outputs += leaves
+        return StateFromOutputs(range(len(outputs) - len(leaves), len(outputs)), structures)
+    if isinstance(leaf, Tensor | torch.SymInt | torch.SymFloat | torch.SymBool):
+        outputs.append(leaf)
+        return FromOutput(len(outputs) - 1)
+    if hasattr(leaf, "__dict__") and holds_fake(vars(leaf)):
+        raise Untraceable(f"the result has tensors inside a {type(leaf).__name__}")
+    return leaf
+
+
+def _lift(module: fx.GraphModule, fakes: Sequence[Tensor]) -> None:
+    """Turn closed-over tensors, which the tracer took for constants, into inputs."""
+    graph, inputs = module.graph, {}
+    for number, fake in enumerate(fakes):
+        with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+            inputs[id(fake)] = graph.placeholder(f"closed_over_{number}")
+            inputs[id(fake)].meta["val"] = fake
+    constants = {node: getattr(module, node.target) for node in graph.find_nodes(op="get_attr")}
+    for node, value in constants.items():
+        if id(value) in inputs:
+            node.replace_all_uses_with(inputs[id(value)])
+            graph.erase_node(node)
+            if hasattr(module, node.target):
+                delattr(module, node.target)
+        elif holds_fake(value):
+            raise Untraceable("the loss uses a tensor that an earlier trace left behind")
+        elif not any(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users):
+            raise Untraceable("the result holds a tensor from outside the state and the batch")
+
+
+@contextmanager
+def _seeding_through(draws: Draws) -> Iterator[None]:
+    token = traced_seeding.set(draws.seeded)
+    try:
+        yield
+    finally:
+        traced_seeding.reset(token)
+
+
+@contextmanager
+def _without_onednn() -> Iterator[None]:
+    """Its LSTM kernel has a workspace whose size a fake tensor cannot know."""
+    before = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(before)

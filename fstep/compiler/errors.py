@@ -1,0 +1,58 @@
+"""What is said when a function cannot be compiled."""
+
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
+_STANDARD_LIBRARY = Path(traceback.__file__).parent
+
+
+class CompileError(RuntimeError):
+    """Raised under `fullgraph=True` where `fstep.compile` would otherwise fall back."""
+
+
+class FallbackWarning(UserWarning):
+    """Part of a compiled function runs eagerly. The results are the same, but slower."""
+
+
+class Untraceable(Exception):
+    """The function does something that a graph would get wrong."""
+
+
+class NotCompiled(Exception):
+    """There is no graph for this call, for the reason given. Nothing has been run or donated."""
+
+
+class OutOfRange(Exception):
+    """A graph met an index out of range. Nothing has been donated."""
+
+
+def explain(error: BaseException, function: Any) -> str:
+    """One sentence on why tracing failed, with the user's line where it did."""
+    if "DataDependent" in type(error).__name__ or "DynamicOutput" in type(error).__name__:
+        what = "Python needs the value of a tensor"
+    elif isinstance(error, Untraceable):
+        what = str(error)
+    else:
+        what = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame)]
+    # The innermost line may be deep in another library. The outermost is in the loss itself.
+    lines = dict.fromkeys(f"{f.filename}:{f.lineno} (`{f.line}`)" for f in frames[-1:] + frames[:1])
+    return (
+        f"{what}, at {', called from '.join(lines)}" if lines else f"{what}, in {where(function)}"
+    )
+
+
+def where(function: Any) -> str:
+    code = getattr(function, "__code__", None)
+    return f"{code.co_name} at {code.co_filename}:{code.co_firstlineno}" if code else repr(function)
+
+
+def _is_users(frame: traceback.FrameSummary) -> bool:
+    path = Path(frame.filename)
+    is_standard = path.parent == _STANDARD_LIBRARY
+    is_library = any(library in path.parents for library in _LIBRARIES) or "sympy" in path.parts
+    return not (is_standard or is_library or frame.filename.startswith("<eval_with_key>"))

@@ -1,0 +1,114 @@
+"""One compiled graph, and the work of a call around it."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fstep.compiler import gate
+from fstep.compiler.arguments import Kind, Plan, as_input
+from fstep.compiler.backend import lower
+from fstep.compiler.capture.trace import FromArgument, FromOutput, StateFromOutputs, Trace
+from fstep.compiler.donation import claim, void
+from fstep.compiler.passes import PASSES
+from fstep.compiler.passes.memory import Memory
+from fstep.compiler.wiring import wire
+from fstep.core import nest
+from fstep.core.layout import Layout, layout_of
+from fstep.core.state import Store, TrainState
+
+Builder = Callable[[list[Any], list[Any]], Any]
+
+
+class Executable:
+    def __init__(self, trace: Trace, plan: Plan, *, donate: bool, lend: bool) -> None:
+        graph = trace.module.graph
+        memory = Memory(graph)
+        for rewrite in PASSES:
+            rewrite(graph, memory)
+        outputs = list(graph.find_nodes(op="output")[0].args[0])
+        self._wiring = wire(trace, memory, donate=donate, lend=lend)
+        self._code = lower(trace)
+
+        self.plan = plan
+        self.closed_over = trace.closed_over if trace.closed_over.tensors else None
+        self._tensors = plan.positions(Kind.TENSOR, Kind.ARRAY, Kind.FLOAT)
+        self._reshaped = plan.reshaped()
+        self._read = _picker(self._wiring.reads)
+        self._donates = donate and bool(trace.states)
+        self._shares_leaves = lend or bool(trace.states)
+        self._build = self._builder(trace.result, outputs)
+        # Compiling adds guards of its own, so these are taken last.
+        env: Any = trace.fake_mode.shape_env
+        self._guards = env.produce_guards_expression(trace.symbols) if trace.symbols else None
+        self._env = env if trace.symbols else None
+
+    def admits(self, sizes: Sequence[int]) -> bool:
+        """Whether all that the trace assumed about its symbolic sizes holds for these."""
+        return not self._guards or self._env.evaluate_guards_expression(self._guards, sizes)
+
+    def __call__(self, store: Store, leaves: list[Any], extra: Sequence[Any]) -> Any:
+        """`extra` is the symbolic sizes and then the closed-over tensors."""
+        inputs = list(store.flat()[0])
+        for position in self._tensors:
+            tensor = as_input(leaves[position])
+            inputs.append(tensor.contiguous() if position in self._reshaped else tensor)
+        inputs += extra
+
+        writes, claimed = self._wiring.writes, []
+        if writes is not store.unseen and (seen := writes - store.unseen):
+            claimed = claim(inputs, seen)
+        gate.progress.has_opened = False
+        try:
+            inputs += self._code(*self._read(inputs))
+            gate.progress.has_opened = True
+        finally:
+            if self._donates and gate.progress.has_opened:
+                store.give_up()
+                void(claimed)
+        if self._shares_leaves:
+            store.unseen = frozenset()
+        return self._build(inputs, leaves)
+
+    def _builder(self, result: Any, outputs: Sequence[Any]) -> Builder:
+        """A function that makes `result` from a run's inputs and outputs, and the call's leaves."""
+        sources = self._wiring.sources
+        if isinstance(result, FromArgument):
+            return lambda values, leaves: leaves[result.position]
+        if isinstance(result, FromOutput):
+            source = sources[result.position]
+            return lambda values, leaves: values[source]
+        if isinstance(result, StateFromOutputs):
+            return self._state_builder(result, outputs)
+        if (items := nest.children(result)) is None:
+            return lambda values, leaves: result
+        parts = {key: self._builder(child, outputs) for key, child in items.items()}
+        return lambda values, leaves: nest.rebuild(
+            result, {key: part(values, leaves) for key, part in parts.items()}
+        )
+
+    def _state_builder(self, state: StateFromOutputs, outputs: Sequence[Any]) -> Builder:
+        sources = [self._wiring.sources[position] for position in state.positions]
+        pick, writes = _picker(sources), self._wiring.writes
+        unseen = frozenset(i for i, source in enumerate(sources) if source in writes)
+        unseen = writes if unseen == writes else unseen  # The same object spares a comparison.
+        shapes = [outputs[position].meta["val"].shape for position in state.positions]
+        varies = any(isinstance(size, torch.SymInt) for shape in shapes for size in shape)
+        layout: Layout | None = None
+
+        def build(values: list[Any], leaves: list[Any]) -> TrainState:
+            nonlocal layout
+            own: Sequence[Tensor] = pick(values)
+            if layout is None or varies:
+                layout = layout_of(own, state.structures)
+            return TrainState(Store({}, (own, layout), unseen))
+
+        return build
+
+
+def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return lambda values: [values[position] for position in positions]

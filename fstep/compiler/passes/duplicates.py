@@ -1,0 +1,36 @@
+"""Transforms know nothing of each other, so a guard and a clip both take the gradients' norm.
+And for a buffer that the model left alone, commit chooses between a value and itself."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from fstep.compiler.passes.memory import Memory, is_operation, same_form
+
+aten = torch.ops.aten
+
+
+def merge_duplicates(graph: fx.Graph, memory: Memory) -> None:
+    first: dict[tuple[Any, str], fx.Node] = {}
+    for node in list(graph.nodes):
+        if not _is_pure(node, memory):
+            continue
+        if node.target is aten.where.self and node.args[1] is node.args[2]:
+            if same_form(node, node.args[1]):
+                memory.replace(node, by=node.args[1])
+            continue
+        # Node names are unique, and `repr` tells 1 from 1.0 and 0.0 from -0.0, as `==` does not.
+        earlier = first.setdefault((node.target, repr((node.args, node.kwargs))), node)
+        if earlier is not node:
+            memory.replace(node, by=earlier)
+
+
+def _is_pure(node: fx.Node, memory: Memory) -> bool:
+    op: Any = node.target
+    if not is_operation(node) or op.namespace != "aten" or "empty" in op.name():
+        return False
+    # One whose result has a size that depends on data defines a symbol, and has to stay.
+    if not memory.of(node) or node.meta.get("unbacked_bindings"):
+        return False
+    return all(map(memory.is_constant, [node, *node.all_input_nodes]))

@@ -1,0 +1,58 @@
+"""Which nodes of a graph share memory, and which of it is written."""
+
+from typing import Any
+
+import torch
+import torch.utils._pytree as pytree
+from torch import Tensor, fx
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from fstep.compiler.ops import written_arguments
+
+
+class Memory:
+    """Passes replace nodes through this, which keeps its answers true."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self._graph = graph
+        self._merged: dict[StorageWeakRef, StorageWeakRef] = {}
+        self._written: set[StorageWeakRef] = set()
+        for node in filter(is_operation, graph.nodes):
+            for written in written_arguments(node.target, node.args, node.kwargs):
+                self._written.update(self.of(written))
+
+    def of(self, node: fx.Node) -> list[StorageWeakRef]:
+        """The storage of each tensor that the node gives."""
+        storages = []
+        for value in pytree.tree_leaves(node.meta.get("val")):
+            if isinstance(value, Tensor):
+                storage = StorageWeakRef(value.untyped_storage())
+                while storage in self._merged:
+                    storage = self._merged[storage]
+                storages.append(storage)
+        return storages
+
+    def is_constant(self, node: fx.Node) -> bool:
+        """Whether the node's value is the same wherever in the graph it is read."""
+        return self._written.isdisjoint(self.of(node))
+
+    def replace(self, node: fx.Node, by: fx.Node) -> None:
+        for old, new in zip(self.of(node), self.of(by), strict=True):
+            if old != new:
+                self._merged[old] = new
+        node.replace_all_uses_with(by)
+        self._graph.erase_node(node)
+
+
+def is_operation(node: fx.Node) -> bool:
+    return node.op == "call_function" and isinstance(node.target, torch._ops.OpOverload)
+
+
+def same_form(a: Any, b: Any) -> bool:
+    """Whether two nodes give tensors of one form. It puts no guard on a symbolic size."""
+    x, y = a.meta["val"], b.meta["val"]
+    return (x.dtype, x.device) == (y.dtype, y.device) and _geometry(x) == _geometry(y)
+
+
+def _geometry(tensor: Tensor) -> str:
+    return str((tensor.shape, tensor.stride()))

@@ -1,0 +1,49 @@
+"""The same fault as in `embeddings`, for every other sum by index: the backward pass of indexing,
+pooling, padding and resizing. Most of these appear only once Inductor has decomposed the graph."""
+
+import torch
+from torch import Tensor, fx
+
+from fstep.compiler.ops import argument, define
+
+aten = torch.ops.aten
+
+
+def order_scatters(graph: fx.Graph) -> None:
+    for node in graph.nodes:
+        if node.target in (aten.index_put.default, aten._unsafe_index_put.default):
+            accumulates = argument(node.target, node.args, node.kwargs, "accumulate")
+            if accumulates and node.meta["val"].device.type == "cpu":
+                node.target, node.args, node.kwargs = _add_at, node.args[:3], {}
+        elif node.target is aten._unsafe_masked_index_put_accumulate.default:
+            if node.meta["val"].device.type == "cpu":
+                node.target = _masked_add_at
+
+
+def _real_add_at(tensor: Tensor, indices: list[Tensor | None], values: Tensor) -> Tensor:
+    before = torch.get_deterministic_debug_mode()
+    torch._C._set_deterministic_algorithms(True)  # Only then does ATen add in order.
+    try:
+        return aten.index_put.default(tensor, indices, values, True)
+    finally:
+        torch._C._set_deterministic_algorithms(before > 0, warn_only=before == 1)
+
+
+def _real_masked_add_at(
+    tensor: Tensor, mask: Tensor, indices: list[Tensor | None], values: Tensor
+) -> Tensor:
+    sizes = zip(indices, tensor.shape, strict=False)
+    in_range = [None if index is None else index.clamp(-size, size - 1) for index, size in sizes]
+    return _real_add_at(tensor, in_range, values.masked_fill(~mask, 0))
+
+
+_add_at = define(
+    "add_at(Tensor self, Tensor?[] indices, Tensor values) -> Tensor",
+    _real_add_at,
+    lambda tensor, *_: torch.empty_like(tensor),
+)
+_masked_add_at = define(
+    "masked_add_at(Tensor self, Tensor mask, Tensor?[] indices, Tensor values) -> Tensor",
+    _real_masked_add_at,
+    lambda tensor, *_: torch.empty_like(tensor),
+)

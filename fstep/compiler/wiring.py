@@ -1,0 +1,129 @@
+"""Where a graph's results go: into new memory, into the donated state, or nowhere if unchanged."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fstep.compiler.capture.trace import Trace
+from fstep.compiler.gate import gate
+from fstep.compiler.passes.memory import Memory
+from fstep.core.layout import Form, spans_of
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """Positions count through all of a trace's inputs, and then on through the graph's outputs.
+
+    Attributes:
+        reads: The inputs that the graph takes.
+        writes: The leaves of the state that it overwrites.
+        sources: Where each of the trace's outputs is found after a run.
+    """
+
+    reads: Sequence[int]
+    writes: frozenset[int]
+    sources: Sequence[int]
+
+
+def wire(trace: Trace, memory: Memory, *, donate: bool, lend: bool) -> Wiring:
+    """Rewrite the graph's two ends. With `lend`, any result may be one of the inputs themselves."""
+    graph = trace.module.graph
+    inputs = graph.find_nodes(op="placeholder")
+    (end,) = graph.find_nodes(op="output")
+    (mark,) = graph.find_nodes(op="call_function", target=gate)
+    successors = _successors(trace)
+    donated = trace.states[0].positions if donate and trace.states else range(0)
+    positions = {node: position for position, node in enumerate(inputs)}
+    taken = {storage for node in inputs for storage in memory.of(node)}
+    results = list(end.args[0])
+
+    sources, outputs, writes = [], [], {}
+    with graph.inserting_before(end):
+        for position, node in enumerate(results):
+            old = successors.get(position)
+            is_frozen = old is not None and old in trace.layout.spans["frozen"]
+            may_stay = not donate or position in donated or is_frozen
+            if old is not None and node is inputs[old] and may_stay:
+                sources.append(old)
+            elif lend and node in positions:
+                sources.append(positions[node])
+            elif (
+                old is not None
+                and position in donated
+                and not is_frozen
+                and _fits(node, trace.layout.forms[old])
+            ):
+                sources.append(old)
+                writes[old] = node
+            else:
+                if old is not None and _fits(node, form := trace.layout.forms[old]):
+                    node = _strided(graph, node, form)
+                if isinstance(node, fx.Node) and "val" in node.meta:
+                    is_shared = not taken.isdisjoint(memory.of(node))
+                    taken.update(memory.of(node))
+                    node = graph.call_function(aten.clone.default, (node,)) if is_shared else node
+                sources.append(len(inputs) + len(outputs))
+                outputs.append(node)
+        outputs += _write(graph, mark, {inputs[old]: node for old, node in writes.items()})
+    end.args = (outputs,)
+    graph.eliminate_dead_code()
+
+    reads = [i for i, node in enumerate(inputs) if node.users or not _is_tensor(node)]
+    for node in inputs:
+        if not node.users and _is_tensor(node):
+            graph.erase_node(node)
+    return Wiring(reads, frozenset(writes), sources)
+
+
+def _successors(trace: Trace) -> dict[int, int]:
+    """For each output that is a leaf of a state, the incoming leaf in the same place."""
+    successors: dict[int, int] = {}
+    for state in trace.states:
+        for name, span in spans_of(state.structures).items():
+            if state.structures[name] == trace.layout.structures[name]:
+                own = state.positions[span.start : span.stop]
+                successors |= zip(own, trace.layout.spans[name], strict=True)
+    return successors
+
+
+def _write(graph: fx.Graph, mark: fx.Node, writes: dict[fx.Node, fx.Node]) -> list[fx.Node]:
+    """Add the writes, behind the gate. Returns what must be an output to keep the gate alive."""
+    gradients, in_range, _ = mark.args
+    if not writes:
+        mark.args = ([], *mark.args[1:])
+        return [] if in_range is None else [mark]
+    devices = dict.fromkeys(old.meta["val"].device for old in writes)
+    gates = {d: graph.call_function(gate, (gradients, in_range, d)) for d in devices}
+    values = {
+        old: graph.call_function(aten.where.self, (gates[old.meta["val"].device], new, old))
+        for old, new in writes.items()
+    }
+    for old, value in values.items():
+        graph.call_function(aten.copy_.default, (old, value))
+    return []
+
+
+def _is_tensor(node: Any) -> bool:
+    return isinstance(node, fx.Node) and isinstance(node.meta.get("val"), Tensor)
+
+
+def _fits(node: Any, form: Form) -> bool:
+    """Whether the node's value can take the place of a leaf of this form."""
+    value = node.meta["val"]
+    is_same = (value.dtype, value.device, str(value.shape)) == (*form[:2], str(form.shape))
+    outline = torch.empty_strided(form.shape, form.stride, device="meta")
+    return is_same and torch.empty_like(outline).stride() == form.stride  # Not an expanded one.
+
+
+def _strided(graph: fx.Graph, node: fx.Node, form: Form) -> fx.Node:
+    """With other strides than the incoming leaf, the next call would need another graph."""
+    if node.meta["val"].stride() == form.stride:
+        return node
+    options = {"dtype": form.dtype, "device": form.device}
+    empty = graph.call_function(aten.empty_strided.default, (form.shape, form.stride), options)
+    return graph.call_function(aten.copy_.default, (empty, node))
