@@ -1,0 +1,76 @@
+"""The user's own functions in a run."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from fstep.core.messages import describe
+from fstep.core.metrics import Scalar
+from fstep.core.state import TrainState
+from fstep.loop.data.generators import seeded_generators
+from fstep.loop.data.prefetch import is_stateful
+from fstep.loop.loggers.values import flattened
+
+Callback = Callable[[TrainState, Mapping[str, Any]], Any]
+Evaluator = Callable[[TrainState], Mapping[str, Any]]
+
+
+class Callbacks:
+    """Functions of `(state, values)`. Each may return the next state, or `True` to stop the run."""
+
+    def __init__(self, functions: Callback | Iterable[Callback]) -> None:
+        self._functions: dict[str, Any] = {}
+        for function in functions if isinstance(functions, Iterable) else [functions]:
+            if not callable(function):
+                raise TypeError(f"A callback is a function of (state, values), not {function!r}.")
+            # By name, not by position: adding a callback must not orphan another's saved state.
+            name = type(function).__name__
+            while name in self._functions:
+                name += "+"
+            self._functions[name] = function
+        self.want_to_stop = False
+
+    def __call__(self, state: TrainState, values: Mapping[str, Any]) -> TrainState:
+        for function in self._functions.values():
+            answer = function(state, values)
+            if isinstance(answer, TrainState):
+                state = answer
+            elif _is_boolean(answer) and answer:
+                self.want_to_stop = True
+        return state
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {name: f.state_dict() for name, f in self._functions.items() if is_stateful(f)}
+        return {"want_to_stop": self.want_to_stop, "functions": own}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self.want_to_stop = saved["want_to_stop"]
+        for name, own in saved["functions"].items():
+            if is_stateful(self._functions.get(name)):
+                self._functions[name].load_state_dict(own)
+
+
+def scores_of(evaluate: Evaluator, state: TrainState) -> dict[str, Any]:
+    """What `evaluate` returns, named "eval/...". Its loader draws the same numbers every time."""
+    with seeded_generators("evaluation", int(state.rng)):
+        scores = evaluate(state)
+    if not isinstance(scores, Mapping):
+        raise TypeError(
+            f'evaluate must return a dict, such as {{"loss": 0.5}}, not {describe(scores)}.'
+        )
+    return dict(flattened(scores, "eval/"))
+
+
+def numbers_in(scores: Mapping[str, Any]) -> dict[str, float]:
+    """Without the pictures, text and predictions, which a checkpoint is not ranked by."""
+    kinds = float | int | Scalar | np.number | np.ndarray | torch.Tensor
+    numbers = {k: v for k, v in scores.items() if isinstance(v, kinds)}
+    return {k: float(v) for k, v in numbers.items() if np.prod(getattr(v, "shape", ())) == 1}
+
+
+def _is_boolean(answer: Any) -> bool:
+    """A lambda returns whatever it last called, and a count of bytes written must stop nothing."""
+    dtype = getattr(answer, "dtype", type(answer))
+    return dtype in (bool, torch.bool) and getattr(answer, "ndim", 0) == 0

@@ -1,0 +1,59 @@
+"""Stopping when a metric no longer improves."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from fstep.core.messages import listing
+from fstep.core.state import TrainState
+from fstep.loop.arguments import whole_number
+
+
+class EarlyStopping:
+    """`(state, scores) -> True` once `patience` evaluations in a row have not improved `metric`.
+
+    An improvement beats the best value by more than `min_delta`. A NaN is never one.
+
+    >>> should_stop = EarlyStopping("eval/loss", patience=2)
+    >>> [should_stop(None, {"eval/loss": loss}) for loss in (3.0, 2.0, 2.5, 2.0)]
+    [False, False, False, True]
+    """
+
+    def __init__(
+        self,
+        metric: str,
+        *,
+        patience: int,
+        mode: Literal["min", "max"] = "min",
+        min_delta: float = 0.0,
+    ) -> None:
+        if mode not in ("min", "max"):
+            raise ValueError(f'mode must be "min" or "max", not {mode!r}.')
+        if not 0 <= min_delta < math.inf:
+            raise ValueError(f"min_delta must be a finite number, 0 or more, not {min_delta!r}.")
+        self.metric, self.mode, self.min_delta = metric, mode, min_delta
+        self.patience = whole_number("patience", patience, 1)
+        self.best: float | None = None
+        self._waited = 0
+
+    def __call__(self, state: TrainState, scores: Mapping[str, Any]) -> bool:
+        if self.metric not in scores:
+            raise ValueError(
+                f"EarlyStopping watches {self.metric!r}, but the evaluation gave only "
+                f"{listing(map(repr, scores), most=20)}."
+            )
+        value, sign = float(scores[self.metric]), 1 if self.mode == "min" else -1
+        to_beat = math.inf if self.best is None else sign * self.best - self.min_delta
+        if sign * value < to_beat:
+            self.best, self._waited = value, 0
+        else:
+            self._waited += 1
+        return self._waited >= self.patience
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"watches": [self.metric, self.mode], "best": self.best, "waited": self._waited}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Go on counting, unless the saved count is of another metric or mode."""
+        if list(saved["watches"]) == [self.metric, self.mode]:
+            self.best, self._waited = saved["best"], saved["waited"]

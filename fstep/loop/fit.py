@@ -1,0 +1,124 @@
+"""A whole training loop, made of the other pieces. Where it does not suit you, copy it."""
+
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import closing
+from typing import Any
+
+from fstep.checkpoint.checkpointer import Checkpointer
+from fstep.core.state import TrainState
+from fstep.loop.callbacks import Callback, Callbacks, Evaluator, numbers_in, scores_of
+from fstep.loop.data.feed import Feed
+from fstep.loop.interrupts import Interrupts
+from fstep.loop.loggers.base import Logger, Loggers
+from fstep.loop.memory import RetryOutOfMemory
+from fstep.loop.meter import Meter
+from fstep.loop.run import Timetable, check_arguments, resume
+from fstep.loop.skips import SkipLimit
+
+
+def fit(
+    train_step: Any,
+    state: TrainState,
+    loader: Any,
+    *,
+    steps: int | None = None,
+    epochs: int | None = None,
+    checkpoints: Checkpointer | None = None,
+    save_every: int | None = 1000,
+    loggers: Iterable[Logger] = (),
+    log_every: int | None = 50,
+    evaluate: Evaluator | None = None,
+    evaluate_every: int | None = None,
+    on_step: Callback | Iterable[Callback] = (),
+    on_evaluation: Callback | Iterable[Callback] = (),
+    max_skip_streak: int | None = 100,
+    max_microbatches: int | None = None,
+) -> TrainState:
+    """Train until `state.step` reaches `steps` or the loader has run `epochs` times.
+
+    With `checkpoints`, it goes on where the last run stopped. Logging, evaluation and saving
+    happen every so many steps, and at the end. SIGTERM and Ctrl-C save before they take effect.
+
+    Args:
+        loader: Any iterable of batches. `Feed` says how each kind resumes.
+        checkpoints: It is also given every evaluated state, and so can keep the best.
+        loggers: They get the training metrics, the scores and `epoch`, and are closed at the end.
+        evaluate: `state -> {name: score}`. The scores are known as "eval/<name>" from there on.
+        on_step: Called as `f(state, metrics)`. It may return the next state, or `True` to end
+            the run for good. One with a `state_dict` is saved with the run.
+        on_evaluation: The same, as `f(state, scores)`. `EarlyStopping` is one.
+        max_skip_streak: See `SkipLimit`.
+        max_microbatches: See `RetryOutOfMemory`.
+
+    >>> import fstep, torch
+    >>> model, loss_fn = {"w": torch.zeros(())}, lambda m, x: (m["w"] - x) ** 2
+    >>> step = fstep.make_step(model, loss_fn, fstep.sgd(0.25))
+    >>> fit(step, step.init(), [torch.tensor(8.0)], epochs=3).params["w"]
+    tensor(7.)
+    """
+    check_arguments(state, steps, epochs, checkpoints, evaluate, evaluate_every, on_evaluation)
+    state, saved = resume(checkpoints, state)
+    step = RetryOutOfMemory(train_step, max_microbatches=max_microbatches)
+    skips = None if max_skip_streak is None else SkipLimit(max_skip_streak, step=step)
+    feed, meter, log = Feed(loader, state, epochs=epochs), Meter(), Loggers(*loggers)
+    after_step, after_evaluation = Callbacks(on_step), Callbacks(on_evaluation)
+    chores = Timetable(state, log=log_every, evaluate=evaluate_every, save=save_every)
+    parts: dict[str, Any] = {
+        "step": step, "feed": feed, "meter": meter, "loggers": log, "chores": chores,
+        "on_step": after_step, "on_evaluation": after_evaluation,
+    }  # fmt: skip
+    for name in parts.keys() & saved.keys():
+        parts[name].load_state_dict(saved[name])
+    total = min((end for end in (steps, feed.total) if end is not None), default=None)
+
+    def save(state: TrainState, scores: Mapping[str, Any]) -> None:
+        chores.mark_done("save", int(state.step))
+        if checkpoints is not None:
+            extra = {"fit": {name: part.state_dict() for name, part in parts.items()}}
+            checkpoints.save(state, numbers_in(scores), extra)
+
+    with Interrupts() as interrupts, log, closing(feed):
+        while True:
+            n, scores = int(state.step), None
+            is_last = feed.is_over or after_step.want_to_stop or (steps is not None and n >= steps)
+            must_evaluate = evaluate is not None and chores.is_due("evaluate", n, now=is_last)
+            if chores.is_due("log", n, now=is_last or must_evaluate):
+                log.log({**meter.read(), "epoch": feed.epoch}, step=n)
+                meter.reset()
+                chores.mark_done("log", n)
+            try:
+                with interrupts.abandoning():
+                    if evaluate and must_evaluate and not interrupts.received:
+                        scores = scores_of(evaluate, state)
+            except Exception:
+                save(state, {})  # A mistake in the evaluator must cost no training.
+                raise
+            if scores is not None:
+                log.log({**scores, "epoch": feed.epoch}, step=n)
+                state = after_evaluation(state, scores)
+                chores.mark_done("evaluate", n)
+            must_leave = is_last or after_evaluation.want_to_stop or bool(interrupts.received)
+            if scores is not None or chores.is_due("save", n, now=must_leave):
+                save(state, scores or {})
+            if must_leave:
+                break
+
+            began = time.perf_counter()
+            try:
+                batch = next(feed)
+            except Exception:
+                if not (feed.is_over or interrupts.received):  # A signal may kill the workers.
+                    raise
+                chores.make_due("save")
+                continue
+            loaded = time.perf_counter()
+            state, metrics = step(state, batch)
+            meter.add(metrics, data_time=loaded - began, step_time=time.perf_counter() - loaded)
+            log.progress(int(state.step), total=total)
+            if skips is not None:
+                skips.check(state, metrics, batch)
+            state = after_step(state, metrics)
+        if checkpoints is not None:
+            checkpoints.wait()
+    return state

@@ -1,0 +1,80 @@
+"""What a loop must remember across a restart, apart from the state."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from fstep.checkpoint.checkpointer import Checkpointer
+from fstep.core.state import TrainState, require_state
+from fstep.loop.arguments import optional_number
+
+
+class Timetable:
+    """Tells when each periodic chore is due: `Timetable(state, log=50, save=None)`.
+
+    A chore stays due until it is marked as done, so one that a signal cut short is made up for
+    after the restart, and a run that is over has none left.
+    """
+
+    def __init__(self, state: TrainState, **every: int | None) -> None:
+        self._every = {name: optional_number(f"{name}_every", n, 1) for name, n in every.items()}
+        self._done = dict.fromkeys(every, int(state.step))
+
+    def is_due(self, chore: str, step: int, *, now: bool = False) -> bool:
+        """With `now`, it is due unless it was done at this very step."""
+        every, done = self._every[chore], self._done[chore]
+        return step != done and (now or (every is not None and step // every != done // every))
+
+    def mark_done(self, chore: str, step: int) -> None:
+        self._done[chore] = step
+
+    def make_due(self, chore: str) -> None:
+        self._done[chore] = -1
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._done)
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self._done |= saved
+
+
+def resume(
+    checkpoints: Checkpointer | None, state: TrainState
+) -> tuple[TrainState, Mapping[str, Any]]:
+    """The state to go on with, and what `fit` saved beside it."""
+    if checkpoints is None:
+        return state, {}
+    state, extra = checkpoints.resume(state), checkpoints.extra()
+    return state, extra.get("fit", {}) if isinstance(extra, Mapping) else {}
+
+
+def check_arguments(
+    state: TrainState,
+    steps: int | None,
+    epochs: int | None,
+    checkpoints: Any,
+    evaluate: Any,
+    evaluate_every: int | None,
+    on_evaluation: Any,
+) -> None:
+    """Refuse now what would otherwise fail, or do nothing, hours into the run."""
+    require_state(state)
+    if optional_number("steps", steps) is None and epochs is None:
+        raise ValueError("Say how long to train, with steps=... or epochs=...")
+    if not (checkpoints is None or isinstance(checkpoints, Checkpointer)):
+        raise TypeError(f"checkpoints must be a fstep.Checkpointer(directory): {checkpoints!r}.")
+    if evaluate is None and (evaluate_every is not None or on_evaluation):
+        raise ValueError(f"evaluate_every and on_evaluation need {_EVALUATOR}")
+    if evaluate is not None and not _takes_one_argument(evaluate):
+        raise TypeError(f"evaluate must be a function of the state alone, as in {_EVALUATOR}")
+
+
+_EVALUATOR = "evaluate=lambda state: fstep.evaluate(eval_step, state, validation_loader)."
+
+
+def _takes_one_argument(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except (TypeError, ValueError) as error:
+        return isinstance(error, ValueError)  # It has no signature to check.
+    return True
