@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import numbers
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
@@ -15,6 +14,7 @@ from fstep.core import nest
 from fstep.core.messages import describe, listing
 from fstep.core.metrics import Output
 from fstep.core.state import TrainState, require_state
+from fstep.loop.arguments import optional_number
 from fstep.loop.meter import Meter
 
 
@@ -49,7 +49,8 @@ def evaluate(
     {'loss': 2.0, 'examples': 4.0}
     """
     require_state(state)
-    _check_options(loader, max_batches, on_batch, nonfinite)
+    _check_arguments(eval_step, loader, on_batch, nonfinite)
+    max_batches = optional_number("max_batches", max_batches, 1)
     meter, index = Meter(), None
     parts: dict[str, list[Output]] = {}
     for index, batch in enumerate(itertools.islice(loader, max_batches)):
@@ -70,15 +71,16 @@ def evaluate(
     return values | {name: Output.join(pieces) for name, pieces in parts.items()}
 
 
-def _check_options(loader: Any, max_batches: Any, on_batch: Any, nonfinite: str) -> None:
+def _check_arguments(eval_step: Any, loader: Any, on_batch: Any, nonfinite: str) -> None:
+    if not callable(eval_step) or hasattr(eval_step, "init"):
+        raise TypeError(
+            f"evaluate takes the result of fstep.make_eval_step(model, loss_fn), not {eval_step!r}."
+        )
     if isinstance(loader, Tensor | np.ndarray | Mapping):
         raise TypeError(
             f"The loader must be an iterable of batches, but is {describe(loader)}. To evaluate "
             "one batch, put it in a list."
         )
-    is_whole = isinstance(max_batches, numbers.Integral) and not isinstance(max_batches, bool)
-    if max_batches is not None and not (is_whole and max_batches >= 1):
-        raise ValueError(f"max_batches must be a whole number, 1 or more, not {max_batches!r}.")
     if on_batch is not None and not callable(on_batch):
         raise TypeError(f"on_batch must be a function of (batch, outputs), not {on_batch!r}.")
     if nonfinite not in ("warn", "raise"):

@@ -10,13 +10,11 @@ from torch import Tensor
 
 from fstep.core.messages import describe
 from fstep.core.metrics import Max, Mean, Min, Output, Sum, SumOfMeans
-from fstep.loop.tally import Entry, Number, Tally
+from fstep.loop.tally import Key, Label, Number, Tables, Totals, fold, key_of, vectors
 
-# A metric's name, the name of one of its terms if it has several, and its kind.
-Key = tuple[str, str | None, str]
-
-_KINDS = {Sum: "sum", Min: "min", Max: "max"}
-_MEANS = ("mean", "scalar")
+# One torch op costs more than a meter may add to a small step, so steps wait in tables and this
+# many are folded at once. Nothing else folds them: reading and saving leave no trace in the bits.
+STEPS_PER_FOLD = 128
 
 
 class Meter:
@@ -34,127 +32,141 @@ class Meter:
     """
 
     def __init__(self) -> None:
-        self._tallies: dict[Key, Tally] = {}
+        self.reset()
 
     def add(self, metrics: Mapping[str, Any], /, **host_values: Any) -> None:
         """Take in one step. It waits for no device, and keeps no `Output`.
 
         `host_values` are the loop's own numbers, such as times. Each is averaged over the steps
         that gave it, unless it is wrapped in `Sum`, `Min`, `Max` or `Mean`. In a skipped step it
-        counts if it is a finite Python number.
+        counts if it is finite.
         """
         if type(metrics) is not dict and not isinstance(metrics, Mapping):
             raise TypeError(
                 f"Expected a dict of metrics, got {describe(metrics)}. A training step returns a "
                 "pair: state, metrics = step(state, batch)."
             )
-        examples = _number("examples", metrics.get("examples", 1))
-        skipped = _number("skipped", metrics.get("skipped", False))
-        entries: dict[Key, Entry] = {}
+        row: dict[Label, Number] = {}
         for name, metric in metrics.items():
-            if name == "examples" or name == "skipped":
-                entries[name, None, "sum"] = examples if name == "examples" else skipped, 1, False
+            if type(metric) is Tensor and not (metric.ndim or metric.requires_grad):
+                row[name, None, "scalar", False] = metric
             else:
-                entries |= _entries(name, metric, examples, skipped)
+                row |= _cells(name, metric, is_own=False)
         for name, metric in host_values.items():
-            if name in metrics:
-                raise ValueError(f"The step already reports {name!r}. Give yours another name.")
-            for key, entry in _entries(name, metric, 1, skipped).items():
-                entries[key] = _of_the_loop(*entry)
-        if not entries.keys() <= self._tallies.keys():
-            self._admit([key for key in entries if key not in self._tallies])
-        # Nothing is added until all is checked, so an error leaves the meter as it was.
-        for key, entry in entries.items():
-            self._tallies[key].add(entry)
+            if name in metrics or name == "examples" or name == "skipped":
+                raise ValueError(f"{name!r} is a metric of the step. Give yours another name.")
+            if type(metric) is float:
+                row[name, None, "scalar", True] = metric
+            else:
+                row |= _cells(name, metric, is_own=True)
+        if (rows := self._tables.get(labels := tuple(row))) is None:
+            self._admit(row)
+            rows = self._tables[labels] = []
+        for label in self._views:
+            if isinstance(view := row.get(label), Tensor):
+                row[label] = view.clone()
+        rows.append(tuple(row.values()))
+        self._waiting += 1
+        if self._waiting >= STEPS_PER_FOLD:
+            self._totals = fold(self._totals, self._tables, on_host=False)
+            self._tables, self._waiting = {}, 0
 
     def read(self) -> dict[str, float]:
         """Each metric since the last `reset`. A mean, minimum or maximum of nothing is NaN."""
         parts: dict[str, dict[Key, tuple[float, float]]] = {}
-        for key, tally in self._tallies.items():
-            parts.setdefault(key[0], {})[key] = tally.read()
+        for key, (total, weight) in fold(self._totals, self._tables, on_host=True).items():
+            parts.setdefault(key[0], {})[key] = float(total), float(weight)
         return {name: _value(own) for name, own in parts.items()}
 
     def reset(self) -> None:
         """Start a new window."""
-        self._tallies = {}
+        self._totals: Totals = {}
+        self._tables: Tables = {}
+        self._waiting = 0
+        self._kinds: dict[str, str] = {}
+        self._views: set[Label] = set()
 
     def state_dict(self) -> dict[str, Any]:
         """The open window as plain data, for a checkpoint's `extra`."""
-        return {"tallies": [[*key, tally.state_dict()] for key, tally in self._tallies.items()]}
 
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Go on with a saved window. It ends on the same bits as if it had never been saved."""
-        if not isinstance(saved, Mapping) or "tallies" not in saved:
-            raise ValueError(f"Expected what Meter.state_dict returned, got {describe(saved)}.")
-        self._tallies = {
-            (name, term, kind): Tally(kind, **own) for name, term, kind, own in saved["tallies"]
+        def columns(rows: Any) -> list[list[float]]:
+            return [column.tolist() for column in vectors(rows, on_host=True)]
+
+        return {
+            "totals": [[list(key), columns([pair])] for key, pair in self._totals.items()],
+            "tables": [[list(map(list, k)), columns(rows)] for k, rows in self._tables.items()],
+            "waiting": self._waiting,
         }
 
-    def _admit(self, keys: list[Key]) -> None:
-        kinds = {name: kind for name, _, kind in self._tallies}
-        for name, _, kind in keys:
-            before = kinds.get(name, kind)
-            if before != kind and not (before in _MEANS and kind in _MEANS):
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Go on with a saved window. It ends as if it had never been saved."""
+        if not isinstance(saved, Mapping) or not {"totals", "tables", "waiting"} <= set(saved):
+            raise ValueError(f"Expected what Meter.state_dict returned, got {describe(saved)}.")
+        self.reset()
+        self._totals = {tuple(key): (total, weight) for key, ([total], [weight]) in saved["totals"]}
+        self._tables = {
+            tuple(map(tuple, labels)): list(zip(*columns, strict=True))
+            for labels, columns in saved["tables"]
+        }
+        self._waiting = saved["waiting"]
+        waiting = [key_of(label) for labels in self._tables for label in labels]
+        self._kinds = {name: kind for name, _, kind in [*self._totals, *waiting]}
+
+    def _admit(self, row: Mapping[Label, Number]) -> None:
+        """The checks that are too slow for every step, on the first row of a table."""
+        kinds = {name: kind for name, _, kind in map(key_of, row)}
+        for name, kind in kinds.items():
+            if (before := self._kinds.get(name, kind)) != kind:
                 raise TypeError(
                     f"{name!r} is a {kind} in this step and was a {before} in an earlier one, and "
                     "the two do not combine. Give each a name of its own."
                 )
-        self._tallies |= {key: Tally(key[2]) for key in keys}
+        for label, number in row.items():
+            _number(label[0], number, copy=False)
+            # A number such as `logits[0, 0]` would keep all of `logits` alive while it waits.
+            if type(number) is Tensor and number.untyped_storage().nbytes() > 4096:
+                self._views.add(label)
+        self._kinds |= kinds
 
 
-def _entries(name: str, metric: Any, examples: Number, skipped: Number) -> dict[Key, Entry]:
-    if type(metric) is Tensor or type(metric) is float:
-        return {(name, None, "scalar"): (_number(name, metric), examples, skipped)}
+def _cells(name: str, metric: Any, *, is_own: bool) -> dict[Label, Number]:
+    found: dict[tuple[str | None, str], Any] = {}
     if isinstance(metric, Mean):
         terms: Any = metric.terms if isinstance(metric, SumOfMeans) else {None: metric}
-        return {
-            (name, term, "mean"): (_number(name, mean.total), _number(name, mean.count), skipped)
-            for term, mean in terms.items()
-        }
-    if isinstance(metric, Output):
-        return {}
-    for cls, kind in _KINDS.items():
-        if isinstance(metric, cls):
-            return {(name, None, kind): (_number(name, metric.value), 1, skipped)}
-    return {(name, None, "scalar"): (_number(name, metric), examples, skipped)}
+        for term, mean in terms.items():
+            found[term, "total"], found[term, "count"] = mean.total, mean.count
+    elif isinstance(metric, Sum | Min | Max):
+        role = "sum" if isinstance(metric, Sum) else "min" if isinstance(metric, Min) else "max"
+        found[None, "scalar" if name in ("examples", "skipped") else role] = metric.value
+    elif not isinstance(metric, Output):
+        found[None, "scalar"] = metric
+    return {(name, *part, is_own): _number(name, value, is_own) for part, value in found.items()}
 
 
-def _of_the_loop(value: Number, weight: Number, skipped: Number) -> Entry:
-    """Time passes in a skipped step too. A tensor may be a state's, which donation overwrites."""
-    if type(weight) is not int and isinstance(weight, Tensor):
-        weight = weight.clone()
-    if type(value) is float or not isinstance(value, Tensor):
-        return value, weight, False if math.isfinite(value) else skipped
-    return value.clone(), weight, skipped
-
-
-def _number(name: str, value: Any) -> Number:
-    if type(value) is float or type(value) is int:
-        return value
+def _number(name: str, value: Any, copy: bool) -> Number:
+    """`copy` is for the loop's own tensors: one may be a state's, which donation overwrites."""
     if isinstance(value, Tensor):
-        if not (value.ndim or value.requires_grad):
-            return value
-        if value.numel() == 1:
-            return value.detach().reshape(())
+        if value.numel() == 1 and not value.is_complex():
+            value = value.detach().reshape(()) if value.ndim or value.requires_grad else value
+            return value.clone() if copy else value
     elif isinstance(value, np.generic | np.ndarray) and value.size == 1:
-        return _number(name, value.item())
-    elif isinstance(value, numbers.Real):
-        return int(value) if isinstance(value, numbers.Integral) else float(value)
+        return _number(name, value.item(), copy)
+    elif isinstance(value, int | float | numbers.Real):
+        return int(value) if isinstance(value, int) and value.bit_length() < 64 else float(value)
     raise TypeError(
-        f"The metric {name!r} must be one number, but is {describe(value)}. Reduce it, or wrap it "
-        "in fstep.Output(...), which a meter passes over."
+        f"The metric {name!r} must be one real number, but is {describe(value)}. Reduce it, or "
+        "wrap it in fstep.Output(...), which a meter passes over."
     )
 
 
 def _value(parts: dict[Key, tuple[float, float]]) -> float:
-    """One metric, from the total and the weight of each of its tallies."""
-    (_, _, kind), (total, weight) = next(iter(parts.items()))
-    if kind not in _MEANS:
-        return float(total) if weight or kind == "sum" else math.nan
-    means = [part for (_, term, _), part in parts.items() if term is None]
-    terms = [part for (_, term, _), part in parts.items() if term is not None and part[1]]
-    if terms:  # As in SumOfMeans: each under its own count, and together under the largest.
+    """One metric, from the total and the weight of each of its terms."""
+    (name, _, kind), (total, weight) = next(iter(parts.items()))
+    if kind != "mean":
+        return total if weight or kind == "sum" else math.nan
+    total, weight = parts.get((name, None, kind), (0.0, 0.0))
+    if terms := [part for (_, term, _), part in parts.items() if term is not None and part[1]]:
+        # As in SumOfMeans: each under its own count, and together under the largest.
         count = max(count for _, count in terms)
-        means.append((sum(total / count for total, count in terms) * count, count))
-    weight = sum(count for _, count in means)
-    return sum(total for total, _ in means) / weight if weight else math.nan
+        total, weight = total + sum(own / n for own, n in terms) * count, weight + count
+    return total / weight if weight else math.nan

@@ -1,7 +1,8 @@
-"""The running total of one metric, kept on its device."""
+"""The arithmetic of a meter: rows of numbers, folded into totals a column at a time."""
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,91 +12,109 @@ from torch import Tensor
 from fstep.core.numerics import cast, finest_float
 
 Number = Tensor | float
-Entry = tuple[Number, Number, Number]  # value, weight, skipped
+# A metric's name, the name of one of its terms if it has several, and how it combines: "mean",
+# "sum", "min" or "max".
+Key = tuple[str, str | None, str]
+Totals = dict[Key, tuple[Any, Any]]  # Each with its weight.
+# What a column holds. The third part may also be "scalar", or a mean's "total" or "count". The
+# fourth is true for the loop's own values.
+Label = tuple[str, str | None, str, bool]
+Tables = dict[tuple[Label, ...], list[Sequence[Number]]]  # Steps with the same columns share one.
 
-# A torch op costs as much as all else that a meter does in a step, so entries wait in a list and
-# this many are folded at once.
-BATCH = 64
+EXAMPLES: Label = ("examples", None, "scalar", False)
+SKIPPED: Label = ("skipped", None, "scalar", False)
+
+_NEUTRAL = {"min": math.inf, "max": -math.inf}
+_PLAIN = {float, int, bool}
+_dtype_and_place = operator.attrgetter("dtype", "is_cpu")
 
 
-class Tally:
-    """`kind` is "sum", "min", "max", "mean" (of totals) or "scalar" (a mean of means).
+def key_of(label: Label) -> Key:
+    name, term, role, _ = label
+    if label in (EXAMPLES, SKIPPED):
+        return name, term, "sum"
+    return name, term, "mean" if role in ("scalar", "total", "count") else role
 
-    Only a full batch is ever folded into the total. So its bits depend on the entries alone, and
-    not on when it was read, saved or restored.
+
+def fold(totals: Totals, tables: Tables, *, on_host: bool) -> Totals:
+    """`totals` with the rows of `tables` in them.
+
+    On the device, nothing waits. On the host it is NumPy's work, at a fifth of the cost per op.
     """
+    library: Any = np if on_host else torch
+    totals = dict(totals)
+    with np.errstate(all="ignore"):
+        for labels, rows in tables.items():
+            columns = dict(zip(labels, vectors(rows, on_host=on_host), strict=True))
+            for key, total, weight in _reduce(columns, library):
+                if key in totals:
+                    both, weights = vectors([totals[key], (total, weight)], on_host=on_host)
+                    total, weight = _combine(key, both), weights.sum()
+                totals[key] = total, weight
+    return totals
 
-    def __init__(
-        self, kind: str, folded: Sequence[Number] = (), waiting: Sequence[Sequence[Number]] = ()
-    ) -> None:
-        self.kind = kind
-        self._folded = tuple(folded)
-        self._waiting: list[Any] = list(waiting)
 
-    def add(self, entry: Entry) -> None:
-        self._waiting.append(entry)
-        if len(self._waiting) >= BATCH:
-            self._folded, self._waiting = self._fold(), []
+def vectors(rows: Iterable[Sequence[Number]], *, on_host: bool) -> list[Any]:
+    """Each column as int64 or as the finest floats there are, and all in one place."""
+    columns = zip(*rows, strict=True)
+    return list(map(_read, columns)) if on_host else _together(list(map(_stack, columns)))
 
-    def read(self) -> tuple[float, float]:
-        """The total and its weight. This waits for the device."""
-        total, weight = self._fold() if self._waiting else self._folded
-        return _plain(total), _plain(weight)
 
-    def state_dict(self) -> dict[str, Any]:
-        columns = [_stack(column).tolist() for column in zip(*self._waiting, strict=True)]
-        return {
-            "folded": [_plain(number) for number in self._folded],
-            "waiting": [list(entry) for entry in zip(*columns, strict=True)],
-        }
-
-    def _fold(self) -> tuple[Tensor, Tensor]:
-        values, weights, skipped = _together(map(_stack, zip(*self._waiting, strict=True)))
-        weights = torch.where(skipped != 0, 0, weights)
-        if self.kind == "scalar":
+def _reduce(columns: Mapping[Label, Any], library: Any) -> Iterator[tuple[Key, Any, Any]]:
+    if not columns:
+        return
+    ones = library.ones_like(next(iter(columns.values())), dtype=library.int64)
+    accepted = columns[SKIPPED] == 0 if SKIPPED in columns else ones == 1
+    for label, values in columns.items():
+        name, term, role, is_own = label
+        key, weights = key_of(label), ones
+        if role == "count":
+            continue
+        if role == "total":
+            weights = columns[name, term, "count", is_own]
+        elif role == "scalar" and key[2] == "mean" and not is_own:
+            weights = columns.get(EXAMPLES, ones)
             values = values * weights
-        if self.kind in ("min", "max"):
-            values = cast(values, finest_float(values.device))
-        reduce, neutral = _REDUCTIONS[self.kind]
-        # Selection, unlike a product with 0, lets no NaN through.
-        total, weight = reduce(torch.where(weights == 0, neutral, values)), weights.sum()
-        if not self._folded:
-            return total, weight
-        return reduce(_stack([self._folded[0], total])), _stack([self._folded[1], weight]).sum()
+        if label not in (EXAMPLES, SKIPPED):
+            # Time passes in a skipped step too.
+            counts = accepted | library.isfinite(values) if is_own else accepted
+            # Selection, unlike a product with 0, lets no NaN through.
+            weights = library.where(counts, weights, 0)
+            if role in _NEUTRAL and library is torch:
+                values = cast(values, finest_float(values.device))
+            values = library.where(weights == 0, _NEUTRAL.get(role, 0), values)
+        yield key, _combine(key, values), weights.sum()
 
 
-_REDUCTIONS: dict[str, tuple[Any, float]] = {
-    "sum": (torch.sum, 0),
-    "mean": (torch.sum, 0),
-    "scalar": (torch.sum, 0),
-    "min": (torch.min, math.inf),
-    "max": (torch.max, -math.inf),
-}
+def _combine(key: Key, values: Any) -> Any:
+    kind = key[2]
+    return values.min() if kind == "min" else values.max() if kind == "max" else values.sum()
 
 
-def _stack(numbers: Sequence[Number]) -> Tensor:
-    """A vector of integers, or of the finest floats there are, on the device if any number is."""
-    kinds = {(n.device, n.dtype) if isinstance(n, Tensor) else None for n in numbers}
-    if kinds == {None}:
-        return _exact(torch.from_numpy(np.array(numbers)))
-    if len(kinds) == 1:
-        return _exact(torch.stack(numbers))  # type: ignore[arg-type]
-    return torch.cat(_together(_stack([number]) for number in numbers))
+def _read(numbers: Sequence[Any]) -> np.ndarray:
+    if not getattr(numbers[-1], "is_cpu", True):
+        numbers = _stack(numbers).tolist()  # One transfer, not one for each number.
+    return np.array([n if type(n) in _PLAIN else n.item() for n in numbers])
 
 
-def _together(tensors: Any) -> list[Tensor]:
+def _stack(numbers: Sequence[Any]) -> Tensor:
+    are_tensors = {issubclass(cls, Tensor) for cls in set(map(type, numbers))}
+    if are_tensors == {False}:
+        return torch.from_numpy(np.array(numbers))
+    if are_tensors == {True} and len(set(map(_dtype_and_place, numbers))) == 1:
+        return torch.stack(tuple(numbers))
+    # Left to itself, `stack` would round an integer to the float beside it.
+    return torch.cat(_together([_stack([number]) for number in numbers]))
+
+
+def _together(tensors: list[Tensor]) -> list[Tensor]:
     """The tensors on one device. Only those on the CPU move, so nothing waits."""
-    tensors = list(tensors)
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
     if device is None:
-        return tensors
+        return [_exact(tensor) for tensor in tensors]
     return [_exact(tensor, device).to(device, non_blocking=True) for tensor in tensors]
 
 
 def _exact(tensor: Tensor, device: torch.device | None = None) -> Tensor:
     is_float = tensor.is_floating_point()
     return cast(tensor, finest_float(device or tensor.device) if is_float else torch.int64)
-
-
-def _plain(number: Number) -> float:
-    return number.item() if isinstance(number, Tensor) else number

@@ -36,7 +36,9 @@ class Logger:
             raise TypeError(f"step must be a whole number, not {step!r}.") from None
         row = {}
         for name, value in flattened(values):
-            if (value := self._attempt(f"log {name!r}", readable, value)) is not None:
+            if type(value) is not float:
+                value = self._attempt(f"log {name!r}", readable, value)
+            if value is not None:
                 row[name] = value
         self._attempt("write", self.write, row, step)
 
@@ -63,10 +65,10 @@ class Logger:
     def __exit__(self, *exception: Any) -> None:
         self._attempt("close", self.close)
 
-    def _attempt(self, what: str, function: Callable[..., Any], /, *args: Any) -> Any:
-        """`function(*args)`, or `None` and a warning."""
+    def _attempt(self, what: str, function: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
+        """What the function returns, or `None` and a warning."""
         try:
-            return function(*args)
+            return function(*args, **kw)
         except Exception as error:
             if (what, type(error)) not in self._failures:
                 self._failures.add((what, type(error)))
@@ -99,14 +101,15 @@ class Loggers(Logger):
             while name in self._members:
                 name += "+"
             self._members[name] = logger
+        self._watchers = [each for each in loggers if type(each).progress is not Logger.progress]
 
     def write(self, row: dict[str, Any], step: int) -> None:
         for logger in self._members.values():
-            logger._attempt("write", functools.partial(logger.log, row, step=step))
+            logger._attempt("write", logger.log, row, step=step)
 
     def progress(self, step: int, *, total: int | None = None) -> None:
-        for logger in self._members.values():
-            logger._attempt("show progress", functools.partial(logger.progress, step, total=total))
+        for logger in self._watchers:
+            logger._attempt("show progress", logger.progress, step, total=total)
 
     def state_dict(self) -> dict[str, Any]:
         saved = {k: m._attempt("save its state", m.state_dict) for k, m in self._members.items()}

@@ -76,7 +76,14 @@ class ConsoleLogger(Logger):
                 from tqdm import tqdm
 
                 self._bar = tqdm(
-                    initial=step, file=stream, unit="step", leave=False, dynamic_ncols=True
+                    initial=step,
+                    total=self._total,
+                    file=stream,
+                    unit="step",
+                    leave=False,
+                    dynamic_ncols=True,
+                    mininterval=0,
+                    miniters=0,
                 )
         if self._bar is not None:
             self._bar.total = self._total

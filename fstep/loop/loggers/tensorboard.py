@@ -17,8 +17,8 @@ class TensorBoardLogger(Logger):
     """Writes numbers, text, histograms and images to a new event file in `directory`.
 
     A row is one event, and is in the file when `log` returns. (torch's `SummaryWriter` makes an
-    event of each number, and holds them back for up to two minutes.) A resumed run takes the same
-    directory, and TensorBoard shows the steps that it repeats once.
+    event of each number, and holds them back for up to two minutes.) Give a resumed run the same
+    directory.
     """
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
@@ -32,7 +32,7 @@ class TensorBoardLogger(Logger):
         self._records: Any = None
 
     def write(self, row: dict[str, Any], step: int) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
 
         event = Event(wall_time=time.time(), step=step)
         for name, value in row.items():
@@ -58,7 +58,7 @@ class TensorBoardLogger(Logger):
 
 
 def _new_file(directory: Path) -> Any:
-    from tensorboard.summary.writer.record_writer import RecordWriter
+    from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]
 
     directory.mkdir(parents=True, exist_ok=True)
     seconds, nanoseconds = divmod(time.time_ns(), 10**9)  # Files are read in the order of names.

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from fstep.core.messages import describe
 from fstep.core.metrics import Output, Scalar
-from fstep.core.numerics import widen
 
 
 class Histogram:
@@ -99,13 +98,19 @@ def _is_a(value: Any, module: str, name: str) -> bool:
 
 
 def _tensor(values: Any) -> Tensor:
-    tensor = values.detach() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
-    return tensor.abs() if tensor.is_complex() else tensor
+    if not isinstance(values, Tensor):
+        if (array := np.array(values)).dtype.kind not in "biufc":
+            raise TypeError(
+                f"Expected a tensor or an array of numbers, got {describe(values)}. For a dict of "
+                "them, write fstep.tree.map(fstep.Histogram, state.params)."
+            )
+        values = torch.from_numpy(array)
+    return values.detach().abs() if values.is_complex() else values.detach()
 
 
 def _finite(pieces: tuple[Tensor, ...]) -> Iterator[Tensor]:
     for piece in pieces:
-        piece = widen(piece) if piece.dtype == torch.float64 else piece.float()
+        piece = piece if piece.dtype == torch.float64 else piece.float()
         if (piece := piece[piece.isfinite()]).numel():
             yield piece
 

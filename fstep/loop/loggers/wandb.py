@@ -60,11 +60,11 @@ class WandbLogger(Logger):
         return self._run
 
     def write(self, row: dict[str, Any], step: int) -> None:
-        run = self.run
-        for name, value in list(row.items()):
-            if isinstance(value, Histogram | Image):
-                row[name] = self._attempt(f"log {name!r}", _media, value)
-        run.log({name: value for name, value in row.items() if value is not None} | {"step": step})
+        media = {name: v for name, v in row.items() if isinstance(v, Histogram | Image)}
+        if plain := {name: value for name, value in row.items() if name not in media}:
+            self.run.log({**plain, "step": step})
+        if media:  # Apart, so that a picture that cannot be stored costs no number.
+            self.run.log({name: _media(value) for name, value in media.items()} | {"step": step})
 
     def state_dict(self) -> dict[str, Any]:
         if self._id is None:
@@ -104,23 +104,18 @@ class WandbLogger(Logger):
             reason = "wandb has no API key: run `wandb login`, or set WANDB_API_KEY."
         except wandb.Error as error:
             reason = f"wandb could not start online ({error})."
-        run = self._init("offline", defaults, _OFFLINE)
-        warnings.warn(
-            f"{reason} This run is logged offline. Upload it with `wandb sync`; it is in "
-            f"{run.settings.sync_dir}.",
-            RuntimeWarning,
-            stacklevel=6,
-        )
-        return run
+        advice = "This run is logged offline. Upload it later with `wandb sync`."
+        warnings.warn(f"{reason} {advice}", RuntimeWarning, stacklevel=6)
+        return self._init("offline", defaults, _OFFLINE)
 
     def _init(self, mode: str, defaults: Any, settings: dict[str, Any]) -> Any:
         import wandb
 
-        # A sweep names its runs itself, and these three say how to resume.
+        # Offline too: `wandb sync` then appends this part to the run, and does not replace it.
         chosen = {**vars(defaults), **self._settings, **self._options}
         is_chosen = any(chosen.get(key) for key in ("resume", "resume_from", "fork_from"))
-        resume = "allow" if (self._id or defaults.run_id) and not is_chosen else None
-        options = {"reinit": "create_new", "resume": resume, **self._options}
+        options: dict[str, Any] = {"reinit": "create_new", **self._options}
+        options |= {} if is_chosen else {"resume": "allow"}
         options |= {"id": self._id, "mode": mode, "settings": _ALWAYS | settings | self._settings}
         return wandb.init(**options)
 
