@@ -34,6 +34,14 @@ class Meter:
     def __init__(self) -> None:
         self.reset()
 
+    def reset(self) -> None:
+        """Start a new window."""
+        self._totals: Totals = {}
+        self._tables: Tables = {}
+        self._waiting = 0
+        self._kinds: dict[str, str] = {}
+        self._views: set[Label] = set()
+
     def add(self, metrics: Mapping[str, Any], /, **host_values: Any) -> None:
         """Take in one step. It waits for no device, and keeps no `Output`.
 
@@ -77,14 +85,6 @@ class Meter:
         for key, (total, weight) in fold(self._totals, self._tables, on_host=True).items():
             parts.setdefault(key[0], {})[key] = float(total), float(weight)
         return {name: _value(own) for name, own in parts.items()}
-
-    def reset(self) -> None:
-        """Start a new window."""
-        self._totals: Totals = {}
-        self._tables: Tables = {}
-        self._waiting = 0
-        self._kinds: dict[str, str] = {}
-        self._views: set[Label] = set()
 
     def state_dict(self) -> dict[str, Any]:
         """The open window as plain data, for a checkpoint's `extra`."""

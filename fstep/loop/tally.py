@@ -39,7 +39,7 @@ def key_of(label: Label) -> Key:
 def fold(totals: Totals, tables: Tables, *, on_host: bool) -> Totals:
     """`totals` with the rows of `tables` in them.
 
-    On the device, nothing waits. On the host it is NumPy's work, at a fifth of the cost per op.
+    On the device, nothing waits. On the host it is NumPy's work, whose ops cost far less.
     """
     library: Any = np if on_host else torch
     totals = dict(totals)

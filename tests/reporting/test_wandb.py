@@ -67,7 +67,7 @@ def test_a_step_that_goes_back_loses_no_row(tmp_path):
     assert ("*", "step") in [(m.glob_name, m.step_metric) for m in records(file, "metric")]
 
 
-KILLED = """
+JOB = """
 import json, sys, fstep
 logger = fstep.WandbLogger(project="tests", mode="offline")
 saved = logger.state_dict()
@@ -80,7 +80,7 @@ sys.stdin.read()
 
 def test_a_killed_job_loses_no_row_and_goes_on_as_the_same_run(tmp_path):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", KILLED], **pipes) as job:
+    with subprocess.Popen([sys.executable, "-c", JOB], **pipes) as job:
         saved = json.loads(job.stdout.readline())
         [file] = tmp_path.glob("wandb/offline-run-*/*.wandb")
         deadline = time.monotonic() + 12  # Left to itself, wandb holds rows back for 15 seconds.
@@ -98,6 +98,30 @@ def test_a_killed_job_loses_no_row_and_goes_on_as_the_same_run(tmp_path):
     assert [[row["step"] for row in rows(file)] for file in files] == [[1, 2, 3], [2, 3, 4]]
     runs = [records(file, "run")[0] for file in files]
     assert [(run.run_id, run.resume) for run in runs] == [(saved["id"], True)] * 2
+
+
+def test_rows_that_wait_for_a_burst_are_sent_before_a_checkpoint(monkeypatch):
+    monkeypatch.setattr("fstep.loop.loggers.bursts.SECONDS", 30)
+    with offline() as logger:
+        sent = []
+        monkeypatch.setattr(logger.run, "log", lambda row: sent.append(row["step"]))
+        for step in (1, 2, 3):
+            logger.log({"loss": 1.0}, step=step)
+        assert sent == [1]
+        logger.state_dict()
+        assert sent == [1, 2, 3]
+
+
+def test_a_job_that_exits_without_closing_loses_no_row(tmp_path):
+    subprocess.run([sys.executable, "-c", JOB], input=b"", check=True, capture_output=True)
+    assert [row["step"] for row in rows(*run_files(tmp_path))] == [1, 2, 3]
+
+
+def test_a_run_that_breaks_midway_warns(tmp_path):
+    with offline() as logger:
+        logger.run.finish()
+        with pytest.warns(RuntimeWarning, match="WandbLogger could not write"):
+            logger.log({"loss": 1.0}, step=1)
 
 
 def test_an_id_of_your_own_wins_over_the_saved_one(tmp_path):
@@ -120,13 +144,14 @@ def test_with_no_key_it_says_so_and_logs_offline(tmp_path, monkeypatch):
     assert [row["loss"] for row in rows(*run_files(tmp_path))] == [1.0, 2.0]
 
 
-def test_a_server_that_is_down_costs_no_row(tmp_path, monkeypatch):
+def test_with_a_key_it_goes_online_and_a_server_that_is_down_costs_no_row(tmp_path, monkeypatch):
     def init(*, mode=None, real=wandb.init, **options):
         if mode != "offline":
             raise wandb.errors.CommError("timed out")
         return real(mode=mode, **options)
 
-    monkeypatch.setattr(wandb, "login", lambda **_: True)
+    monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+    monkeypatch.setenv("WANDB_SILENT", "true")  # Or it would ask the server whom to greet.
     monkeypatch.setattr(wandb, "init", init)
     logger = fstep.WandbLogger(project="tests")
     with logger, pytest.warns(RuntimeWarning, match=r"could not start online \(timed out\)"):
@@ -186,6 +211,12 @@ def test_a_run_of_your_own_is_used_and_left_open(tmp_path):
             logger.log({"loss": 1.0}, step=1)
         run.log({"after": 2.0})
     assert [row.keys() - {"step"} for row in rows(*run_files(tmp_path))] == [{"loss"}, {"after"}]
+
+
+def test_disabled_writes_nothing(tmp_path):
+    with fstep.WandbLogger(mode="disabled") as logger:
+        logger.log({"loss": 1.0, "w": fstep.Histogram([1])}, step=1)
+    assert not list(tmp_path.rglob("*.wandb"))
 
 
 def test_a_mistyped_option_is_refused_before_the_run():

@@ -2,11 +2,13 @@
 
 import inspect
 import os
+import time
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from fstep.loop.loggers.base import Logger
+from fstep.loop.loggers.bursts import Bursts
 from fstep.loop.loggers.values import Histogram, Image
 
 # The client holds rows back from its file for 15 seconds, which a killed job would lose.
@@ -38,12 +40,54 @@ class WandbLogger(Logger):
         self._id: str | None = options.get("id") or settings.get("run_id")
         self._is_named = self._id is not None
         self._run: Any = None
+        self._bursts = Bursts()
         self._is_borrowed = False
         self._failure: Exception | None = None
 
     @property
     def run(self) -> Any:
         """The `wandb.Run`, for artifacts, tables and the like. Asking for it starts it."""
+        self._bursts.flush()
+        return self._opened()
+
+    def write(self, row: dict[str, Any], step: int) -> None:
+        media = {name: v for name, v in row.items() if isinstance(v, Histogram | Image)}
+        if plain := {name: value for name, value in row.items() if name not in media}:
+            self._send(self._opened(), plain, step)
+        if media:  # Apart, so that a picture that cannot be stored costs no number.
+            self._send(self._opened(), {name: _media(v) for name, v in media.items()}, step)
+
+    def state_dict(self) -> dict[str, Any]:
+        self._bursts.flush()  # A resumed run will not log these steps again.
+        if self._id is None:
+            self._attempt("write", self._opened)
+        return {} if self._id is None else {"id": self._id}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        if not self._is_named and saved.get("id", self._id) != self._id:
+            self.close()
+            self._id = saved["id"]
+
+    def close(self) -> None:
+        self._finish(0)
+
+    def __exit__(self, *exception: Any) -> None:
+        self._finish(int(isinstance(exception[1], Exception)))
+
+    def _send(self, run: Any, values: dict[str, Any], step: int) -> None:
+        """One `run.log` takes as long as several small steps, and half of that in a burst."""
+        row = {**values, "step": step, "_timestamp": time.time()}
+        self._bursts.add(lambda: self._attempt("write", run.log, row))
+        if self._is_borrowed:  # Its owner may finish it at any moment.
+            self._bursts.flush()
+
+    def _finish(self, exit_code: int) -> None:
+        self._bursts.flush()
+        run, self._run = self._run, None
+        if run is not None and not self._is_borrowed:
+            self._attempt("close", run.finish, exit_code)
+
+    def _opened(self) -> Any:
         if self._failure is not None:  # Each new try could wait for a timeout.
             raise self._failure.with_traceback(None)
         if self._run is None:
@@ -58,34 +102,6 @@ class WandbLogger(Logger):
             self._run.define_metric("step", hidden=True)
             self._run.define_metric("*", step_metric="step")
         return self._run
-
-    def write(self, row: dict[str, Any], step: int) -> None:
-        media = {name: v for name, v in row.items() if isinstance(v, Histogram | Image)}
-        if plain := {name: value for name, value in row.items() if name not in media}:
-            self.run.log({**plain, "step": step})
-        if media:  # Apart, so that a picture that cannot be stored costs no number.
-            self.run.log({name: _media(value) for name, value in media.items()} | {"step": step})
-
-    def state_dict(self) -> dict[str, Any]:
-        if self._id is None:
-            self._attempt("write", lambda: self.run)
-        return {} if self._id is None else {"id": self._id}
-
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        if not self._is_named and saved.get("id", self._id) != self._id:
-            self.close()
-            self._id = saved["id"]
-
-    def close(self) -> None:
-        self._finish(0)
-
-    def __exit__(self, *exception: Any) -> None:
-        self._finish(int(isinstance(exception[1], Exception)))
-
-    def _finish(self, exit_code: int) -> None:
-        run, self._run = self._run, None
-        if run is not None and not self._is_borrowed:
-            self._attempt("close", run.finish, exit_code)
 
     def _start(self) -> Any:
         import wandb
