@@ -42,13 +42,15 @@ def require_plain(tensor: Tensor, name: str) -> None:
     """Refuse a tensor that is not simply its bytes."""
     if tensor.is_meta:
         raise TypeError(f"{name} is on the meta device, where it has no values.")
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-        kind = "sparse, nested or quantized"
+    if tensor.is_nested or tensor.is_quantized:
+        kind = "nested or quantized"
+    elif tensor.layout != torch.strided:
+        kind = str(tensor.layout)
     elif type(tensor.detach()) is not Tensor:
         kind = f"a {type(tensor).__name__}"
     else:
         return
-    raise TypeError(f"{name} is {kind}, but a checkpoint holds only plain, dense tensors.")
+    raise TypeError(f"{name} is {kind}, which a checkpoint cannot hold. Use a plain tensor.")
 
 
 def bytes_of(tensor: Tensor) -> Tensor:

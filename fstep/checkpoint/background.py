@@ -16,16 +16,24 @@ _exiting = threading.Event()
 
 
 class Job(Generic[Result]):
-    """A function that is running in the background. A failure is never lost: it is raised by
+    """A function that runs in the background. A failure is never lost: it is raised by
     `claim`, or else printed when the process exits."""
 
-    def __init__(self, function: Callable[[], Result]) -> None:
+    def __init__(self) -> None:
         self._outcome: Future[Result] = Future()
+
+    def start(self, function: Callable[[], Result]) -> None:
+        """Wherever Ctrl-C lands in here, the job either runs and can be claimed, or never runs."""
         if _exiting.is_set():  # Nothing would wait for a thread.
-            self._outcome.set_result(_with_thread_pools(function))
-        else:
+            _with_thread_pools(function)
+            return
+        try:
+            _unclaimed.add(self)
             threading.Thread(target=self._run, args=[function], name="fstep-save").start()
-        _unclaimed.add(self)
+        except BaseException:
+            if self._outcome.cancel():
+                _unclaimed.discard(self)
+            raise
 
     @property
     def is_unclaimed(self) -> bool:
@@ -39,6 +47,8 @@ class Job(Generic[Result]):
         return self._outcome.result()
 
     def _run(self, function: Callable[[], Result]) -> None:
+        if not self._outcome.set_running_or_notify_cancel():
+            return
         try:
             self._outcome.set_result(function())
         except BaseException as error:

@@ -1,6 +1,5 @@
 """Saving a run as it goes, and taking it up again."""
 
-import functools
 import operator
 import os
 import warnings
@@ -13,8 +12,9 @@ from fstep.checkpoint.arrays import spec_of
 from fstep.checkpoint.background import Job
 from fstep.checkpoint.directory import Directory, Entry
 from fstep.checkpoint.errors import CheckpointError, DamagedError
-from fstep.checkpoint.manifest import FILE_NAME, Leaf, Manifest
+from fstep.checkpoint.manifest import FILE_NAME, SHARD, Leaf, Manifest
 from fstep.checkpoint.naming import named_tensors
+from fstep.checkpoint.orbax_import import import_orbax
 from fstep.checkpoint.restoring import RestoreReport, restore_all, restore_some
 from fstep.checkpoint.retention import Retention, in_force
 from fstep.checkpoint.scores import read_scores
@@ -63,7 +63,7 @@ class Checkpointer:
         self._job: Job[list[str]] | None = None
         self._resumed: Manifest | None = None
         self._warned: set[str] = set()
-        orbax_io.load_orbax()  # It takes seconds, which the first save should not.
+        import_orbax()  # It takes seconds, which the first save should not.
 
     @property
     def directory(self) -> Path:
@@ -94,19 +94,22 @@ class Checkpointer:
         `metrics` are numbers, among them the one that `best` names. `extra` is small data of your
         own. When the same state is saved again, it keeps those that are not given again.
         """
-        orbax_io.require_usable()
+        orbax_io.claim_for_this_process()
         tensors, scores = named_tensors(state), read_scores(metrics)
         extra = extras.encode(extra, "extra")
-        self.wait()
+        if (step := int(state.step.max())) < 0:  # A sweep's state has a step for each member.
+            raise ValueError(f"state.step is {step}, but checkpoints are numbered from 0.")
         unsaved = {
             name: Leaf(spec_of(tensor), self._frozen.of(name, tensor), None)
             for name, tensor in tensors.items()
             if name.startswith("frozen/") and not self._save_frozen
         }
-        copies = self._staging.copy({k: t for k, t in tensors.items() if k not in unsaved})
-        snapshot = saving.Snapshot(int(state.step.max()), copies, unsaved, scores, extra)
-        self._resumed = None
-        self._job = Job(functools.partial(saving.save, snapshot, self._directory, self._retention))
+        with self._staging.lock:
+            self.wait()
+            copies = self._staging.copy({k: t for k, t in tensors.items() if k not in unsaved})
+            snapshot = saving.Snapshot(step, copies, unsaved, scores, extra)
+            self._job, self._resumed = Job(), None
+            self._job.start(lambda: saving.save(snapshot, self._directory, self._retention))
         if scores and (best := self._retention.best) is not None and best not in scores:
             self._warn_once(
                 f"The metrics given to `save` lack {best!r}, so this checkpoint cannot be the "
@@ -198,6 +201,8 @@ class Checkpointer:
             try:
                 result = read(entry)
             except DamagedError as fault:
+                if not os.path.lexists(entry.path):  # Its run, in another process, has moved on.
+                    return self._newest(step, read)
                 faults.append(str(fault))
                 continue
             for text in faults:
@@ -229,7 +234,7 @@ def _checked_path(directory: str | os.PathLike[str]) -> Path:
     nearest = next(place for place in (path, *path.parents) if place.exists())
     if not nearest.is_dir():
         raise NotADirectoryError(f"Checkpoints cannot go in {path}: {nearest} is a file.")
-    if (path / FILE_NAME).exists() and (path / "shard_0").exists():
+    if (path / FILE_NAME).exists() and (path / SHARD).exists():
         raise ValueError(
             f"{path} is a single checkpoint. Give the directory that holds it, {path.parent}, "
             "and choose it with restore(like=state, step=...)."

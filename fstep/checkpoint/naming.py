@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fstep.checkpoint.arrays import require_plain
@@ -15,13 +16,13 @@ def named_tensors(state: TrainState) -> dict[str, Tensor]:
     """The state's leaves, which must be fit for a checkpoint."""
     tensors: dict[str, Tensor] = {}
 
-    def note(name: str, leaf: Any) -> None:
+    def note(name: str, leaf: Any) -> Tensor:
         if not isinstance(leaf, Tensor):
             raise TypeError(f"The state's {name} is {describe(leaf)}, and not a tensor.")
         if name in tensors:
             raise ValueError(f"Two leaves of the state would both be named {name!r}.")
         require_plain(leaf, f"The state's {name}")
-        tensors[name] = leaf
+        return tensors.setdefault(name, leaf)
 
     require_state(state)
     for field, value in fields_of(state).items():
@@ -35,12 +36,30 @@ def with_tensors(state: TrainState, tensors: Mapping[str, Tensor]) -> TrainState
 
 
 def _map(function: Callable[[str, Any], Any], node: Any, name: str) -> Any:
+    if isinstance(node, Tensor) and node.layout in (torch.sparse_coo, torch.sparse_csr):
+        return _map_sparse(function, node, name)
     items = nest.children(node)
     if items is None:
         return None if node is None else function(name, node)
     return nest.rebuild(
         node, {key: _map(function, child, f"{name}/{_part(key)}") for key, child in items.items()}
     )
+
+
+def _map_sparse(function: Callable[[str, Any], Any], tensor: Tensor, name: str) -> Tensor:
+    """A sparse tensor, such as a graph's adjacency, is stored as the dense ones that make it up."""
+    if tensor.is_sparse:
+        ordered = tensor.coalesce()
+        old = {"indices": ordered.indices(), "values": ordered.values()}
+    else:
+        old = {"crow_indices": tensor.crow_indices(), "col_indices": tensor.col_indices()}
+        old["values"] = tensor.values()
+    name = f"{name}/{'x'.join(map(str, tensor.shape))}"
+    new = _map(function, old, name)
+    if all(new[key] is part or torch.equal(new[key], part) for key, part in old.items()):
+        return tensor
+    make: Any = torch.sparse_coo_tensor if tensor.is_sparse else torch.sparse_csr_tensor
+    return make(*new.values(), tensor.shape, check_invariants=True)
 
 
 def _part(key: Any) -> str:

@@ -5,7 +5,8 @@ import numbers
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import groupby, islice
+from operator import attrgetter
 from typing import Any, Literal
 
 from fstep.checkpoint.directory import Directory, Entry
@@ -57,8 +58,9 @@ class Retention:
 
 def in_force(directory: Directory, entries: Iterable[Entry]) -> Iterator[Entry]:
     """Those among `entries` that `restore` would take for their step."""
+    by_step = {step: list(own) for step, own in groupby(directory.entries(), attrgetter("step"))}
     for entry in entries:
-        if entry == next(filter(directory.sound, directory.entries(entry.step)), None):
+        if entry == next(filter(directory.sound, by_step.get(entry.step, ())), None):
             yield entry
 
 

@@ -2,6 +2,7 @@
 
 import mmap
 import sys
+import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import accumulate
@@ -19,6 +20,7 @@ class Staging:
     """Host memory for one copy. It is used again, since new pages cost more than the copying."""
 
     def __init__(self) -> None:
+        self.lock = threading.RLock()
         self._specs: dict[str, Spec] = {}
         self._slots: dict[str, Tensor] = {}
 

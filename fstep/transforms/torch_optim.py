@@ -1,0 +1,231 @@
+"""Moving a run in from, and out to, a module with its `torch.optim` SGD, Adam or AdamW."""
+
+import operator
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from fstep.core.messages import describe, listing
+from fstep.core.state import TrainState, require_state
+from fstep.core.transform import Transform
+from fstep.transforms.combinators import partition
+from fstep.transforms.optimizers import adam, adamw, sgd
+
+Group = Mapping[str, Any]
+Members = dict[str, tuple[Tensor, Group]]
+
+
+def import_optimizer(model: nn.Module, optimizer: Optimizer) -> Transform:
+    """The transform that computes what `optimizer` does, with the settings that it has now.
+
+    Parameter groups become a `partition` with the labels "group_0", "group_1" and so on.
+
+    >>> model = nn.Linear(2, 1)
+    >>> import_optimizer(model, SGD([{"params": model.weight}, {"params": model.bias, "lr": 1}]))
+    (group_0(sgd), group_1(sgd))
+    """
+    members = _members(model, optimizer)
+    if any("initial_lr" in group for group in optimizer.param_groups):
+        warnings.warn(
+            "A scheduler drives this optimizer, but the transform keeps the rate that it has now. "
+            "To go on with a schedule, write the transform yourself: fstep.adamw(schedule).",
+            stacklevel=2,
+        )
+    trained = {name for name, p in model.named_parameters() if p.requires_grad}
+    groups = {}
+    for index, group in enumerate(optimizer.param_groups):
+        names = {name for name in trained & members.keys() if members[name][1] is group}
+        if names == trained:
+            return _transform(optimizer, group)
+        if names:
+            groups[f"group_{index}"] = (_among(names), _transform(optimizer, group))
+    return partition(name=None, **groups)
+
+
+def import_run(
+    model: nn.Module, optimizer: Optimizer, *, like: TrainState, step: int | None = None
+) -> TrainState:
+    """`like`, from `step.init()`, with copies of the model's weights and the optimizer's moments.
+
+    `step` is the number of updates so far, where schedules go on from. Adam knows it; SGD does not.
+    """
+    members, weights = _members(model, optimizer), _weights(model, like)
+    live = {k: optimizer.state.get(p, {}) for k, (p, _) in members.items() if k in like.params}
+    made = {name: _updates(own) for name, own in live.items()}
+    if step is None and isinstance(optimizer, SGD):
+        raise TypeError("SGD does not count its updates. Say how many it has made, with step=...")
+    least = max(made.values(), default=0)
+    count = least if step is None else operator.index(step)
+    if count < least:
+        raise ValueError(f"step is {count}, but the optimizer has made {least} or more updates.")
+
+    opt_state = _thaw(like.opt_state)
+    holders = _holders(opt_state, optimizer, members)
+    if orphans := [name for name in live if made[name] and name not in holders]:
+        raise ValueError(
+            f"The state has no place for the optimizer's moments of {listing(orphans)}. Make it "
+            "with a step that trains them, as with fstep.import_optimizer(model, optimizer)."
+        )
+    for name, own in holders.items():
+        own["count"] = count
+        counted = count if made[name] and isinstance(optimizer, SGD) else made[name]
+        own["missed"][name] = count - counted
+        for moment in _moments(optimizer, members[name][1]):
+            old = own[moment][name]
+            own[moment][name] = (
+                _copy(live[name][moment], old) if made[name] else torch.zeros_like(old)
+            )
+    for own in _entries(opt_state):
+        if set(own) == {"count"}:  # A schedule's place, or SGD without momentum.
+            own["count"] = count
+        elif "params" in own and own["count"] == 0:  # An average starts from the weights.
+            for field in own.keys() & {"params", "buffers"}:
+                own[field] = {name: _copy(weights[name], old) for name, old in own[field].items()}
+    return like.replace(
+        params={name: _copy(weights[name], old) for name, old in like.params.items()},
+        frozen={name: weights[name].detach() for name in like.frozen},
+        buffers={name: _copy(weights[name], old) for name, old in like.buffers.items()},
+        opt_state=opt_state,
+        step=count,
+        applied=count,
+    )
+
+
+def export_run(state: TrainState, model: nn.Module, optimizer: Optimizer) -> None:
+    """Copy the state's weights into `model`, and its moments and counts into `optimizer`.
+
+    The optimizer keeps its own settings, such as its learning rate.
+    """
+    members, weights = _members(model, optimizer), _weights(model, state)
+    holders = _holders(state.opt_state, optimizer, members)
+    with torch.no_grad():
+        for name, value in (state.params | state.frozen | state.buffers).items():
+            weights[name].copy_(value)
+    for name, own in holders.items():
+        p, group = members[name]
+        optimizer.state.pop(p, None)
+        if made := int(own["count"] - own["missed"][name]):  # torch's state begins at the first.
+            live = {} if isinstance(optimizer, SGD) else {"step": _counter(made, p, group)}
+            moments = {key: _copy(own[key][name], p) for key in _moments(optimizer, group)}
+            optimizer.state[p] = live | moments
+
+
+def _members(model: nn.Module, optimizer: Optimizer) -> Members:
+    """The optimizer's parameters, each with its group, by their names in the model."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not {describe(model)}.")
+    if type(optimizer) not in (SGD, Adam, AdamW):
+        raise TypeError(
+            f"optimizer must be torch.optim's own SGD, Adam or AdamW, not {describe(optimizer)}."
+        )
+    names = {p: name for name, p in model.named_parameters()}
+    pairs = [(p, group) for group in optimizer.param_groups for p in group["params"]]
+    if strangers := [describe(p) for p, _ in pairs if p not in names]:
+        raise ValueError(
+            f"The optimizer has parameters that the model does not: {listing(strangers)}. Give "
+            "the model that it was made for. Several modules go into one nn.ModuleDict."
+        )
+    return {names[p]: (p, group) for p, group in pairs}
+
+
+def _weights(model: nn.Module, state: TrainState) -> dict[str, Tensor]:
+    require_state(state)
+    own = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    held = state.params | state.frozen | state.buffers
+    sides = {name: (describe(own.get(name)), describe(held.get(name))) for name in own | held}
+    if wrong := [
+        f"{k} is {a} in one and {b} in the other" for k, (a, b) in sides.items() if a != b
+    ]:
+        raise ValueError(f"The model and the state do not belong together: {listing(wrong)}.")
+    return own
+
+
+def _holders(opt_state: Any, optimizer: Optimizer, members: Members) -> dict[str, Any]:
+    """For each of the optimizer's parameters, the entry of `opt_state` that has its moments."""
+    holders: dict[str, Any] = {}
+    for own in _entries(opt_state):
+        names = list(own.get("missed", ()))
+        if members.keys().isdisjoint(names):
+            continue  # Another optimizer's, as in a GAN.
+        for name in names:
+            if name not in members:
+                raise ValueError(
+                    f"The state's optimizer trains {name}, and torch's does not. Leave it out "
+                    "with make_step(freeze=...), or add it to torch's."
+                )
+            if holders.setdefault(name, own) is not own:
+                raise ValueError(f"Two optimizers in the state train {name}. Remove one of them.")
+            found, wanted = own.keys() - {"count", "missed"}, _moments(optimizer, members[name][1])
+            if found != set(wanted):
+                raise _other_optimizer(optimizer, wanted, sorted(found))
+    wanted = max((_moments(optimizer, group) for group in optimizer.param_groups), key=len)
+    if wanted and not holders:
+        raise _other_optimizer(optimizer, wanted, [])
+    return holders
+
+
+def _other_optimizer(optimizer: Optimizer, wanted: list[str], found: list[str]) -> ValueError:
+    return ValueError(
+        f"This {type(optimizer).__name__} keeps {listing(wanted)}, but the state's optimizer keeps "
+        f"{listing(found)}. Use the same kind, with the same momentum or amsgrad, on both sides."
+    )
+
+
+def _entries(node: Any) -> Iterator[Any]:
+    """The states of the transforms that count their updates, however deep they are."""
+    if isinstance(node, Mapping):
+        if "count" in node and not isinstance(node["count"], Mapping):
+            yield node
+        else:
+            for child in node.values():
+                yield from _entries(child)
+
+
+def _moments(optimizer: Optimizer, group: Group) -> list[str]:
+    if isinstance(optimizer, SGD):
+        return ["momentum_buffer"] if group["momentum"] else []
+    return ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]
+
+
+def _updates(live: Mapping[str, Any]) -> int:
+    """How often torch has updated a parameter. SGD shows only whether it has."""
+    return int(live.get("step", live.get("momentum_buffer") is not None))
+
+
+def _counter(count: int, p: Tensor, group: Group) -> Tensor:
+    """A count in the form in which torch's Adam keeps it."""
+    device = p.device if group["fused"] or group["capturable"] else "cpu"
+    is_wide = torch.get_default_dtype() == torch.float64 and not group["fused"]
+    return torch.tensor(count, dtype=torch.float64 if is_wide else torch.float32, device=device)
+
+
+def _transform(optimizer: Optimizer, group: Group) -> Transform:
+    def numbers(*keys: str) -> dict[str, Any]:
+        return {key: float(group[key]) for key in ("lr", "weight_decay", *keys)}
+
+    if isinstance(optimizer, SGD):
+        flags = {"nesterov": group["nesterov"], "maximize": group["maximize"]}
+        return sgd(**numbers("momentum", "dampening"), **flags)
+    factory = adamw if group["decoupled_weight_decay"] else adam
+    beta1, beta2 = map(float, group["betas"])
+    flags = {"amsgrad": group["amsgrad"], "maximize": group["maximize"]}
+    return factory(**numbers("eps"), betas=(beta1, beta2), **flags)
+
+
+def _among(names: set[str]) -> Any:
+    """A selector for exact names, which as globs might match others."""
+    return lambda name, tensor: name in names
+
+
+def _copy(value: Tensor, like: Tensor) -> Tensor:
+    value = value.detach()
+    return torch.empty_like(like).copy_(value if like.is_sparse else value.to_dense())
+
+
+def _thaw(node: Any) -> Any:
+    """The same tree in plain dicts, which can be written to."""
+    return {key: _thaw(child) for key, child in node.items()} if isinstance(node, Mapping) else node
