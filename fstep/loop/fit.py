@@ -26,7 +26,7 @@ def fit(
     epochs: int | None = None,
     checkpoints: Checkpointer | None = None,
     save_every: int | None = 1000,
-    loggers: Iterable[Logger] = (),
+    loggers: Logger | Iterable[Logger] = (),
     log_every: int | None = 50,
     evaluate: Evaluator | None = None,
     evaluate_every: int | None = None,
@@ -61,7 +61,8 @@ def fit(
     state, saved = resume(checkpoints, state)
     step = RetryOutOfMemory(train_step, max_microbatches=max_microbatches)
     skips = None if max_skip_streak is None else SkipLimit(max_skip_streak, step=step)
-    feed, meter, log = Feed(loader, state, epochs=epochs), Meter(), Loggers(*loggers)
+    feed, meter = Feed(loader, state, epochs=epochs), Meter()
+    log = Loggers(*loggers) if isinstance(loggers, Iterable) else Loggers(loggers)
     after_step, after_evaluation = Callbacks(on_step), Callbacks(on_evaluation)
     chores = Timetable(state, log=log_every, evaluate=evaluate_every, save=save_every)
     parts: dict[str, Any] = {
@@ -91,13 +92,13 @@ def fit(
                 with interrupts.abandoning():
                     if evaluate and must_evaluate and not interrupts.received:
                         scores = scores_of(evaluate, state)
+                if scores is not None:
+                    log.log({**scores, "epoch": feed.epoch}, step=n)
+                    state = after_evaluation(state, scores)
+                    chores.mark_done("evaluate", n)
             except Exception:
-                save(state, {})  # A mistake in the evaluator must cost no training.
+                save(state, {})  # A mistake in the evaluation must cost no training.
                 raise
-            if scores is not None:
-                log.log({**scores, "epoch": feed.epoch}, step=n)
-                state = after_evaluation(state, scores)
-                chores.mark_done("evaluate", n)
             must_leave = is_last or after_evaluation.want_to_stop or bool(interrupts.received)
             if scores is not None or chores.is_due("save", n, now=must_leave):
                 save(state, scores or {})

@@ -66,7 +66,7 @@ _NOTHING_FOUND = (
 def _replayed(step: Any, state: TrainState, batch: Any) -> list[str]:
     """A refused call leaves the weights as they were, so it can be run again, and looked into."""
     step = step.step if isinstance(step, RetryOutOfMemory) else step
-    step = getattr(step, "function", step)  # What a compiled step was made from.
+    step = getattr(step, "__wrapped__", step)  # What a compiled step was made from.
     if batch is None or not isinstance(step, Step):
         return []
     names: list[str] = []

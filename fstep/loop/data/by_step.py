@@ -142,6 +142,7 @@ class StepLoader:
             generator=torch.Generator(),  # Or each `iter` would draw from the global one.
             **options,
         )
+        self.num_workers = self._loader.num_workers
 
     @property
     def steps_per_epoch(self) -> int:

@@ -96,4 +96,4 @@ def _as_tensor(array: np.ndarray) -> Tensor:
     is_regular = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
     if not (array.flags.writeable and array.dtype.isnative and is_regular):
         array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
-    return torch.from_numpy(array)
+    return torch.from_numpy(array.view(array.dtype.str))  # It knows each dtype by one name only.

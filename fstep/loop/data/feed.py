@@ -1,7 +1,6 @@
 """Any loader as one stream of batches, with a position that a checkpoint can hold."""
 
 import contextlib
-import copy
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -20,6 +19,7 @@ from fstep.loop.data.generators import seeded_generators
 from fstep.loop.data.prefetch import Prefetch, is_stateful, prefetch
 
 _END = object()
+_NOT_LOADERS = Tensor, np.ndarray, Mapping, str, StepSampler
 
 
 class Feed:
@@ -38,11 +38,10 @@ class Feed:
     """
 
     def __init__(self, loader: Any, state: TrainState, *, epochs: int | None = None) -> None:
-        is_iterable = isinstance(loader, Iterable) or hasattr(loader, "__getitem__")
-        if isinstance(loader, Tensor | np.ndarray | Mapping | StepSampler) or not is_iterable:
+        if not isinstance(loader, Iterable) or isinstance(loader, _NOT_LOADERS):
             raise TypeError(
-                f"The loader must be an iterable of batches, but is {describe(loader)}. To train "
-                "on one batch, put it in a list."
+                f"The loader must be an iterable of batches, but is {describe(loader)}. A dataset "
+                "goes into a fstep.StepLoader. To train on one batch, put it in a list."
             )
         self._source = source = loader.source if isinstance(loader, Prefetch) else loader
         sampler = getattr(source, "batch_sampler", None)
@@ -98,7 +97,7 @@ class Feed:
         saved: dict[str, Any] = {"epoch": self._epoch, "index": self._index}
         if self._saves_itself and "loader" not in self._saved:
             saved["loader"] = self._loader.state_dict()
-        elif self._generator is not None:
+        if self._generator is not None:
             saved["generator"] = self._generator.get_state()
         return {**saved, **self._saved, "has_run_dry": self._has_run_dry, "kind": self._kind()}
 
@@ -166,7 +165,7 @@ class Feed:
                 part.set_epoch(self._epoch)
         if self._saves_itself:
             if "loader" in self._saved:
-                self._loader.load_state_dict(copy.deepcopy(self._saved.pop("loader")))
+                self._restore_loader()
             return self._begin()
         if (generator := self._generator) is not None:  # A replay needs it as the epoch found it.
             generator.set_state(self._saved.setdefault("generator", generator.get_state()))
@@ -180,6 +179,15 @@ class Feed:
         for index in range(self._index):
             self._take(batches, index)
         return batches
+
+    def _restore_loader(self) -> None:
+        saved, self._saved = self._saved, {}
+        self._loader.load_state_dict(saved["loader"])
+        if self._generator is not None and "generator" in saved:
+            # torchdata leaves it one draw off, which changes the next epoch's order. It loads
+            # lazily, so make it do that first.
+            self._loader.state_dict()
+            self._generator.set_state(saved["generator"])
 
     def _begin(self) -> Iterator[Any]:
         # A DataLoader draws the seed of its workers here.

@@ -53,6 +53,8 @@ class Prefetch:
         self.source = source
         self._sender = sender
         self._size = size
+        # A source may refill one buffer for every batch, unless they come from other processes.
+        self._must_copy = not getattr(source, "num_workers", 0)
         self._thread: _Ahead | None = None
         self._position: Any = None  # Of the loop, while the source is further on.
 
@@ -69,7 +71,7 @@ class Prefetch:
             batch, draws = _next_watched(batches)
             if batch is _END:
                 return
-            yield self._sender.receive(*self._sender.send(batch, copy=not draws))
+            yield self._sender.receive(*self._sender.send(batch, copy=self._must_copy))
         if draws:
             for batch in batches:
                 yield self._sender.receive(*self._sender.send(batch))
@@ -78,8 +80,7 @@ class Prefetch:
 
     def _in_background(self, batches: Iterator[Any]) -> Iterator[Any]:
         def fetch() -> tuple[Any, Any]:
-            # The copy is for sources that refill one buffer.
-            return self._sender.send(next(batches), copy=True), self._snapshot()
+            return self._sender.send(next(batches), copy=self._must_copy), self._snapshot()
 
         self._position = self._snapshot()
         self._thread = thread = _Ahead(fetch, self._size)
