@@ -1,5 +1,6 @@
 """The part of a save that runs in the background."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +13,8 @@ from fstep.checkpoint.directory import Directory, Entry
 from fstep.checkpoint.errors import CheckpointError
 from fstep.checkpoint.manifest import SHARD, Leaf, Manifest
 from fstep.checkpoint.retention import Retention, in_force
+
+_TENSORSTORE_DETAILS = re.compile(r" \[[a-z_ ]+='.*", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ def save(snapshot: Snapshot, directory: Directory, retention: Retention) -> list
         with disk.sole_writer(directory.path):
             return _save(snapshot, directory, retention)
     except Exception as error:
-        reason = str(error).split(" [", 1)[0]  # What follows is tensorstore's own state.
+        reason = _TENSORSTORE_DETAILS.sub("", str(error)) or type(error).__name__
         raise CheckpointError(
             f"Saving step {step} in {directory.path} failed: {reason}. The earlier checkpoints "
             "are as they were. Remove the cause, such as a full disk, and save again."

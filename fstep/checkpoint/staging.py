@@ -1,5 +1,6 @@
 """The part of a save that the loop waits for: one copy of the state."""
 
+import ctypes
 import mmap
 import sys
 import threading
@@ -13,6 +14,7 @@ from torch import Tensor
 from fstep.checkpoint.arrays import Spec, bytes_of, checksum, spec_of
 
 _ALIGNMENT = 64
+_WORTH_THREADS = 1 << 26
 _MADV_WIPEONFORK = 18
 
 
@@ -34,7 +36,7 @@ class Staging:
             self._slots = _slots_for(tensors)
             self._specs = specs
         for name, tensor in tensors.items():
-            self._slots[name].copy_(tensor)
+            _copy(tensor, self._slots[name])
         return self._slots
 
     def release(self) -> None:
@@ -59,6 +61,15 @@ class FrozenChecksums:
         if name not in self._known or self._known[name][0] != witness:
             self._known[name] = (witness, checksum(data))
         return self._known[name][1]
+
+
+def _copy(tensor: Tensor, slot: Tensor) -> None:
+    """`copy_` waits for all of torch's threads, which on busy cores takes longer than the copy."""
+    is_its_bytes = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    if tensor.is_cpu and is_its_bytes and tensor.data_ptr() and tensor.nbytes < _WORTH_THREADS:
+        ctypes.memmove(slot.data_ptr(), tensor.data_ptr(), slot.nbytes)
+    else:
+        slot.copy_(tensor)
 
 
 def _slots_for(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -12,6 +12,7 @@ import fstep
 from tests.checkpoint.common import (
     assert_same,
     bits,
+    contents,
     folder,
     make_model,
     make_step,
@@ -176,6 +177,12 @@ def test_plain_orbax_reads_the_arrays(tmp_path):
     assert arrays["params/w"].tolist() == [3.0] * 4
     assert arrays["carry/half"].dtype.name == "bfloat16"
     assert arrays["carry/half"].tobytes() == bits(half)
+
+
+def test_no_time_is_spent_on_compression(tmp_path):
+    state = tiny(1, size=10_000)
+    round_trip(tmp_path, state)
+    assert any(bits(state.params["w"]) in data for data in contents(tmp_path).values())
 
 
 @pytest.mark.gpu

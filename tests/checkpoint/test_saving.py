@@ -14,7 +14,6 @@ import torch
 
 import fstep
 from fstep.checkpoint import orbax_io
-from fstep.core.state import store_of
 from tests.checkpoint.common import assert_same, contents, folder, names, save_all, tiny
 
 
@@ -185,11 +184,20 @@ def test_a_crash_around_any_rename_leaves_the_old_state_or_the_new(tmp_path, mon
         assert names(moment) == ["step_00000003"]
 
 
-def test_a_donated_state_is_refused(tmp_path):
-    state = tiny(1)
-    store_of(state).give_up()
-    with pytest.raises(fstep.DonatedError):
-        fstep.Checkpointer(tmp_path).save(state)
+def test_a_state_may_be_donated_at_once_but_not_before(tmp_path, slow_disk):
+    step = fstep.make_step({"w": torch.zeros(4)}, lambda model, _: -model["w"].sum(), fstep.sgd(1))
+    step = fstep.compile(step, donate=True)
+    state, _ = step(step.init(), None)
+    with fstep.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(state)
+        later, _ = step(state, None)
+        slow_disk.set()
+        with pytest.raises(fstep.DonatedError):
+            checkpoints.save(state)
+    again, _ = step(checkpoints.resume(later), None)
+    assert again.params["w"].tolist() == [2.0] * 4
+    assert_same(again, later)
+    assert step.compilations == 1
 
 
 @pytest.mark.parametrize(
