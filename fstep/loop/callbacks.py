@@ -72,5 +72,6 @@ def numbers_in(scores: Mapping[str, Any]) -> dict[str, float]:
 
 def _is_boolean(answer: Any) -> bool:
     """A lambda returns whatever it last called, and a count of bytes written must stop nothing."""
-    dtype = getattr(answer, "dtype", type(answer))
-    return dtype in (bool, torch.bool) and getattr(answer, "ndim", 0) == 0
+    if isinstance(answer, torch.Tensor):
+        return answer.dtype == torch.bool and answer.numel() == 1
+    return isinstance(answer, bool | np.bool_)

@@ -69,12 +69,14 @@ def test_it_loads_size_batches_ahead_and_no_more():
     assert not threads()
 
 
-def test_a_shuffling_dataloader_is_run_ahead():
+def test_a_loader_that_shuffles_is_run_ahead_and_one_that_seeds_is_not():
     class Where(Augmented):
         def __getitem__(self, index):
             return threading.current_thread().name
 
     assert list(fstep.prefetch(DataLoader(Where(), 2, shuffle=True)))[-1] == ["fstep-prefetch"] * 2
+    here = threading.current_thread().name
+    assert list(fstep.prefetch(fstep.StepLoader(Where(), 2, stop=5)))[-1] == [here] * 2
 
 
 @pytest.mark.parametrize("good", [0, 1, 5])
@@ -216,7 +218,7 @@ def test_prefetching_changes_no_random_number(name, first):
         state, own_draws = step.init(), []
         for batch in wrap(source()):
             state, _ = step(state, batch)
-            own_draws += [batch["noise"], torch.rand(()), torch.tensor(np.random.rand())]
+            own_draws += [batch["noise"], *(DRAWS[own]() for own in ("rand", "numpy", "python"))]
         return bits([state, own_draws])
 
     assert run(fstep.prefetch, GRACE / 10) == run(iter, 0)
