@@ -106,7 +106,7 @@ def sizes_of(leaves: Sequence[Any], kinds: Sequence[Kind]) -> dict[Place, int]:
 def as_input(leaf: Any) -> Tensor:
     """A tensor, an array or a float as a tensor that a graph can read."""
     if isinstance(leaf, Tensor):
-        return leaf.resolve_conj().resolve_neg()
+        return leaf.resolve_conj().resolve_neg() if leaf.is_conj() or leaf.is_neg() else leaf
     if isinstance(leaf, np.ndarray):
         return torch.from_numpy(np.array(leaf, order="C"))
     return torch.scalar_tensor(float(leaf), dtype=torch.float64, device="cpu")

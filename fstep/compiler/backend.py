@@ -2,9 +2,11 @@
 
 import hashlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._inductor.config
@@ -13,9 +15,11 @@ from torch._guards import TracingContext, tracing
 from torch._inductor.cpp_builder import get_cpp_compiler
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.exc import InvalidCxxCompiler
+from torch._inductor.output_code import CompiledFxGraph
 
 from fstep.compiler.capture.trace import Trace
 from fstep.compiler.passes import LOWERED_PASSES
+from fstep.compiler.workspace import Kernels, with_workspace
 
 
 def has_compiler() -> bool:
@@ -26,29 +30,48 @@ def has_compiler() -> bool:
     return True
 
 
-def lower(trace: Trace) -> Callable[..., Any]:
+def lower(trace: Trace) -> Kernels:
     """The graph as compiled code, from Inductor's disk cache if it is there."""
     module = trace.module
     module.graph.set_codegen(fx.graph.CodeGen())
     module.recompile()
     inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
     values = [node.meta.get("val") for node in module.graph.nodes]
-    dtypes = {value.dtype for value in values if isinstance(value, Tensor)}
+    tensors = [value for value in values if isinstance(value, Tensor)]
     settings = {
         "post_grad_custom_pre_pass": _LoweredPasses(),
         # A fused kernel would keep fp32 between operations, and so hide an overflow of fp16.
-        "emulate_precision_casts": torch.float16 in dtypes,
+        "emulate_precision_casts": any(tensor.dtype == torch.float16 for tensor in tensors),
     }
+    outputs = len(module.graph.find_nodes(op="output")[0].args[0])
     with (
         torch._inductor.config.patch(settings),
         tracing(TracingContext(trace.fake_mode)),
         torch._C._DisableAutocast(),  # The graph has its casts already.
         torch.no_grad(),
         warnings.catch_warnings(action="ignore"),
+        _noting_generated_code() as generated,
     ):
-        return torch._inductor.standalone_compile(
+        wrapped = torch._inductor.standalone_compile(
             module, inputs, dynamic_shapes="from_tracing_context"
         )
+    is_simple = len(generated) == 1 and all(tensor.is_cpu for tensor in tensors)
+    direct = with_workspace(generated[0], len(inputs), outputs) if is_simple else None
+    return direct or (lambda arguments: wrapped(*arguments))
+
+
+@contextmanager
+def _noting_generated_code() -> Iterator[list[Any]]:
+    """Collects the functions that Inductor generates or loads, which it only hands out wrapped."""
+    generated: list[Any] = []
+    post_compile = CompiledFxGraph.post_compile
+
+    def noting(graph: CompiledFxGraph, *args: Any, **kwargs: Any) -> None:
+        post_compile(graph, *args, **kwargs)
+        generated.append(graph.current_callable)
+
+    with mock.patch.object(CompiledFxGraph, "post_compile", noting):
+        yield generated
 
 
 class _LoweredPasses(CustomGraphPass):

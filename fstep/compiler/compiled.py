@@ -82,7 +82,7 @@ class Compiled:
 
     def __call__(self, state: TrainState, batch: Any, **options: Any) -> Any:
         require_state(state)
-        if in_func_transform() or traced_seeding.get() is not None:
+        if torch.compiler.is_dynamo_compiling() or in_func_transform() or traced_seeding.get():
             return self.__wrapped__(state, batch, **options)  # Part of a larger function.
         if not self._can_compile:
             return self._spending(state, self.__wrapped__(state, batch, **options))
@@ -102,6 +102,8 @@ class Compiled:
             return self._spending(state, result)
         with self._falling_back(self._whole, reason), self._step._checked(state, batch):
             gradients = self._step._gradients(state, batch, self._step._differentiate)
+            if not self._has_warned:
+                self._step._update(state, gradients)  # The mistake may be in this half.
         return self._apply(self._step, state, gradients)
 
     def _differentiate(

@@ -8,6 +8,7 @@ import torch
 
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
 _STANDARD_LIBRARY = Path(traceback.__file__).parent
+_GENERATED = ("<eval_with_key>", "<frozen")
 
 
 class CompileError(RuntimeError):
@@ -39,6 +40,7 @@ def explain(error: BaseException, function: Any) -> str:
     else:
         what = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame)]
+    frames = [frame for frame in frames if frame.name != "<lambda>" or frame.line]  # torch's own.
     # The innermost line may be deep in another library. The outermost is in the loss itself.
     lines = dict.fromkeys(f"{f.filename}:{f.lineno} (`{f.line}`)" for f in frames[-1:] + frames[:1])
     return (
@@ -55,4 +57,4 @@ def _is_users(frame: traceback.FrameSummary) -> bool:
     path = Path(frame.filename)
     is_standard = path.parent == _STANDARD_LIBRARY
     is_library = any(library in path.parents for library in _LIBRARIES) or "sympy" in path.parts
-    return not (is_standard or is_library or frame.filename.startswith("<eval_with_key>"))
+    return not (is_standard or is_library or frame.filename.startswith(_GENERATED))

@@ -43,7 +43,7 @@ class Executable:
         # Compiling adds guards of its own, so these are taken last.
         env: Any = trace.fake_mode.shape_env
         self._guards = env.produce_guards_expression(trace.symbols) if trace.symbols else None
-        self._env = env if trace.symbols else None
+        self._env: Any = env if trace.symbols else None
 
     def admits(self, sizes: Sequence[int]) -> bool:
         """Whether all that the trace assumed about its symbolic sizes holds for these."""
@@ -61,10 +61,13 @@ class Executable:
         if writes is not store.unseen and (seen := writes - store.unseen):
             claimed = claim(inputs, seen)
         gate.progress.has_opened = False
+        records_grad = torch.is_grad_enabled()
         try:
-            inputs += self._code(*self._read(inputs))
+            torch._C._set_grad_enabled(False)  # `no_grad` takes a few percent of a small step.
+            inputs += self._code(list(self._read(inputs)))
             gate.progress.has_opened = True
         finally:
+            torch._C._set_grad_enabled(records_grad)
             if self._donates and gate.progress.has_opened:
                 store.give_up()
                 void(claimed)
@@ -85,6 +88,13 @@ class Executable:
         if (items := nest.children(result)) is None:
             return lambda values, leaves: result
         parts = {key: self._builder(child, outputs) for key, child in items.items()}
+        # Short cuts for the two containers that every step returns.
+        if type(result) is tuple and len(parts) == 2:
+            first, second = parts.values()
+            return lambda values, leaves: (first(values, leaves), second(values, leaves))
+        if type(result) is dict and all(type(child) is FromOutput for child in items.values()):
+            places = [(key, sources[child.position]) for key, child in items.items()]
+            return lambda values, leaves: {key: values[source] for key, source in places}
         return lambda values, leaves: nest.rebuild(
             result, {key: part(values, leaves) for key, part in parts.items()}
         )

@@ -7,10 +7,13 @@ import torch
 
 _library = torch.library.Library("fstep", "FRAGMENT")
 
+IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {}
+
 
 def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """An operation that Inductor calls as it is. `torch.library.custom_op` costs more a call."""
     name = _library.define(schema, tags=(torch.Tag.needs_exact_strides,))
+    IMPLEMENTATIONS[name] = real
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fstep::{name}", fake, lib=_library)
     return getattr(torch.ops.fstep, name).default
@@ -18,7 +21,7 @@ def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> A
 
 def written_arguments(op: Any, args: Any, kwargs: Any) -> list[Any]:
     """The arguments of a call that the operation may write into."""
-    written = []
+    written: list[Any] = []
     for position, parameter in enumerate(op._schema.arguments):
         value = args[position] if position < len(args) else kwargs.get(parameter.name)
         declared = parameter.alias_info is not None and parameter.alias_info.is_write

@@ -12,7 +12,7 @@ from fstep.compiler.capture.trace import Call, capture
 from fstep.compiler.donation import DonatedTensor
 from fstep.compiler.errors import NotCompiled, explain, where
 from fstep.compiler.executable import Executable
-from fstep.compiler.variants import Variants
+from fstep.compiler.variants import Ready, Variants
 from fstep.core.state import DonatedError, TrainState, store_of
 
 SYMBOLIC_GRAPHS = 4
@@ -58,32 +58,22 @@ class Program:
             scan(options, leaves, structure)
 
         variants = self._variants.get(key := tuple(structure))
-        found = variants and variants.find(leaves)
-        extra = found and self._extra_inputs(*found)
-        if variants is None or not found or extra is None:
-            if variants is None:
-                self._check_budget()
-                variants = self._variants[key] = Variants(leaves)
-            elif found:
-                variants.discard(found[0])
-            found = self._compile(variants, Call(state, batch, options, leaves))
-            extra = self._extra_inputs(*found) or []
+        if variants is None:
+            self._check_budget()
+            variants = self._variants[key] = Variants(leaves)
+        executable, extra = variants.find(leaves) or self._compile(
+            variants, Call(state, batch, options, leaves)
+        )
         if autocast:
             with torch._C._DisableAutocast():
-                return found[0](store, leaves, extra)
-        return found[0](store, leaves, extra)
+                return executable(store, leaves, extra)
+        return executable(store, leaves, extra)
 
     def forget_failure(self) -> None:
         """The last failure was the caller's mistake, and says nothing about later calls."""
         if self._failed is not None:
             self._failed.failure, self._failed = None, None
             self._attempts -= 1
-
-    def _extra_inputs(self, executable: Executable, sizes: list[int]) -> list[Any] | None:
-        if executable.closed_over is None:
-            return sizes
-        tensors = executable.closed_over.now()
-        return None if tensors is None else [*sizes, *tensors]
 
     def _check_budget(self) -> None:
         self._failed = None
@@ -93,7 +83,7 @@ class Program:
                 "Pad batches to a few shapes, or raise `exact_shapes`"
             )
 
-    def _compile(self, variants: Variants, call: Call) -> tuple[Executable, list[int]]:
+    def _compile(self, variants: Variants, call: Call) -> Ready:
         self._check_budget()
         if variants.failure is not None:
             raise NotCompiled(variants.failure)

@@ -10,11 +10,16 @@ from fstep.compiler.executable import Executable
 
 _MOST_REMEMBERED = 4096
 
+# A graph, and its inputs that are neither in the state nor in the call's leaves.
+Ready = tuple[Executable, list[Any]]
+
 
 class Variants:
-    """Attributes:
-    plan: The plan without symbols. It pins more leaves as traces turn out to need them.
-    failure: Why there will be no more graphs here, if so.
+    """Looks a call's graph up by its shapes, and knows which of them have varied.
+
+    Attributes:
+        plan: The plan without symbols. It pins more leaves as traces turn out to need them.
+        failure: Why there will be no more graphs here, if so.
     """
 
     def __init__(self, leaves: Sequence[Any]) -> None:
@@ -22,16 +27,22 @@ class Variants:
         self._symbolic: list[tuple[Executable, Any]] = []
         self._history: list[dict[Place, int]] = []
         self.plan = Plan([kind_of(leaf) for leaf in leaves])
-        self._found: dict[Any, tuple[Executable, list[int]]] = {}
+        self._found: dict[Any, Ready] = {}
         self._tensors = self.plan.positions(Kind.TENSOR)
         self._arrays = self.plan.positions(Kind.ARRAY)
         self._integers = self.plan.positions(Kind.INTEGER)
 
-    def find(self, leaves: Sequence[Any]) -> tuple[Executable, list[int]] | None:
-        """A graph that is right for these leaves, and its symbolic sizes."""
-        key = self._key(leaves)
-        if (found := self._found.get(key)) is not None:
+    def find(self, leaves: Sequence[Any]) -> Ready | None:
+        """A graph that is right for these leaves, and for the closed-over tensors as they are."""
+        found = self._found.get(key := self._key(leaves)) or self._find_symbolic(key, leaves)
+        if found is None or found[0].closed_over is None:
             return found
+        if (tensors := found[0].closed_over.now()) is None:
+            self._discard(found[0])
+            return None
+        return found[0], [*found[1], *tensors]
+
+    def _find_symbolic(self, key: Any, leaves: Sequence[Any]) -> Ready | None:
         sizes = sizes_of(leaves, self.plan.kinds)
         for executable, fixed in self._symbolic:
             values = [{sizes[place] for place in places} for places in executable.plan.symbols]
@@ -43,18 +54,19 @@ class Variants:
                 return executable, symbols
         return None
 
-    def add(self, leaves: Sequence[Any], executable: Executable) -> tuple[Executable, list[int]]:
+    def add(self, leaves: Sequence[Any], executable: Executable) -> Ready:
         plan, sizes = executable.plan, sizes_of(leaves, self.plan.kinds)
         if plan.pinned != self.plan.pinned:
             self.plan, self._found = replace(plan, symbols=()), {}
         self._history.append(sizes)
         if plan.symbols:
             self._symbolic.append((executable, self._fixed(leaves, plan)))
-        found = executable, [sizes[places[0]] for places in plan.symbols]
-        self._found[self._key(leaves)] = found
-        return found
+        symbols = [sizes[places[0]] for places in plan.symbols]
+        self._found[self._key(leaves)] = executable, symbols
+        closed_over = executable.closed_over.tensors if executable.closed_over else ()
+        return executable, [*symbols, *closed_over]
 
-    def discard(self, executable: Executable) -> None:
+    def _discard(self, executable: Executable) -> None:
         self._found = {k: found for k, found in self._found.items() if found[0] is not executable}
         self._symbolic = [entry for entry in self._symbolic if entry[0] is not executable]
 
@@ -69,7 +81,7 @@ class Variants:
         return replace(self.plan, symbols=list(groups.values()))
 
     def _key(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
-        key = []
+        key: list[Any] = []
         for position in self._tensors:
             key += (leaves[position].shape, leaves[position].stride())
         for position in self._arrays:

@@ -1,5 +1,6 @@
 """Where a graph's results go: into new memory, into the donated state, or nowhere if unchanged."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -42,7 +43,9 @@ def wire(trace: Trace, memory: Memory, *, donate: bool, lend: bool) -> Wiring:
     taken = {storage for node in inputs for storage in memory.of(node)}
     results = list(end.args[0])
 
-    sources, outputs, writes = [], [], {}
+    sources: list[int] = []
+    outputs: list[Any] = []
+    writes: dict[int, fx.Node] = {}
     with graph.inserting_before(end):
         for position, node in enumerate(results):
             old = successors.get(position)
@@ -91,18 +94,27 @@ def _successors(trace: Trace) -> dict[int, int]:
     return successors
 
 
-def _write(graph: fx.Graph, mark: fx.Node, writes: dict[fx.Node, fx.Node]) -> list[fx.Node]:
+def _write(graph: fx.Graph, mark: fx.Node, writes: dict[fx.Node, Any]) -> list[fx.Node]:
     """Add the writes, behind the gate. Returns what must be an output to keep the gate alive."""
     gradients, in_range, _ = mark.args
     if not writes:
         mark.args = ([], *mark.args[1:])
         return [] if in_range is None else [mark]
-    devices = dict.fromkeys(old.meta["val"].device for old in writes)
-    gates = {d: graph.call_function(gate, (gradients, in_range, d)) for d in devices}
-    values = {
-        old: graph.call_function(aten.where.self, (gates[old.meta["val"].device], new, old))
-        for old, new in writes.items()
-    }
+
+    @functools.cache
+    def opened(device: torch.device, accept: fx.Node | None = None) -> fx.Node:
+        if accept is None:
+            return graph.call_function(gate, (gradients, in_range, device))
+        return graph.call_function(aten.logical_and.default, (opened(device), accept))
+
+    values = {}
+    for old, new in writes.items():
+        device = old.meta["val"].device
+        if new.target is aten.where.self and new.args[2] is old:  # Commit's own choice.
+            condition, new = opened(device, new.args[0]), new.args[1]
+        else:
+            condition = opened(device)
+        values[old] = graph.call_function(aten.where.self, (condition, new, old))
     for old, value in values.items():
         graph.call_function(aten.copy_.default, (old, value))
     return []
@@ -124,6 +136,6 @@ def _strided(graph: fx.Graph, node: fx.Node, form: Form) -> fx.Node:
     """With other strides than the incoming leaf, the next call would need another graph."""
     if node.meta["val"].stride() == form.stride:
         return node
-    options = {"dtype": form.dtype, "device": form.device}
+    options: dict[str, Any] = {"dtype": form.dtype, "device": form.device}
     empty = graph.call_function(aten.empty_strided.default, (form.shape, form.stride), options)
     return graph.call_function(aten.copy_.default, (empty, node))

@@ -1,8 +1,8 @@
 """The private torch APIs that fstep needs outside its compiler."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar, cast
 
 import optree
 import torch
@@ -71,12 +71,20 @@ def transient_buffers(module: nn.Module) -> set[str]:
 
 def hidden_from_dynamo(function: Function, *, recursive: bool = True) -> Function:
     """`torch.compiler.disable`, without the second that importing Dynamo takes."""
-    return torch._disable_dynamo(function, recursive=recursive)
+    return cast(Function, torch._disable_dynamo(function, recursive=recursive))
 
 
-def dynamo_traces_autograd() -> AbstractContextManager[Any]:
+@contextmanager
+def dynamo_traces_autograd() -> Iterator[None]:
     """Let Dynamo keep `autograd.grad` in its graph, where it would otherwise break."""
-    return torch._dynamo.config.patch(trace_autograd_ops=True)
+    # In such a graph, recomputing a checkpoint fails on dropout. Keeping its activations does not.
+    recomputes = "remat_using_tags_for_fwd_loss_bwd_graph"
+    settings = {recomputes: False} if hasattr(torch._functorch.config, recomputes) else {}
+    with (
+        torch._dynamo.config.patch(trace_autograd_ops=True),
+        torch._functorch.config.patch(settings),
+    ):
+        yield
 
 
 def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:

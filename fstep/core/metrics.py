@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ class Scalar:
 
     value: Any
 
-    def merge(self, other: Self) -> Self:
+    def merge(self, other: Any) -> "Scalar":
         """The metric over the examples of both."""
         raise NotImplementedError
 

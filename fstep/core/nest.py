@@ -38,7 +38,7 @@ def rebuild(node: Any, items: dict[Any, Any]) -> Any:
     if type(node) is dict:
         return items
     if isinstance(node, PackedSequence):  # Its constructor refuses all but tensors.
-        return node._make(items.values())
+        return tuple.__new__(type(node), items.values())
     if isinstance(node, list | tuple):
         return same_kind_of_sequence(node, list(items.values()))
     if isinstance(node, FrozenDict):

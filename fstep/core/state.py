@@ -184,7 +184,7 @@ def as_leaves(value: Any, like: Any, name: str, device: torch.device) -> Any:
         return value if value is None else without_history(value)
     if isinstance(value, numbers.Real):
         if isinstance(like, Tensor) and (like.is_floating_point() or float(value).is_integer()):
-            return torch.full_like(like, value)  # type: ignore[call-overload]
+            return torch.full_like(like, value)  # type: ignore[arg-type]
         return scalar(value, device)  # type: ignore[arg-type]
     items = nest.children(value)
     if items is None or not isinstance(value, Mapping | list | tuple):

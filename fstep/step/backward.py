@@ -39,7 +39,8 @@ def with_differentiable_copies(
         leaves = [leaf for _, leaf in nest.named_leaves(results[0]) if isinstance(leaf, Tensor)]
         return torch.zeros(()), leaves
 
-    released = iter(torch.func.vjp(scoped, dict(params), has_aux=True)[-1])
+    outside: Any = torch.func.vjp(scoped, dict(params), has_aux=True)[-1]
+    released = iter(outside)
     return nest.map_tensors(lambda _: next(released), results[0])
 
 

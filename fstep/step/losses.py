@@ -40,9 +40,9 @@ class Report:
         return metric
 
     def loss(self) -> Tensor | Mean:
-        terms = list(self.terms.values())
+        terms: list[Any] = list(self.terms.values())
         if not any(isinstance(term, Mean) for term in terms):
-            return sum(terms[1:], terms[0])  # type: ignore[arg-type]
+            return sum(terms[1:], terms[0])
         if len(terms) == 1:
             return terms[0]
         return SumOfMeans.of(FrozenDict({k: self.weighted(v) for k, v in self.terms.items()}))

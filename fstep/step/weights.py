@@ -69,7 +69,7 @@ def _find(entries: Mapping[str, Any], wanted: str) -> list[Mapping[str, Any]]:
 
 
 def _averages(entries: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]]]:
-    found = []
+    found: list[tuple[str, Mapping[str, Any]]] = []
     for name, own in entries.items():
         if isinstance(own, Mapping):
             found += [(name, own)] if isinstance(own.get("params"), Mapping) else _averages(own)

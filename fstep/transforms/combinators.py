@@ -75,7 +75,8 @@ def partition(*, name: str | None = None, **groups: tuple[Selector, Transform]) 
         require_transform(group[1], f"partition: the second item of {label}=")
 
     def members(label: str, params: Tensors) -> list[str]:
-        left, own = list(params), []
+        left = list(params)
+        claimed = {}
         for other, (selector, _) in groups.items():
             chosen = set(selected(selector, params, f"partition group {other!r}"))
             taken, left = [k for k in left if k in chosen], [k for k in left if k not in chosen]
@@ -84,13 +85,13 @@ def partition(*, name: str | None = None, **groups: tuple[Selector, Transform]) 
                     f"partition: earlier groups take all that {other!r} selects. The first match "
                     "wins, so put the narrower selector first."
                 )
-            own = taken if other == label else own
+            claimed[other] = taken
         if left:
             raise ValueError(
                 f"partition: no group selects {listing(left)}. End with a group for '*', or leave "
                 "them out of training with make_step(freeze=...)."
             )
-        return own
+        return claimed[label]
 
     if not groups:
         raise TypeError('partition needs a group, such as rest=("*", fstep.adamw(1e-3)).')

@@ -122,9 +122,8 @@ class Surroundings:
         elif issubclass(kind, type):
             if _is_users(node.__module__):
                 yield from (*vars(node).values(), *node.__bases__)
-        elif not issubclass(kind, Tensor | types.ModuleType) and kind.__dictoffset__:
-            if kind.__module__ == "types" or kind.__module__ not in sys.stdlib_module_names:
-                yield from (object.__getattribute__(node, "__dict__"), kind)
+        elif kind is types.SimpleNamespace or _is_plain_object(kind):
+            yield from (object.__getattribute__(node, "__dict__"), kind)
 
     def _named(self, namespace: dict[str, Any], names: set[str], depth: int = 0) -> Iterator[Any]:
         """The globals that some code names, and those of the user's modules that it names."""
@@ -172,6 +171,12 @@ def _put_back(holder: Any, before: Mapping[Any, Any], changed: Sequence[Any]) ->
 def _names(code: types.CodeType) -> set[str]:
     inner = [_names(const) for const in code.co_consts if isinstance(const, types.CodeType)]
     return set(code.co_names).union(*inner)
+
+
+def _is_plain_object(kind: type) -> bool:
+    is_standard = str(kind.__module__).partition(".")[0] in sys.stdlib_module_names
+    is_standard = is_standard and kind.__name__ != "Namespace"  # argparse's holds users' values.
+    return bool(kind.__dictoffset__) and not is_standard and not issubclass(kind, _NOT_DATA)
 
 
 @functools.cache

@@ -102,7 +102,7 @@ def _trace(function: Callable[..., Any], call: Call, plan: Plan, looked_at: set[
     symbols = _symbols(fake_mode, call, plan)
     fakes = _fake_leaves(fake_mode, call, plan, symbols)
     with fake_mode:
-        inputs = [*map(fake_like, state_leaves), *fakes.values(), *symbols]
+        inputs: list[Any] = [*map(fake_like, state_leaves), *fakes.values(), *symbols]
 
     draws, bounds = Draws(generator_devices(state_leaves)), Bounds()
     operations = Operations(draws, bounds)
@@ -113,9 +113,9 @@ def _trace(function: Callable[..., Any], call: Call, plan: Plan, looked_at: set[
     def flat(*_: Any) -> list[Any]:
         state = TrainState(Store({}, (inputs[: len(state_leaves)], layout)))
         batch, options = _traced_arguments(call, plan, fakes, symbols, looked_at)
-        with _seeding_through(draws), draws.seeded(Key(state.rng, state.step, AROUND_STEPS)):
-            with functions, operations:
-                result = function(state, batch, **options)
+        key = Key(state.rng, state.step, AROUND_STEPS)
+        with _seeding_through(draws), draws.seeded(key), functions, operations:
+            result = function(state, batch, **options)
         results.append(nest.map_leaves(functools.partial(_as_output, outputs), result))
         gate.mark(functions.gradients, bounds.checks)
         return outputs

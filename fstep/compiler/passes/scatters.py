@@ -8,16 +8,17 @@ from fstep.compiler.ops import argument, define
 
 aten = torch.ops.aten
 
+_PUTS = (aten.index_put.default, aten._unsafe_index_put.default)
+
 
 def order_scatters(graph: fx.Graph) -> None:
     for node in graph.nodes:
-        if node.target in (aten.index_put.default, aten._unsafe_index_put.default):
-            accumulates = argument(node.target, node.args, node.kwargs, "accumulate")
-            if accumulates and node.meta["val"].device.type == "cpu":
-                node.target, node.args, node.kwargs = _add_at, node.args[:3], {}
-        elif node.target is aten._unsafe_masked_index_put_accumulate.default:
-            if node.meta["val"].device.type == "cpu":
-                node.target = _masked_add_at
+        if not getattr(node.meta.get("val"), "is_cpu", False):
+            continue
+        if node.target is aten._unsafe_masked_index_put_accumulate.default:
+            node.target = _masked_add_at
+        elif node.target in _PUTS and argument(node.target, node.args, node.kwargs, "accumulate"):
+            node.target, node.args, node.kwargs = _add_at, node.args[:3], {}
 
 
 def _real_add_at(tensor: Tensor, indices: list[Tensor | None], values: Tensor) -> Tensor:

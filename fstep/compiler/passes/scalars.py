@@ -1,0 +1,44 @@
+"""Inductor inlines cheap operations into their users, so it would compute a rate, a clip factor and
+two powers again for every few elements of every leaf. This has each computed once."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._inductor.lowering import register_lowering
+
+from fstep.compiler.ops import define
+
+aten = torch.ops.aten
+
+
+def hoist_scalars(graph: fx.Graph) -> None:
+    hoisted: dict[fx.Node, fx.Node] = {}
+    for node in list(graph.nodes):
+        if _is_scalar(node) or torch.Tag.pointwise not in getattr(node.target, "tags", ()):
+            continue
+        for scalar in filter(_is_scalar, node.all_input_nodes):
+            # One of a vector of coefficients: store the vector, which takes a single loop.
+            is_entry = scalar.target is aten.select.int
+            reader, source = (scalar, scalar.args[0]) if is_entry else (node, scalar)
+            if source.target is _stored or not source.all_input_nodes:
+                continue
+            if source not in hoisted:
+                with graph.inserting_after(source):
+                    hoisted[source] = graph.call_function(_stored, (source,))
+                    hoisted[source].meta["val"] = source.meta["val"]
+            reader.replace_input_with(source, hoisted[source])
+
+
+def _is_scalar(node: fx.Node) -> bool:
+    value = node.meta.get("val")
+    return isinstance(value, Tensor) and value.ndim == 0 and value.is_cpu
+
+
+_stored = define("stored(Tensor(a) self) -> Tensor(a)", aten.alias.default, aten.alias.default)
+
+
+@register_lowering(_stored, type_promotion_kind=None)
+def _store(value: Any) -> Any:
+    value.realize()
+    return value

@@ -1,0 +1,1 @@
+"""A byte-level transformer trained on real text: `python -m fstep.demo`."""
