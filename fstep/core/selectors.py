@@ -27,8 +27,8 @@ def selected(selector: Selector, params: Mapping[str, Tensor], role: str) -> lis
         matches = [name for name in params if _matches(test, name, params)]
         if not matches:
             raise ValueError(
-                f"{role}: {test!r} matches nothing. A glob must match the whole "
-                f"name, as in 'encoder.*' or '*.bias'. The names to choose from are {listing(params, most=12)}."
+                f"{role}: {test!r} matches nothing. A glob must match the whole name, as in "
+                f"'encoder.*' or '*.bias'. The names are {listing(params, most=12)}."
             )
         chosen.update(matches)
     return [name for name in params if name in chosen]
