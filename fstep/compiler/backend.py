@@ -40,6 +40,7 @@ def lower(trace: Trace) -> Kernels:
     tensors = [value for value in values if isinstance(value, Tensor)]
     settings = {
         "post_grad_custom_pre_pass": _LoweredPasses(),
+        "cpp.min_chunk_size": 4096,  # Shorter loops are done before a second thread has begun.
         # A fused kernel would keep fp32 between operations, and so hide an overflow of fp16.
         "emulate_precision_casts": any(tensor.dtype == torch.float16 for tensor in tensors),
     }

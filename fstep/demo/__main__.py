@@ -24,7 +24,7 @@ def main(options: argparse.Namespace) -> None:
     train_text, held_out = text.split(text.read_text(options.text))
     windows = text.all_windows(held_out, context=CONTEXT)
     # A short text would only be learnt by heart.
-    steps = options.steps or max(40, min(1500, 12 * len(train_text) // (ROWS * CONTEXT)))
+    steps = options.steps or max(40, min(1200, 12 * len(train_text) // (ROWS * CONTEXT)))
     device = "cuda" if torch.cuda.is_available() else "cpu"
 
     torch.manual_seed(0)
@@ -79,7 +79,7 @@ def main(options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m fstep.demo", description=__doc__)
     parser.add_argument("--text", type=Path, metavar="FILE", help="train on this file")
-    parser.add_argument("--steps", type=int, help="by default up to 1500, fewer for a short text")
+    parser.add_argument("--steps", type=int, help="by default up to 1200, fewer for a short text")
     parser.add_argument("--checkpoint", metavar="DIR", help="save there, and resume from there")
     parser.add_argument("--wandb", action="store_true", help="log to Weights & Biases")
     arguments = parser.parse_args()
