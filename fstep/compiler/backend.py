@@ -19,6 +19,7 @@ from torch._inductor.output_code import CompiledFxGraph
 
 from fstep.compiler.capture.trace import Trace
 from fstep.compiler.passes import LOWERED_PASSES
+from fstep.compiler.threads import is_small, with_serial_products
 from fstep.compiler.workspace import Kernels, with_workspace
 
 
@@ -44,6 +45,8 @@ def lower(trace: Trace) -> Kernels:
         # A fused kernel would keep fp32 between operations, and so hide an overflow of fp16.
         "emulate_precision_casts": any(tensor.dtype == torch.float16 for tensor in tensors),
     }
+    is_serial = is_small(module.graph)
+    settings |= {"cpp.threads": 1} if is_serial else {}
     outputs = len(module.graph.find_nodes(op="output")[0].args[0])
     with (
         torch._inductor.config.patch(settings),
@@ -58,7 +61,8 @@ def lower(trace: Trace) -> Kernels:
         )
     is_simple = len(generated) == 1 and all(tensor.is_cpu for tensor in tensors)
     direct = with_workspace(generated[0], len(inputs), outputs) if is_simple else None
-    return direct or (lambda arguments: wrapped(*arguments))
+    kernels = direct or (lambda arguments: wrapped(*arguments))
+    return with_serial_products(kernels) if is_serial else kernels
 
 
 @contextmanager

@@ -66,7 +66,7 @@ def takes_state(loss_fn: LossFunction) -> bool:
     """Whether the loss function declares the keyword `state`. Also checks its signature."""
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be a function of (model, batch), not {describe(loss_fn)}.")
-    if isinstance(loss_fn, torch.nn.modules.loss._Loss):
+    if type(loss_fn).__module__ == torch.nn.MSELoss.__module__:
         raise TypeError(
             f"loss_fn is called with (model, batch), but {type(loss_fn).__name__} takes "
             "(input, target). Wrap it: lambda model, batch: criterion(model(batch[0]), batch[1])."
