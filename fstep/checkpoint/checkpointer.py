@@ -78,7 +78,7 @@ class Checkpointer:
         self.wait()
         self._resumed = None
         if self._directory.entries():
-            entry, state = self._newest(None, lambda e: restore_all(self._directory, e, state))
+            entry, state = self._restored(state, None)
             self._resumed = self._directory.manifest(entry)
         for entry in self._directory.half_written():
             if self._resumed is None or entry.step > self._resumed.step:
@@ -119,10 +119,11 @@ class Checkpointer:
     def restore(self, *, like: TrainState, step: int | None = None) -> TrainState:
         """The state at `step`, or the newest sound one, with the devices and strides of `like`.
 
-        The two must agree in names, shapes and dtypes. `like` is not changed.
+        The two must agree in names, shapes and dtypes, but for the carry, which may have changed
+        its shape or have begun as `None`. `like` is not changed.
         """
         require_state(like)
-        return self._newest(step, lambda entry: restore_all(self._directory, entry, like))[1]
+        return self._restored(like, step)[1]
 
     def restore_partial(
         self,
@@ -186,13 +187,20 @@ class Checkpointer:
     def __repr__(self) -> str:
         return f"Checkpointer({str(self.directory)!r})"
 
+    def _restored(self, like: TrainState, step: int | None) -> tuple[Entry, TrainState]:
+        entry, state = self._newest(step, lambda e: restore_all(self._directory, e, like), depth=4)
+        self._directory.note_position(entry.step)
+        return entry, state
+
     def _manifest(self, step: int | None) -> Manifest | None:
         self.wait()
         if step is None and (self._resumed is not None or not self._directory.entries()):
             return self._resumed
-        return self._newest(step, self._directory.verify)[1]
+        return self._newest(step, self._directory.verify, depth=4)[1]
 
-    def _newest(self, step: int | None, read: Callable[[Entry], Result]) -> tuple[Entry, Result]:
+    def _newest(
+        self, step: int | None, read: Callable[[Entry], Result], depth: int = 3
+    ) -> tuple[Entry, Result]:
         """The newest checkpoint, of `step` or of all, that `read` finds no damage in."""
         self.wait()
         step = None if step is None else operator.index(step)
@@ -202,11 +210,11 @@ class Checkpointer:
                 result = read(entry)
             except DamagedError as fault:
                 if not os.path.lexists(entry.path):  # Its run, in another process, has moved on.
-                    return self._newest(step, read)
+                    return self._newest(step, read, depth + 1)
                 faults.append(str(fault))
                 continue
             for text in faults:
-                warnings.warn(f"{text} Skipping it for {entry.path.name}.", stacklevel=3)
+                warnings.warn(f"{text} Skipping it for {entry.path.name}.", stacklevel=depth)
             return entry, result
         which = "" if step is None else f" of step {step}"
         if not entries:

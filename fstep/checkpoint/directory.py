@@ -15,6 +15,9 @@ from fstep.checkpoint.manifest import FILE_NAME, Manifest
 _CHECKPOINT = re.compile(r"step_([0-9]+)(?:\.([0-9]+))?")
 _TEMPORARY = re.compile(r"\.(writing|deleting)_([0-9]+)_[0-9a-f]{32}")
 
+# For each directory, the step that this process last saved there or restored from there.
+_positions: dict[Path, int] = {}
+
 
 class Entry(NamedTuple):
     """A folder with a checkpoint's name. A step that is saved again gets a higher `revision`."""
@@ -30,7 +33,16 @@ class Directory:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.digests = disk.Digests()
+        self.strangers: set[Entry] = set()  # Another run's checkpoints, which are never deleted.
+        self.shelter = self._folder_aside()  # Where they go instead.
         self._condemned: dict[Path, Manifest] = {}
+
+    def note_position(self, step: int) -> None:
+        _positions[self.path] = step
+
+    def goes_on_to(self, step: int) -> bool:
+        """Whether a state at `step` may descend from a checkpoint that is here."""
+        return self.path in _positions and _positions[self.path] <= step
 
     def entries(self, step: int | None = None) -> list[Entry]:
         """All, or those of one step. The newest comes first."""
@@ -98,10 +110,12 @@ class Directory:
             disk.rename(entry.path, self._entry(entry.step, 0).path)
 
     def set_aside(self, entry: Entry) -> Path:
-        """Move a checkpoint into a directory of its own, where nothing will delete it."""
-        aside = self.path / f"replaced_{uuid.uuid4().hex[:8]}"
+        """Move a checkpoint into another directory, where nothing will delete it."""
+        is_sheltered = entry in self.strangers and not (self.shelter / entry.path.name).exists()
+        aside = self.shelter if is_sheltered else self._folder_aside()
         disk.make_folder(aside)
         disk.rename(entry.path, aside / entry.path.name)
+        self.strangers.discard(entry)
         return aside
 
     def delete(self, entry: Entry) -> None:
@@ -109,7 +123,9 @@ class Directory:
         manifest = self.sound(entry)
         if manifest is None or entry.path.is_symlink():
             return
-        if set(disk.files_in(entry.path)) == {FILE_NAME, *manifest.files}:
+        if entry in self.strangers:
+            self.set_aside(entry)
+        elif set(disk.files_in(entry.path)) == {FILE_NAME, *manifest.files}:
             doomed = self._temporary("deleting", entry.step)
             disk.rename(entry.path, doomed)
             shutil.rmtree(doomed, ignore_errors=True)
@@ -117,6 +133,9 @@ class Directory:
     def _entry(self, step: int, revision: int) -> Entry:
         name = f"step_{step:08}" + (f".{revision}" if revision else "")
         return Entry(step, revision, self.path / name)
+
+    def _folder_aside(self) -> Path:
+        return self.path / f"replaced_{uuid.uuid4().hex[:8]}"
 
     def _temporary(self, purpose: str, step: int) -> Path:
         return self.path / f".{purpose}_{step}_{uuid.uuid4().hex}"

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fstep.checkpoint import orbax_io
 from fstep.checkpoint.arrays import checksum, from_numpy, placed_like, spec_of, torch_dtype
+from fstep.checkpoint.carry import with_room_for_carry
 from fstep.checkpoint.directory import Directory, Entry
 from fstep.checkpoint.errors import damaged
 from fstep.checkpoint.manifest import SHARD, Manifest
@@ -44,7 +45,9 @@ class RestoreReport:
 
 
 def restore_all(directory: Directory, entry: Entry, like: TrainState) -> TrainState:
-    manifest, own = directory.verify(entry, afresh=True), named_tensors(like)
+    manifest = directory.verify(entry, afresh=True)
+    like = with_room_for_carry(like, manifest)
+    own = named_tensors(like)
     sources = {name: name for name in (*own, *manifest.leaves)}
     return with_tensors(like, _load(directory, entry, manifest, own, sources))
 

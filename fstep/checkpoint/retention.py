@@ -32,12 +32,12 @@ class Retention:
         if self.best is None and (self.mode, self.keep_best) != ("min", 1):
             raise ValueError('mode and keep_best need a metric to go by, as in best="accuracy".')
 
-    def best_of(self, directory: Directory) -> list[Entry]:
+    def best_of(self, directory: Directory, among: Iterable[Entry] | None = None) -> list[Entry]:
         """The best sound checkpoints, best first. Of equals the earlier wins."""
         if self.best is None:
             return []
         scores = {}
-        for entry in directory.entries():
+        for entry in directory.entries() if among is None else among:
             with suppress(CheckpointError, OSError):
                 score = directory.manifest(entry).metrics.get(self.best, math.nan)
                 if math.isfinite(score):
@@ -51,6 +51,8 @@ class Retention:
         if self.keep is None or len(entries) <= self.keep:
             return
         kept = {*islice(in_force(directory, entries), self.keep), *self.best_of(directory)}
+        # Another run's better checkpoint must not cost this run its own best.
+        kept.update(self.best_of(directory, set(entries) - directory.strangers))
         for entry in reversed(entries):
             if entry not in kept:
                 directory.delete(entry)

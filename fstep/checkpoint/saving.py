@@ -47,16 +47,22 @@ def _save(snapshot: Snapshot, directory: Directory, retention: Retention) -> lis
     step = snapshot.step
     leaves = {k: Leaf(spec_of(t), checksum(t), SHARD) for k, t in snapshot.tensors.items()}
     manifest = Manifest(step, snapshot.metrics, snapshot.extra, {**leaves, **snapshot.unsaved}, {})
-    precious = None
+    precious, repeated = None, None
     if old := next(in_force(directory, directory.entries(step)), None):
         before = directory.manifest(old)
+        has_other_weights = _values(before, "params/") != _values(manifest, "params/")
         if _values(before) == _values(manifest):
+            repeated = old
             extra = before.extra if manifest.extra is None else manifest.extra
             manifest = replace(
                 manifest, metrics={**before.metrics, **manifest.metrics}, extra=extra
             )
-        elif old in retention.best_of(directory):
+        elif has_other_weights or old in retention.best_of(directory):
             precious = old
+    if not directory.goes_on_to(step):
+        entries = directory.entries()
+        if next(in_force(directory, entries), repeated) != repeated:
+            directory.strangers.update(entries)
 
     with directory.draft(step) as draft:
         # Orbax refuses empty arrays, and the manifest says all that there is to say of them.
@@ -65,6 +71,7 @@ def _save(snapshot: Snapshot, directory: Directory, retention: Retention) -> lis
         files = {name: directory.digests.of(draft / name) for name in disk.files_in(draft)}
         replace(manifest, files=files).write(draft)
         new = directory.publish(draft, step)
+    directory.note_position(step)
 
     try:
         return _tidy(directory, retention, new, precious)
@@ -76,10 +83,17 @@ def _tidy(
     directory: Directory, retention: Retention, new: Entry, precious: Entry | None
 ) -> list[str]:
     notes = []
-    if precious is not None:
+    if directory.strangers:
+        notes.append(
+            f"{directory.path} holds checkpoints that this run did not resume from. Call `resume` "
+            "to go on with them, or give a new run its own directory. None is deleted: those that "
+            f"would be go to {directory.shelter}. Until then, `best_step` may choose one."
+        )
+    if precious is not None and precious not in directory.strangers:
         notes.append(
             f"Step {new.step} was saved again with other values. The checkpoint that it replaces "
-            f"was among the best, and is now in {directory.set_aside(precious)}."
+            "had other weights or was among the best, and is now in "
+            f"{directory.set_aside(precious)}."
         )
     for entry in directory.entries(new.step):
         if entry != new:
@@ -95,5 +109,6 @@ def _tidy(
     return notes
 
 
-def _values(manifest: Manifest) -> dict[str, Any]:
-    return {name: (leaf.spec, leaf.crc32) for name, leaf in manifest.leaves.items()}
+def _values(manifest: Manifest, prefix: str = "") -> dict[str, Any]:
+    leaves = manifest.leaves.items()
+    return {name: (leaf.spec, leaf.crc32) for name, leaf in leaves if name.startswith(prefix)}

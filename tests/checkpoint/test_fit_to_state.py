@@ -118,3 +118,33 @@ def test_the_checksum_of_unsaved_weights_is_that_of_the_moment_of_the_save(tmp_p
         base[5] = step - 1
         found = checkpoints.restore(like=tiny(0).replace(frozen={"base": base}), step=step)
         assert found.step == step
+
+
+ONES = torch.ones(3, 2)
+
+
+@pytest.mark.parametrize(
+    ("first", "later"),
+    [
+        (None, ONES),
+        (None, (ONES, {"a/b": 2 * ONES, "": (3 * ONES,)})),
+        ([torch.zeros(8, 2)], [ONES.bfloat16()]),
+    ],
+)
+def test_a_carry_may_have_begun_as_none_or_in_another_shape(tmp_path, first, later):
+    step = fstep.make_step(
+        {"w": ONES}, lambda m, _: (m["w"].sum(), {"carry": later}), fstep.sgd(), carry=first
+    )
+    state, _ = step(step.init(), ONES)
+    with fstep.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(state)
+        found = checkpoints.resume(step.init())
+    assert_same(found, state)
+    assert type(found.carry) is type(state.carry)
+
+
+def test_a_carry_that_its_names_cannot_rebuild_is_refused(tmp_path):
+    with fstep.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(tiny(1).replace(carry=[None, ONES]))
+        with pytest.raises(ValueError, match="carry/1 is float32"):
+            checkpoints.resume(tiny(0))

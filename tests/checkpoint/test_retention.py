@@ -1,6 +1,7 @@
 """The last N and the best K stay, and nothing is deleted that is not ours and sound."""
 
 import math
+import warnings
 
 import numpy as np
 import pytest
@@ -118,21 +119,24 @@ def test_the_same_state_saved_again_keeps_what_is_not_given_again(tmp_path):
 def test_another_state_at_the_same_step_inherits_nothing(tmp_path):
     checkpoints = fstep.Checkpointer(tmp_path)
     checkpoints.save(tiny(1), {"loss": 0.5}, extra="old")
-    checkpoints.save(tiny(1, value=7))
+    checkpoints.save(tiny(1).replace(rng=7))
     assert (checkpoints.extra(1), checkpoints.metrics(1)) == (None, {})
-    assert_same(checkpoints.resume(tiny(0)), tiny(1, value=7))
+    assert_same(checkpoints.resume(tiny(0)), tiny(1).replace(rng=7))
     assert names(tmp_path) == ["step_00000001"]
 
 
-def test_a_best_checkpoint_that_is_replaced_is_set_aside(tmp_path):
-    checkpoints = fstep.Checkpointer(tmp_path, best="loss")
+@pytest.mark.parametrize(
+    ("best", "other"), [("loss", tiny(1).replace(rng=7)), (None, tiny(1, value=7))]
+)
+def test_the_best_or_other_weights_are_set_aside_when_replaced(tmp_path, best, other):
+    checkpoints = fstep.Checkpointer(tmp_path, best=best)
     save_losses(checkpoints, [0.1])
-    checkpoints.save(tiny(1, value=7), {"loss": 0.9})
+    checkpoints.save(other, {"loss": 0.9})
     with pytest.warns(UserWarning, match="among the best, and is now in .*replaced_"):
         checkpoints.wait()
     [aside] = tmp_path.glob("replaced_*")
     assert_same(fstep.Checkpointer(aside).restore(like=tiny(0)), tiny(1))
-    assert_same(checkpoints.restore(like=tiny(0)), tiny(1, value=7))
+    assert_same(checkpoints.restore(like=tiny(0)), other)
 
 
 def test_a_run_passes_the_damaged_checkpoint_that_it_skipped(tmp_path):
@@ -148,7 +152,32 @@ def test_a_run_passes_the_damaged_checkpoint_that_it_skipped(tmp_path):
 
 def test_a_run_behind_later_checkpoints_loses_neither_them_nor_its_own(tmp_path):
     checkpoints = fstep.Checkpointer(tmp_path, keep=2)
-    save_all(checkpoints, [8, 9])
-    with pytest.warns(UserWarning, match="behind .*step_00000009") as caught:
-        save_all(checkpoints, [1, 2, 3])
-    assert (len(caught), checkpoints.steps()) == (1, [2, 3, 8, 9])
+    save_all(checkpoints, [5, 20])
+    checkpoints.restore(like=tiny(0), step=5)
+    with pytest.warns(UserWarning, match="behind .*step_00000020") as caught:
+        save_all(checkpoints, [6, 7, 8])
+    assert (len(caught), checkpoints.steps()) == (1, [7, 8, 20])
+
+
+@pytest.mark.parametrize(
+    ("steps", "is_new_process"), [([3, 4, 6], False), ([1, 5, 6], False), ([7, 8, 9], True)]
+)
+def test_a_run_that_forgets_to_resume_loses_nothing(tmp_path, steps, is_new_process):
+    run = tmp_path / "run"
+    save_losses(fstep.Checkpointer(run, best="loss"), [0.1, 0.2], first=3)
+    if is_new_process:
+        run = run.rename(tmp_path / "never used here")
+    checkpoints = fstep.Checkpointer(run, keep=1, best="loss")
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for step in steps:
+            checkpoints.save(tiny(step, value=-1), {"loss": step})
+        checkpoints.wait()
+    [aside] = run.glob("replaced_*")
+    [note] = [str(each.message) for each in caught if "did not resume" in str(each.message)]
+    assert str(aside) in note
+    moved = fstep.Checkpointer(aside)
+    for step in (3, 4):
+        holder = moved if step in moved.steps() else checkpoints
+        assert_same(holder.restore(like=tiny(0), step=step), tiny(step))
+    assert {steps[0], steps[-1]} <= set(checkpoints.steps())  # Its own best and last.
+    assert steps[1] not in checkpoints.steps()

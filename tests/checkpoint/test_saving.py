@@ -174,12 +174,12 @@ def test_a_crash_around_any_rename_leaves_the_old_state_or_the_new(tmp_path, mon
 
     with monkeypatch.context() as patch:
         patch.setattr(Path, "rename", rename)
-        checkpoints.save(tiny(step, value=7))
+        checkpoints.save(new := tiny(step).replace(rng=7))  # Other weights would be set aside.
         checkpoints.wait()
     assert len(moments) >= 4
     for moment in moments:
         after = fstep.Checkpointer(moment, keep=1)
-        assert_same(after.resume(tiny(0)), tiny(1) if moment == moments[0] else tiny(step, value=7))
+        assert_same(after.resume(tiny(0)), tiny(1) if moment == moments[0] else new)
         save_all(after, [3])
         assert names(moment) == ["step_00000003"]
 
