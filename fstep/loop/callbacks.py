@@ -37,7 +37,7 @@ class Callbacks:
             answer = function(state, values)
             if isinstance(answer, TrainState):
                 state = answer
-            elif _is_boolean(answer) and answer:
+            elif says_stop(answer):
                 self.want_to_stop = True
         return state
 
@@ -63,15 +63,15 @@ def scores_of(evaluate: Evaluator, state: TrainState) -> dict[str, Any]:
     return dict(flattened(scores, "eval/"))
 
 
-def numbers_in(scores: Mapping[str, Any]) -> dict[str, float]:
+def numbers_in(scores: Mapping[str, Any]) -> dict[str, Any]:
     """Without the pictures, text and predictions, which a checkpoint is not ranked by."""
     kinds = float | int | Scalar | np.number | np.ndarray | torch.Tensor
     numbers = {k: v for k, v in scores.items() if isinstance(v, kinds)}
-    return {k: float(v) for k, v in numbers.items() if np.prod(getattr(v, "shape", ())) == 1}
+    return {k: v for k, v in numbers.items() if np.prod(getattr(v, "shape", ())) == 1}
 
 
-def _is_boolean(answer: Any) -> bool:
-    """A lambda returns whatever it last called, and a count of bytes written must stop nothing."""
+def says_stop(answer: Any) -> bool:
+    """Only a boolean does. A lambda returns whatever it last called, such as a batch's score."""
     if isinstance(answer, torch.Tensor):
-        return answer.dtype == torch.bool and answer.numel() == 1
-    return isinstance(answer, bool | np.bool_)
+        return answer.dtype == torch.bool and answer.numel() == 1 and bool(answer)
+    return isinstance(answer, bool | np.bool_) and bool(answer)

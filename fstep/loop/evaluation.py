@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fstep.core import nest
@@ -15,6 +14,8 @@ from fstep.core.messages import describe, listing
 from fstep.core.metrics import Output
 from fstep.core.state import TrainState, require_state
 from fstep.loop.arguments import optional_number
+from fstep.loop.callbacks import says_stop
+from fstep.loop.data.feed import sampler_of
 from fstep.loop.meter import Meter
 
 
@@ -34,14 +35,15 @@ def evaluate(
         eval_step: From `make_eval_step`, compiled or not, which also chooses raw or averaged
             weights. It is called as `eval_step(state, batch, seed=index)`.
         state: It is neither changed nor donated.
-        loader: Any iterable of batches. They may differ in size.
+        loader: Any iterable of batches. They may differ in size. An endless `StepLoader` gives
+            one epoch.
         max_batches: Take only the first so many.
         on_batch: Called as `on_batch(batch, outputs)`, where `outputs` holds the content of each
             `Output` by name. It stops the evaluation by returning `True`.
         gather: Also return each `Output`, joined over the batches, on the CPU.
         nonfinite: Whether a loss that is NaN or infinite warns, or raises `FloatingPointError`.
 
-    >>> import fstep
+    >>> import fstep, torch
     >>> model, loss_fn = {"w": torch.tensor(0.0)}, lambda m, x: (x - m["w"]).mean()
     >>> state = fstep.make_step(model, loss_fn, fstep.sgd(0.1)).init()
     >>> batches = [torch.tensor([1.0, 1.0, 1.0]), torch.tensor([5.0])]
@@ -51,6 +53,8 @@ def evaluate(
     require_state(state)
     _check_arguments(eval_step, loader, on_batch, nonfinite)
     max_batches = optional_number("max_batches", max_batches, 1)
+    if (sampler := sampler_of(loader)) and sampler.stop is None:
+        max_batches = min(max_batches or sampler.steps_per_epoch, sampler.steps_per_epoch)
     meter, index = Meter(), None
     parts: dict[str, list[Output]] = {}
     for index, batch in enumerate(itertools.islice(loader, max_batches)):
@@ -59,7 +63,7 @@ def evaluate(
         outputs = {name: m.tree for name, m in metrics.items() if isinstance(m, Output)}
         for name, tree in outputs.items() if gather else ():
             parts.setdefault(name, []).append(Output(nest.map_tensors(_kept, tree)))
-        if on_batch is not None and _says_stop(on_batch(batch, outputs)):
+        if on_batch is not None and says_stop(on_batch(batch, outputs)):
             break
     if index is None:
         raise ValueError(
@@ -90,13 +94,6 @@ def _check_arguments(eval_step: Any, loader: Any, on_batch: Any, nonfinite: str)
 def _kept(tensor: Tensor) -> Tensor:
     """A copy, since a slice would hold on to all of the activation that it was cut from."""
     return tensor.to("cpu", copy=True)
-
-
-def _says_stop(answer: Any) -> bool:
-    """Only a boolean does: a lambda that calls a torchmetrics object returns that batch's score."""
-    if isinstance(answer, Tensor):
-        return answer.dtype == torch.bool and answer.numel() == 1 and bool(answer)
-    return isinstance(answer, bool | np.bool_) and bool(answer)
 
 
 def _report_nonfinite(values: Mapping[str, float], action: str) -> None:

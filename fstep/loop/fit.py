@@ -13,7 +13,7 @@ from fstep.loop.interrupts import Interrupts
 from fstep.loop.loggers.base import Logger, Loggers
 from fstep.loop.memory import RetryOutOfMemory
 from fstep.loop.meter import Meter
-from fstep.loop.run import Timetable, check_arguments, resume
+from fstep.loop.run import Timetable, check_arguments, extra_of, rehearse_save, resume, warn_if_over
 from fstep.loop.skips import SkipLimit
 
 
@@ -72,12 +72,14 @@ def fit(
     for name in parts.keys() & saved.keys():
         parts[name].load_state_dict(saved[name])
     total = min((end for end in (steps, feed.total) if end is not None), default=None)
+    first = int(state.step)
+    if not saved:
+        warn_if_over(state, total)
 
     def save(state: TrainState, scores: Mapping[str, Any]) -> None:
         chores.mark_done("save", int(state.step))
         if checkpoints is not None:
-            extra = {"fit": {name: part.state_dict() for name, part in parts.items()}}
-            checkpoints.save(state, numbers_in(scores), extra)
+            checkpoints.save(state, numbers_in(scores), extra_of(parts))
 
     with Interrupts() as interrupts, log, closing(feed):
         while True:
@@ -120,6 +122,8 @@ def fit(
             if skips is not None:
                 skips.check(state, metrics, batch)
             state = after_step(state, metrics)
+            if checkpoints is not None and n == first:
+                rehearse_save(checkpoints, state, parts)
         if checkpoints is not None:
             checkpoints.wait()
     return state

@@ -1,10 +1,14 @@
 """What a loop must remember across a restart, apart from the state."""
 
 import inspect
+import os
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from fstep.checkpoint import extras
 from fstep.checkpoint.checkpointer import Checkpointer
+from fstep.checkpoint.naming import named_tensors
 from fstep.core.state import TrainState, require_state
 from fstep.loop.arguments import optional_number
 
@@ -46,6 +50,30 @@ def resume(
         return state, {}
     state, extra = checkpoints.resume(state), checkpoints.extra()
     return state, extra.get("fit", {}) if isinstance(extra, Mapping) else {}
+
+
+def extra_of(parts: Mapping[str, Any]) -> dict[str, Any]:
+    return {"fit": {name: part.state_dict() for name, part in parts.items()}}
+
+
+def rehearse_save(checkpoints: Checkpointer, state: TrainState, parts: Mapping[str, Any]) -> None:
+    """Raise now what the first save would raise, which may be at the end of the run."""
+    named_tensors(state)
+    extras.encode(extra_of(parts), "extra")
+    directory = checkpoints.directory
+    nearest = next(place for place in (directory, *directory.parents) if place.exists())
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise PermissionError(f"Checkpoints cannot go in {directory}: {nearest} is not writable.")
+
+
+def warn_if_over(state: TrainState, total: int | None) -> None:
+    if total is not None and 0 < total <= int(state.step):
+        warnings.warn(
+            f"There is nothing to train: the state is at step {int(state.step)}, and the run ends "
+            f"at step {total}. `steps` and `epochs` count from the start of the run, not of this "
+            "call. Raise them to go on.",
+            stacklevel=3,
+        )
 
 
 def check_arguments(

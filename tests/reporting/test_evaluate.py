@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -193,3 +194,12 @@ def test_a_compiled_step_compiles_once_and_leaves_the_state_usable(model, eval_s
     assert values == pytest.approx(by_hand(model[0], rows=20), rel=1e-12)
     assert compiled.compilations == 1
     assert fstep.evaluate(eval_step, state, batches(), max_batches=4) == pytest.approx(values)
+
+
+@pytest.mark.parametrize("wrap", [lambda loader: loader, fstep.prefetch])
+def test_an_endless_step_loader_gives_one_epoch(model, eval_step, state, wrap):
+    loader = wrap(fstep.StepLoader(batches().dataset, 5))
+    seen = itertools.count()  # Ends the test if nothing else does.
+    scores = fstep.evaluate(eval_step, state, loader, on_batch=lambda *_: next(seen) > 9)
+    assert scores == pytest.approx(by_hand(model[0]))
+    assert fstep.evaluate(eval_step, state, loader, max_batches=2)["examples"] == 10

@@ -224,3 +224,36 @@ def test_the_device_is_read_only_to_log_and_to_check_the_skip_limit():
 def test_bad_arguments_are_refused_before_the_first_step(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fit(**{"steps": 3, "on_step": never, **options})
+
+
+@pytest.mark.parametrize("end", [{"epochs": 1}, {"steps": 3}])
+def test_a_second_call_with_nothing_left_to_do_says_so(end):
+    state = fit(**end)
+    with pytest.warns(UserWarning, match="nothing to train.* step 3"):
+        assert fstep.fit(STEP, state, BATCHES, on_step=never, **end) is state
+
+
+def test_a_mean_of_nothing_is_not_the_best_score(tmp_path):
+    checkpoints = fstep.Checkpointer(tmp_path, best="eval/loss")
+    evaluate = scripted(fstep.Mean(2.0, 1), fstep.Mean(0.0, 0))
+    fit(steps=2, checkpoints=checkpoints, evaluate=evaluate, evaluate_every=1)
+    assert checkpoints.best_step() == 1
+
+
+def test_a_run_that_could_not_be_saved_stops_after_one_step(tmp_path, monkeypatch):
+    class Unsavable(list):
+        def __call__(self, state, metrics):
+            self.append(int(state.step))
+
+        def state_dict(self):
+            return {"stream": io.StringIO()}
+
+        load_state_dict = None
+
+    calls, checkpoints = Unsavable(), fstep.Checkpointer(tmp_path)
+    with pytest.raises(TypeError, match=r"'Unsavable'\]\['stream'\] is"):
+        fit(steps=9, checkpoints=checkpoints, on_step=[calls])
+    assert calls == [1]
+    monkeypatch.setattr("os.access", lambda path, mode: False)  # Root may write anywhere.
+    with pytest.raises(PermissionError, match="not writable"):
+        fit(steps=9, checkpoints=checkpoints)

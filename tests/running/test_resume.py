@@ -3,7 +3,7 @@ import warnings
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
 import fstep
 from tests.running.common import (
@@ -62,6 +62,12 @@ REPLAYED = {
     "shuffled": lambda: DataLoader(Augmented(), 4, shuffle=True),
     "with a worker": lambda: DataLoader(Augmented(), 4, shuffle=True, num_workers=1),
     "own generator": lambda: DataLoader(Augmented(), 4, shuffle=True, generator=generator()),
+    "sampler's generator": lambda: DataLoader(
+        Augmented(), 4, sampler=RandomSampler(PLAIN, generator=generator()), generator=generator()
+    ),
+    "persistent": lambda: DataLoader(
+        PLAIN, 4, shuffle=True, num_workers=1, persistent_workers=True
+    ),
 }
 
 

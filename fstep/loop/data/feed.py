@@ -43,12 +43,10 @@ class Feed:
                 f"The loader must be an iterable of batches, but is {describe(loader)}. A dataset "
                 "goes into a fstep.StepLoader. To train on one batch, put it in a list."
             )
-        self._source = source = loader.source if isinstance(loader, Prefetch) else loader
-        sampler = getattr(source, "batch_sampler", None)
-        self._sampler = sampler if isinstance(sampler, StepSampler) else None
+        self._source = source = _source_of(loader)
+        self._sampler = sampler_of(loader)
         self._saves_itself = self._sampler is None and is_stateful(source)
-        generator = getattr(source, "generator", None)
-        self._generator = generator if isinstance(generator, torch.Generator) else None
+        self._generators = _generators_of([source] if self._saves_itself else _parts_of(source))
         self._device = device = state.applied.device
         is_far = device.type == "cuda" and not isinstance(loader, Prefetch)
         self._loader: Any = prefetch(loader, device) if is_far else loader
@@ -56,7 +54,7 @@ class Feed:
         self._length = self._sampler.steps_per_epoch if self._sampler else _length_of(source)
         self._seed = int(state.rng)
         self._epoch, self._index = divmod(int(state.step), self._length) if self._length else (0, 0)
-        self._has_run_dry = False
+        self._has_run_dry = self._has_workers = False
         self._saved: dict[str, Any] = {}  # What the loader has yet to be given.
         self._stream: Generator[Any, None, None] | None = None
 
@@ -97,15 +95,15 @@ class Feed:
         saved: dict[str, Any] = {"epoch": self._epoch, "index": self._index}
         if self._saves_itself and "loader" not in self._saved:
             saved["loader"] = self._loader.state_dict()
-        if self._generator is not None:
-            saved["generator"] = self._generator.get_state()
+        if self._generators:
+            saved["generators"] = self._generator_states()
         return {**saved, **self._saved, "has_run_dry": self._has_run_dry, "kind": self._kind()}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self.close()
         self._stream, self._has_run_dry = None, saved["has_run_dry"]
         self._epoch, self._index = saved["epoch"], saved["index"]
-        self._saved = {key: saved[key] for key in ("loader", "generator") if key in saved}
+        self._saved = {key: saved[key] for key in ("loader", "generators") if key in saved}
         if saved["kind"] != self._kind():
             self._saved, self._has_run_dry = {}, False
             _warn(
@@ -151,24 +149,25 @@ class Feed:
 
     def _is_surely_at_the_end(self) -> bool:
         """Then a replay would load the whole epoch, only to learn that it is over."""
-        source = self._source
-        is_plain = type(source) is DataLoader and not isinstance(source.dataset, IterableDataset)
-        return is_plain and self._generator is None and self._index == self._length != 0
+        is_plain = type(self._source) is DataLoader and _is_by_index(self._source)
+        return is_plain and not self._generators and self._index == self._length != 0
 
     def _begin_epoch(self) -> Iterator[Any]:
         source = self._source
-        names = ("dataset", "sampler", "batch_sampler")
-        parts: list[Any] = [source, *(getattr(source, name, None) for name in names)]
-        parts.append(getattr(parts[-1], "sampler", None))
-        for part in parts:
+        for part in _parts_of(source):
             if hasattr(part, "set_epoch"):
                 part.set_epoch(self._epoch)
         if self._saves_itself:
             if "loader" in self._saved:
                 self._restore_loader()
             return self._begin()
-        if (generator := self._generator) is not None:  # A replay needs it as the epoch found it.
-            generator.set_state(self._saved.setdefault("generator", generator.get_state()))
+        if _is_by_index(source) and source.persistent_workers and not self._has_workers:
+            # Starting them takes a draw, which would give this process's first epoch another order.
+            with self._seeded("workers", self._index):
+                iter(source)
+            self._has_workers = True
+        if self._generators:  # A replay needs them as the epoch found them.
+            self._set_generators(self._saved.setdefault("generators", self._generator_states()))
         if self._index and not isinstance(source, Sequence):
             _warn(
                 f"The loader has no state_dict, so {self._index} batches of epoch {self._epoch} "
@@ -183,11 +182,18 @@ class Feed:
     def _restore_loader(self) -> None:
         saved, self._saved = self._saved, {}
         self._loader.load_state_dict(saved["loader"])
-        if self._generator is not None and "generator" in saved:
+        if self._generators and "generators" in saved:
             # torchdata leaves it one draw off, which changes the next epoch's order. It loads
             # lazily, so make it do that first.
             self._loader.state_dict()
-            self._generator.set_state(saved["generator"])
+            self._set_generators(saved["generators"])
+
+    def _generator_states(self) -> list[Tensor]:
+        return [generator.get_state() for generator in self._generators]
+
+    def _set_generators(self, states: list[Tensor]) -> None:
+        for generator, state in zip(self._generators, states, strict=False):
+            generator.set_state(state)
 
     def _begin(self) -> Iterator[Any]:
         # A DataLoader draws the seed of its workers here.
@@ -214,6 +220,29 @@ class Feed:
             f"The run ends early: the loader gave no batch in epoch {self._epoch}. An iterator or "
             "a generator lasts for one epoch only."
         )
+
+
+def sampler_of(loader: Any) -> StepSampler | None:
+    sampler = getattr(_source_of(loader), "batch_sampler", None)
+    return sampler if isinstance(sampler, StepSampler) else None
+
+
+def _source_of(loader: Any) -> Any:
+    return loader.source if isinstance(loader, Prefetch) else loader
+
+
+def _parts_of(loader: Any) -> list[Any]:
+    parts = [getattr(loader, name, None) for name in ("dataset", "sampler", "batch_sampler")]
+    return [loader, *parts, getattr(parts[-1], "sampler", None)]
+
+
+def _generators_of(parts: list[Any]) -> list[torch.Generator]:
+    found = [getattr(part, "generator", None) for part in parts]
+    return list(dict.fromkeys(each for each in found if isinstance(each, torch.Generator)))
+
+
+def _is_by_index(loader: Any) -> bool:
+    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
 
 
 def _length_of(loader: Any) -> int | None:
