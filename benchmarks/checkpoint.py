@@ -84,7 +84,7 @@ def run(state, rounds, root):
     contenders = {
         "torch.save": with_torch,
         "async_save": with_dcp,
-        "fstep, first save": with_fstep,
+        "fstep, first save without resume": with_fstep,
         "fstep, later saves": with_fstep,
     }
     times = defaultdict(list)
@@ -93,6 +93,11 @@ def run(state, rounds, root):
         for name, start in contenders.items():
             times[name].append(time_save(start))
         checkpoints.close()
+        with fstep.Checkpointer(root / "others" / "resumed") as resumed:
+            resumed.resume(state)
+            time.sleep(5)  # The steps before a run's first save.
+            own = time_save(lambda: resumed.save(state) or resumed.wait)
+        times["fstep, first save after resume"].append(own)
         shutil.rmtree(root / "others")
 
     def ratio(name, other):

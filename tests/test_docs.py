@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", "docs/step.md", "docs/transforms.md"]
+PAGES = ["README.md", "docs/step.md", "docs/transforms.md", "docs/evaluation.md"]
 
 
 @pytest.mark.parametrize("page", PAGES)

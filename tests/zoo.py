@@ -57,6 +57,42 @@ def lstm():
     return Net(lambda m, x: m.rnn(m.emb(x[:, :3]))[1][0][-1], **members), classify, tokens
 
 
+def stacked_rnns_with_dropout():
+    def forward(m, x):
+        outputs, (h, c) = m.lstm(m.emb(x[:, :2]))
+        return m.gru(outputs.transpose(0, 1))[1][-1] + (h + c).sum(0)
+
+    lstm = nn.LSTM(3, 3, 2, dropout=0.5, batch_first=True, bidirectional=True)
+    return (
+        Net(forward, emb=nn.Embedding(11, 3), lstm=lstm, gru=nn.GRU(6, 3, 3, dropout=0.3)),
+        classify,
+        tokens,
+    )
+
+
+def distributions():
+    def loss(model, batch):
+        policy = torch.distributions.Categorical(logits=model(batch["x"]))
+        return -(policy.log_prob(policy.sample()) * batch["y"]).mean()
+
+    return mlp(), loss, batch_of
+
+
+def differentiable_input():
+    def loss(model, x):
+        return torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().mean()
+
+    return mlp(), loss, lambda: batch_of()["x"].requires_grad_()
+
+
+def buffer_chosen_and_then_written():
+    def update(m, value):
+        m.mean = torch.where(value > 0, value, m.mean)
+        m.mean[0] = 7
+
+    return _with_running_mean(update)
+
+
 def packed_lstm():
     def batch():
         padded = torch.randn(4, 5, 2, dtype=torch.float64)
@@ -278,5 +314,7 @@ ONE_GRAPH = [
 ALSO_ONE_GRAPH = [
     *(t5, transformer_encoder, reentrant_checkpointing, max_norm_embedding, embedding_bag),
     *(buffer_assigned, weights_clamped_in_place, lazy_cache, other_random_draws, rrelu),
+    *(stacked_rnns_with_dropout, distributions, differentiable_input),
+    buffer_chosen_and_then_written,
 ]
 FALLING_BACK = [packed_lstm, branching, buffer_data_assigned, cumulative_batch_norm]

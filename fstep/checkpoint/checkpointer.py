@@ -4,8 +4,11 @@ import operator
 import os
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
+
+from torch import Tensor
 
 from fstep.checkpoint import extras, orbax_io, saving
 from fstep.checkpoint.arrays import spec_of
@@ -84,6 +87,8 @@ class Checkpointer:
             if self._resumed is None or entry.step > self._resumed.step:
                 message = f"Skipping {entry.path}, a half-written checkpoint of step {entry.step}."
                 warnings.warn(message, stacklevel=2)
+        with self._staging.lock, suppress(MemoryError, TypeError):  # A save will report these.
+            self._staging.prepare(self._stored(named_tensors(state)))
         return state
 
     def save(
@@ -99,14 +104,15 @@ class Checkpointer:
         extra = extras.encode(extra, "extra")
         if (step := int(state.step.max())) < 0:  # A sweep's state has a step for each member.
             raise ValueError(f"state.step is {step}, but checkpoints are numbered from 0.")
+        stored = self._stored(tensors)
         unsaved = {
             name: Leaf(spec_of(tensor), self._frozen.of(name, tensor), None)
             for name, tensor in tensors.items()
-            if name.startswith("frozen/") and not self._save_frozen
+            if name not in stored
         }
         with self._staging.lock:
             self.wait()
-            copies = self._staging.copy({k: t for k, t in tensors.items() if k not in unsaved})
+            copies = self._staging.copy(stored)
             snapshot = saving.Snapshot(step, copies, unsaved, scores, extra)
             self._job, self._resumed = Job(), None
             self._job.start(lambda: saving.save(snapshot, self._directory, self._retention))
@@ -191,6 +197,10 @@ class Checkpointer:
         entry, state = self._newest(step, lambda e: restore_all(self._directory, e, like), depth=4)
         self._directory.note_position(entry.step)
         return entry, state
+
+    def _stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        keeps_all = self._save_frozen
+        return {k: t for k, t in tensors.items() if keeps_all or not k.startswith("frozen/")}
 
     def _manifest(self, step: int | None) -> Manifest | None:
         self.wait()

@@ -15,7 +15,8 @@ from fstep.checkpoint.arrays import Spec, bytes_of, checksum, spec_of
 
 _ALIGNMENT = 64
 _WORTH_THREADS = 1 << 26
-_MADV_WIPEONFORK = 18
+_MADV_WIPEONFORK, _MADV_POPULATE_WRITE = 18, 23
+_POPULATED_AT_ONCE = 1 << 21  # The process can map no other memory meanwhile.
 
 
 class Staging:
@@ -30,14 +31,25 @@ class Staging:
     @torch.no_grad()
     def copy(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """Contiguous copies on the CPU, which are valid until the next call."""
+        self._fit(tensors)
+        for name, tensor in tensors.items():
+            _copy(tensor, self._slots[name])
+        return self._slots
+
+    @torch.inference_mode(False)
+    def prepare(self, tensors: Mapping[str, Tensor]) -> None:
+        """Get the pages for a large copy in the background, so that the first save need not."""
+        if sys.platform == "linux" and sum(t.nbytes for t in tensors.values()) >= _WORTH_THREADS:
+            self._fit(tensors)
+            memory = next(iter(self._slots.values())).untyped_storage()
+            threading.Thread(target=_populate, args=(memory,), daemon=True).start()
+
+    def _fit(self, tensors: Mapping[str, Tensor]) -> None:
         specs = {name: spec_of(tensor) for name, tensor in tensors.items()}
         if specs != self._specs:
             self.release()
             self._slots = _slots_for(tensors)
             self._specs = specs
-        for name, tensor in tensors.items():
-            _copy(tensor, self._slots[name])
-        return self._slots
 
     def release(self) -> None:
         self._specs, self._slots = {}, {}
@@ -70,6 +82,14 @@ def _copy(tensor: Tensor, slot: Tensor) -> None:
         ctypes.memmove(slot.data_ptr(), tensor.data_ptr(), slot.nbytes)
     else:
         slot.copy_(tensor)
+
+
+def _populate(memory: torch.UntypedStorage) -> None:
+    """This changes no byte, so a save may run beside it. Before Linux 5.14 it does nothing."""
+    advise = ctypes.CDLL(None).madvise  # `mmap.madvise` would hold the GIL.
+    for start in range(0, memory.nbytes(), _POPULATED_AT_ONCE):
+        size = ctypes.c_size_t(min(_POPULATED_AT_ONCE, memory.nbytes() - start))
+        advise(ctypes.c_void_p(memory.data_ptr() + start), size, _MADV_POPULATE_WRITE)
 
 
 def _slots_for(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -2,6 +2,7 @@
 
 import enum
 import numbers
+import types
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
@@ -13,7 +14,9 @@ from torch import Tensor
 
 from fstep.core import nest
 
-_IMMUTABLE = (str, bytes, numbers.Number, enum.Enum, PurePath, torch.dtype, torch.device, range)
+_IMMUTABLE = (str, bytes, numbers.Number, PurePath, torch.device, range)
+# Code compares these with `is`, which no stand-in can notice.
+_SINGLETONS = (type(None), bool, np.bool_, enum.Enum, torch.dtype, type, types.FunctionType)
 
 
 class Kind(enum.Enum):
@@ -31,7 +34,7 @@ def scan(node: Any, leaves: list[Any], structure: list[Any]) -> None:
     """Append a nest's leaves, and a hashable account of all but their shapes and values."""
     kind = type(node)
     if kind is Tensor or kind is torch.nn.Parameter:
-        structure += (node.dtype, node.device, node.layout, node.ndim)
+        structure += (node.dtype, node.device, node.layout, node.ndim, node.requires_grad)
         leaves.append(node)
     elif kind is tuple or kind is list:
         structure += (kind, len(node))
@@ -45,7 +48,7 @@ def scan(node: Any, leaves: list[Any], structure: list[Any]) -> None:
         if isinstance(node, np.ndarray):
             structure += (kind, node.dtype, node.ndim)
         else:
-            structure.append((kind, node) if isinstance(node, bool | np.bool_) else kind)
+            structure.append((kind, node) if _is_constant(node) else kind)
         leaves.append(node)
 
 
@@ -54,13 +57,15 @@ def kind_of(leaf: Any) -> Kind:
         return Kind.TENSOR if leaf.layout == torch.strided and not leaf.is_nested else Kind.OPAQUE
     if type(leaf) is np.ndarray and leaf.dtype.kind in "biufc" and leaf.dtype.isnative:
         return Kind.ARRAY
-    if leaf is None or isinstance(leaf, bool | np.bool_):
+    if _is_constant(leaf):
         return Kind.CONSTANT
-    if isinstance(leaf, enum.Enum):
-        return Kind.OPAQUE
     if isinstance(leaf, int | np.integer):
         return Kind.INTEGER
     return Kind.FLOAT if isinstance(leaf, float | np.floating) else Kind.OPAQUE
+
+
+def _is_constant(leaf: Any) -> bool:
+    return isinstance(leaf, _SINGLETONS) or type(leaf) is object
 
 
 def can_pin(leaf: Any) -> bool:

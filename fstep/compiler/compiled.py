@@ -120,7 +120,7 @@ class Compiled:
     def _apply(self, step: Step, state: TrainState, result: Pass) -> tuple[TrainState, Any]:
         # The update's graph is spared what may vary in shape, and what the state has already.
         aux = result.report.aux
-        outputs = {name: value for name, value in aux.items() if isinstance(value, Output)}
+        outputs = fresh_copy({name: v for name, v in aux.items() if isinstance(v, Output)})
         numbers = {name: value for name, value in aux.items() if name not in outputs}
         result = dataclasses.replace(
             result,
@@ -130,12 +130,12 @@ class Compiled:
         )
         try:
             new, metrics = self._update(state, result, {})
-            return new, metrics | fresh_copy(outputs)
+            return new, metrics | outputs
         except (NotCompiled, OutOfRange) as error:
             reason = error.with_traceback(None)
         with self._falling_back(self._update, reason):
             new, metrics = step._update(state, result)
-        return self._spending(state, (new, metrics | fresh_copy(outputs)))
+        return self._spending(state, (new, metrics | outputs))
 
     @contextmanager
     def _falling_back(self, program: Program, reason: Exception) -> Iterator[None]:

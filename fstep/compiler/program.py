@@ -80,7 +80,7 @@ class Program:
         if self._attempts >= self._exact_shapes + SYMBOLIC_GRAPHS:
             raise NotCompiled(
                 f"it has met {self._attempts} kinds of batch already, in {where(self._source)}. "
-                "Pad batches to a few shapes, or raise `exact_shapes`"
+                "Keep numbers in tensors and pad them to a few shapes, or raise `exact_shapes`"
             )
 
     def _compile(self, variants: Variants, call: Call) -> Ready:

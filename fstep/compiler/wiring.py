@@ -72,7 +72,7 @@ def wire(trace: Trace, memory: Memory, *, donate: bool, lend: bool) -> Wiring:
                     node = graph.call_function(aten.clone.default, (node,)) if is_shared else node
                 sources.append(len(inputs) + len(outputs))
                 outputs.append(node)
-        outputs += _write(graph, mark, {inputs[old]: node for old, node in writes.items()})
+        outputs += _write(graph, memory, mark, {inputs[old]: node for old, node in writes.items()})
     end.args = (outputs,)
     graph.eliminate_dead_code()
 
@@ -94,7 +94,9 @@ def _successors(trace: Trace) -> dict[int, int]:
     return successors
 
 
-def _write(graph: fx.Graph, mark: fx.Node, writes: dict[fx.Node, Any]) -> list[fx.Node]:
+def _write(
+    graph: fx.Graph, memory: Memory, mark: fx.Node, writes: dict[fx.Node, Any]
+) -> list[fx.Node]:
     """Add the writes, behind the gate. Returns what must be an output to keep the gate alive."""
     gradients, in_range, _ = mark.args
     if not writes:
@@ -110,7 +112,8 @@ def _write(graph: fx.Graph, mark: fx.Node, writes: dict[fx.Node, Any]) -> list[f
     values = {}
     for old, new in writes.items():
         device = old.meta["val"].device
-        if new.target is aten.where.self and new.args[2] is old:  # Commit's own choice.
+        is_choice = new.target is aten.where.self and new.args[2] is old  # As commit makes.
+        if is_choice and all(map(memory.is_constant, [new, *new.all_input_nodes])):
             condition, new = opened(device, new.args[0]), new.args[1]
         else:
             condition = opened(device)

@@ -59,6 +59,11 @@ def is_readable(tensor: Tensor) -> bool:
     )
 
 
+def write_count(tensor: Tensor) -> int:
+    """How often the tensor has been written in place, other than through `.data`."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The dicts in which a module keeps its own parameters and buffers."""
     return module._parameters, module._buffers

@@ -46,6 +46,8 @@ def rebuild(node: Any, items: dict[Any, Any]) -> Any:
     if isinstance(node, Mapping) and not isinstance(node, dict | UserDict):
         return items  # A copy of an unknown mapping might share its storage.
     fresh = copy.copy(node)
+    if getattr(node, "__dict__", None) is node:  # A dict whose items are its attributes.
+        fresh.__dict__ = fresh
     for key, value in items.items():
         if isinstance(fresh, dict | UserDict):
             fresh[key] = value

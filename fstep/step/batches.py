@@ -17,22 +17,22 @@ Split = Callable[[Any, int], Sequence[Any]]
 CountExamples = Callable[[Any], int]
 
 
-def fresh_copy(batch: Any) -> Any:
+def fresh_copy(batch: Any, *, keep_requires_grad: bool = False) -> Any:
     """A batch that the loss may write into. Compilation drops the copies that it does not."""
 
     def copy(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return without_history(leaf).clone()
+            fresh = without_history(leaf).clone()
+            is_lost = keep_requires_grad and leaf.requires_grad and not fresh.requires_grad
+            return fresh.requires_grad_() if is_lost else fresh
         return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
     return nest.map_leaves(copy, batch)
 
 
 def count_examples(batch: Any) -> int:
-    """The length of the batch's first array, or else of its first list. 1 if it has neither."""
-    return next((size for _, size in _sizes(batch, "batch", None)), None) or next(
-        (size for _, size in _sizes(batch, "batch", _ANY_LENGTH)), 1
-    )
+    """How many examples the batch seems to have. 1 if it has no arrays and no lists."""
+    return next(iter(_readings(batch)[0].values()), 1)
 
 
 def split_batch(
@@ -40,13 +40,13 @@ def split_batch(
 ) -> tuple[list[Any], list[int]]:
     """At most `parts` microbatches, and the number of examples in each."""
     if split is None:
-        pieces = _split_evenly(batch, parts)
-    else:
-        given = split(nest.map_leaves(lambda leaf: leaf, batch), parts)
-        if not isinstance(given, list | tuple | Iterator) or not (pieces := list(given)):
-            raise TypeError(f"split(batch, n) must return a list of batches: {describe(given)}.")
+        pieces, sizes = _split_evenly(batch, parts)
+        return pieces, sizes if examples is None else [examples(piece) for piece in pieces]
+    given = split(nest.map_leaves(lambda leaf: leaf, batch), parts)
+    if not isinstance(given, list | tuple | Iterator) or not (pieces := list(given)):
+        raise TypeError(f"split(batch, n) must return a list of batches: {describe(given)}.")
     sizes = [(examples or count_examples)(piece) for piece in pieces]
-    if split is not None and examples is None and sum(sizes) != count_examples(batch):
+    if examples is None and sum(sizes) != count_examples(batch):
         sizes = _sizes_along_the_cut(batch, pieces)
     return pieces, sizes
 
@@ -67,62 +67,94 @@ def check_devices(batch: Any, devices: set[torch.device], *, strict: bool = Fals
             )
 
 
-_ANY_LENGTH = -1
+def _readings(batch: Any) -> list[dict[str, int]]:
+    """The size of each thing that has an entry per example, by name. The first sets the count.
 
-
-def _sizes(node: Any, name: str, length: int | None) -> Iterator[tuple[str, int]]:
-    """The name and size of each thing that has one entry per example.
-
-    A list is such a thing if it has `length`, and is searched if not. `None` passes lists over.
+    Arrays outside any list decide it. With none, a list of arrays may hold examples, or views that
+    each have a row per example: then there are two readings, the likelier first.
     """
-    if isinstance(node, PackedSequence):
-        order = node.sorted_indices
-        yield name, int(node.batch_sizes[0]) if order is None else order.shape[0]
-    elif isinstance(node, Tensor | np.ndarray):
-        if node.ndim:
-            yield name, node.shape[0]
-    elif _may_list_examples(node, is_root=name == "batch") and length is None:
-        return
-    elif _lists_examples(node, length, is_root=name == "batch"):
-        yield name, len(node)
+    found = dict(_arrays_and_lists(batch, "batch", tuples=False))
+    arrays = {name: _length(x) for name, x in found.items() if not _is_sequence(x)}
+    if _is_zipped(batch) and not _agree(arrays):
+        return [{name: len(x) for name, x in _arrays_and_lists(batch, "batch", tuples=True)}]
+    if arrays:
+        return [arrays | _sizes(found, next(iter(arrays.values())))]
+    by_list = {name: len(x) for name, x in found.items()}
+    by_row = _sizes(found, None)
+    if not _agree(by_row) or _agree(by_row | by_list):
+        return [_sizes(found, next(iter(by_list.values()))) if by_list else {}]
+    return [by_row, by_list] if "batch" in found else [by_list, by_row]
+
+
+def _arrays_and_lists(node: Any, name: str, *, tuples: bool) -> Iterator[tuple[str, Any]]:
+    is_array = isinstance(node, PackedSequence) or (
+        isinstance(node, Tensor | np.ndarray) and node.ndim > 0
+    )
+    if is_array or _may_list_examples(node, is_root=name == "batch", tuples=tuples):
+        yield name, node
     else:
         for key, child in (nest.children(node) or {}).items():
-            yield from _sizes(child, nest.child_name(name, node, key), length)
+            yield from _arrays_and_lists(child, nest.child_name(name, node, key), tuples=tuples)
 
 
-def _may_list_examples(node: Any, *, is_root: bool) -> bool:
-    if not (isinstance(node, list) or type(node) is tuple) or not node:
+def _sizes(found: Mapping[str, Any], examples: int | None) -> dict[str, int]:
+    """A list of another length than `examples` is searched, if it holds anything with a length."""
+    sizes: dict[str, int] = {}
+    for name, node in found.items():
+        inside: dict[str, Any] = {}
+        for index, item in enumerate(node) if _is_sequence(node) and len(node) != examples else ():
+            inside.update(_arrays_and_lists(item, f"{name}[{index}]", tuples=False))
+        sizes |= _sizes(inside, examples) if inside else {name: _length(node)}
+    return sizes
+
+
+def _agree(sizes: Mapping[str, int]) -> bool:
+    return all(a == b for a, b in itertools.pairwise(sizes.values()))  # Symbols have no hash.
+
+
+def _length(node: Any) -> int:
+    if isinstance(node, PackedSequence):
+        order = node.sorted_indices
+        return int(node.batch_sizes[0]) if order is None else order.shape[0]
+    return len(node) if _is_sequence(node) else node.shape[0]
+
+
+def _is_sequence(node: Any) -> bool:
+    return isinstance(node, list) or type(node) is tuple
+
+
+def _is_zipped(batch: Any) -> bool:
+    """Whether it looks like `tuple(zip(*samples))`, as detection batches do."""
+    return _is_sequence(batch) and all(type(x) is tuple and len(x) == len(batch[0]) for x in batch)
+
+
+def _may_list_examples(node: Any, *, is_root: bool, tuples: bool) -> bool:
+    if not _is_sequence(node) or not node:
         return False
     if all(isinstance(item, str) for item in node):
         return True
     if is_root:  # A DataLoader yields its fields in a list: [inputs, labels].
-        return all(isinstance(item, Mapping) and set(item) == set(node[0]) for item in node)
-    return isinstance(node, list)
+        are_alike = all(isinstance(item, Mapping) and set(item) == set(node[0]) for item in node)
+        return are_alike and isinstance(node, list)
+    return tuples or isinstance(node, list)
 
 
-def _lists_examples(node: Any, length: int | None, *, is_root: bool) -> bool:
-    if not _may_list_examples(node, is_root=is_root):
-        return False
-    is_flat = not any(isinstance(leaf, Tensor | np.ndarray) for _, leaf in nest.named_leaves(node))
-    return length in (_ANY_LENGTH, len(node)) or (is_flat and nest.children(node[0]) is None)
-
-
-def _split_evenly(batch: Any, parts: int) -> list[Any]:
-    total = count_examples(batch)
-    sizes = dict(_sizes(batch, "batch", total))
+def _split_evenly(batch: Any, parts: int) -> tuple[list[Any], list[int]]:
+    sizes, *others = _readings(batch)
     if not sizes:
         raise ValueError("Microbatches need a batch with tensors, arrays or lists to split.")
-    for name, size in sizes.items():
+    first, total = next(iter(sizes.items()))
+    for name, size in [*sizes.items(), *(item for other in others for item in other.items())]:
         if size != total:
-            other = next(key for key, value in sizes.items() if value == total)
             raise ValueError(
-                f"Cannot split the batch into microbatches: {other} has {total} entries and "
-                f"{name} has {size}. Dimension 0 must count examples everywhere. If it does not, "
-                "say how to split with make_step(split=...)."
+                f"Cannot split the batch into microbatches: {first} has {total} entries and "
+                f"{name} has {size}, so it is unclear which counts the examples. Say how to split "
+                "with make_step(split=...)."
             )
     parts = max(1, min(parts, total))
-    edges = [0, *itertools.accumulate(total // parts + (i < total % parts) for i in range(parts))]
-    return [_cut(batch, "batch", sizes, slice(*edge)) for edge in itertools.pairwise(edges)]
+    lengths = [total // parts + (i < total % parts) for i in range(parts)]
+    edges = itertools.pairwise([0, *itertools.accumulate(lengths)])
+    return [_cut(batch, "batch", sizes, slice(*edge)) for edge in edges], lengths
 
 
 def _cut(node: Any, name: str, sized: Mapping[str, int], rows: slice) -> Any:

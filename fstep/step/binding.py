@@ -1,5 +1,6 @@
 """Running a model, module or pytree, on weights that are not its own."""
 
+import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from fstep.core import tree
 from fstep.core.frozen import FrozenDict
 from fstep.core.internals import gradient_hooks, tensor_tables, transient_buffers
-from fstep.core.messages import describe
+from fstep.core.messages import describe, listing
 
 Result = TypeVar("Result")
 
@@ -71,6 +72,8 @@ class ModuleBinding(Binding):
     def __init__(self, model: nn.Module, training: bool | None) -> None:
         super().__init__(model)
         self._modules = dict(model.named_modules())
+        self._trains = training is not False
+        self._reported: set[str] = set()
         self._modes = [m.training if training is None else training for m in model.modules()]
         names = {id(tensor): name for group in self.own for name, tensor in group.items()}
         self._slots = [
@@ -129,18 +132,29 @@ class ModuleBinding(Binding):
                     module.training = mode
             yield
         finally:
-            lost = []
+            undone: dict[str, bool] = {}
             for path, attributes, before, tables in saved:
-                lost += [f"{path}.{key}".lstrip(".") for key in _counters(before, attributes)]
+                own = tensor_tables(self._modules[path])
+                changes = _undone_state(before, attributes, tables[1], own[1])
+                undone |= {f"{path}.{key}".lstrip("."): sure for key, sure in changes.items()}
                 _restore(attributes, before)
-                for table, own in zip(tensor_tables(self._modules[path]), tables, strict=True):
-                    _restore(table, own)
-        if lost and set_modes:
-            warnings.warn(
-                f"The model changed its attribute {lost[0]} during a step. A step is pure, so the "
-                "change was undone. Keep the value in a buffer, or read `state.step` in the loss.",
-                stacklevel=1,
+                for table, entries in zip(own, tables, strict=True):
+                    _restore(table, entries)
+        if set_modes and self._trains:
+            self._report(undone)
+
+    def _report(self, undone: dict[str, bool]) -> None:
+        if news := [name for name in undone if name not in self._reported]:
+            self._reported.update(news)
+            message = (
+                f"The model changed its attribute {listing(news)} during a step. A step is pure, "
+                "so the change was undone. That does no harm to a cache, but a value that must "
+                "last belongs in a buffer that exists from the start, or in the carry."
             )
+            if any(undone[name] for name in news):
+                warnings.warn(message, stacklevel=1)
+            else:
+                logging.getLogger("fstep").warning(message)
 
     def _swap(self, tensors: list[Tensor]) -> list[Tensor]:
         replaced = []
@@ -209,9 +223,24 @@ def _restore(table: Any, saved: dict[str, Any]) -> None:
             table[key] = value
 
 
-def _counters(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
-    """The numbers among a module's attributes that changed, unless as part of a cache."""
-    changed = [key for key, value in after.items() if before.get(key) is not value]
-    if any(isinstance(after[key], Tensor | tuple) for key in changed):
-        return []
-    return [k for k in changed if type(before.get(k)) in (int, float) and before[k] != after[k]]
+def _undone_state(
+    before: dict[str, Any], after: dict[str, Any], buffers: dict[str, Any], new_buffers: Any
+) -> dict[str, bool]:
+    """The attributes whose change a later call might miss, and whether that is sure.
+
+    A tensor may be a cache, and so may the numbers that change with one. A tensor that requires a
+    gradient is of use to this call only.
+    """
+    changed = {key: value for key, value in after.items() if before.get(key) is not value}
+    changed |= {k: b for k, b in new_buffers.items() if buffers.get(k) is None and b is not None}
+    if not changed:
+        return {}
+    tensors = {
+        key: leaves
+        for key, value in changed.items()
+        if (leaves := [leaf for leaf in tree.leaves(value) if isinstance(leaf, Tensor)])
+    }
+    detached = [key for key, own in tensors.items() if not any(t.requires_grad for t in own)]
+    numbers = [k for k in changed if type(before.get(k)) in (bool, int, float) and k != "training"]
+    numbers = [key for key in numbers if key in tensors or before[key] != changed[key]]
+    return dict.fromkeys(detached, False) | dict.fromkeys(numbers, not tensors)

@@ -14,9 +14,12 @@ from fstep.core.numerics import select
 from fstep.core.state import TrainState, evolve
 
 
-def commit(flow: Flow, opt_state: Mapping[str, Any], *, guarded: bool) -> TrainState:
+def commit(
+    flow: Flow, params: Mapping[str, Tensor], opt_state: Mapping[str, Any], *, guarded: bool
+) -> TrainState:
     """Take the flow's values if it was accepted, and keep the state's if not.
 
+    `params` are as the forward pass left them, and count for those that the step does not train.
     Where no guard has looked at the flow there is nothing to roll back, so buffers and carry
     are free to change their shapes.
     """
@@ -33,7 +36,7 @@ def commit(flow: Flow, opt_state: Mapping[str, Any], *, guarded: bool) -> TrainS
         carry = select(accept, carry, state.carry, "state.carry")
     return evolve(
         state,
-        params=select(condition, state.params | flow.params, state.params, "state.params"),
+        params=select(condition, state.params | params | flow.params, state.params, "state.params"),
         opt_state=select(condition, FrozenDict(opt_state), state.opt_state, "state.opt_state"),
         buffers=buffers,
         carry=carry,

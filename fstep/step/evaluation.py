@@ -63,7 +63,7 @@ class EvalStep(PureFunction):
 
         # No weight requires a gradient, so no graph is kept, yet a loss can take one by its input.
         with seeded(self._key(state, seed), state), with_autograd():
-            report, _ = self.binding.call({**state.frozen, **params, **buffers}, forward)
+            report, _ = self._objective.call(live, forward)
         return report.metrics()
 
     def _key(self, state: TrainState, seed: Tensor | int) -> Key:

@@ -1,14 +1,15 @@
 """One forward and backward pass."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from fstep.core import nest
 from fstep.core.frozen import FrozenDict
+from fstep.core.internals import in_func_transform, write_count
 from fstep.core.metrics import Mean
 from fstep.core.numerics import cast, scalar, widen, without_history
 from fstep.core.state import TrainState, as_leaves, evolve
@@ -18,6 +19,8 @@ from fstep.step.binding import Binding
 from fstep.step.losses import LossFunction, Report, read_result, takes_state
 from fstep.step.precision import Precision, autocast, check_precision, no_autocast
 from fstep.step.randomness import Key, seeded
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,25 @@ class Objective:
         self.precision = precision
         self._takes_state = takes_state(loss_fn)
 
+    def call(
+        self, state: TrainState, function: Callable[[Any], Result]
+    ) -> tuple[Result, dict[str, Tensor]]:
+        """`binding.call` with the state's tensors, of which the frozen ones are not copies."""
+        if torch.compiler.is_dynamo_compiling() or in_func_transform():
+            return self.binding.call({**state.frozen, **state.params, **state.buffers}, function)
+        lent = {name: p.detach() for name, p in state.frozen.items()}
+        writes = [write_count(p) for p in lent.values()]
+        result, after = self.binding.call({**lent, **state.params, **state.buffers}, function)
+        for (name, p), count in zip(state.frozen.items(), writes, strict=True):
+            has_moved = type(p) is Tensor and after[name].data_ptr() != p.data_ptr()
+            if has_moved or write_count(p) != count:
+                raise ValueError(
+                    f"The model wrote into {name}, which has requires_grad=False and is therefore "
+                    "shared with the module and never updated. To let the forward pass change it, "
+                    "leave requires_grad on and select it with make_step(freeze=...)."
+                )
+        return result, after
+
     def forward(
         self, model: Any, state: TrainState, batch: Any, examples: Tensor, *, needs_loss: bool
     ) -> tuple[Report, Any]:
@@ -49,7 +71,7 @@ class Objective:
         if self._takes_state:
             keywords["state"] = evolve(state, carry=fresh_copy(state.carry))
         with autocast(self.precision, examples.device):
-            result = self.loss_fn(model, fresh_copy(batch), **keywords)
+            result = self.loss_fn(model, fresh_copy(batch, keep_requires_grad=True), **keywords)
         report, returned = read_result(result, examples, needs_loss=needs_loss)
         if not returned:
             return report, state.carry
@@ -94,8 +116,7 @@ class Objective:
                     grads = backward(scaled, tracked, self.binding.own.params)
                 return grads, report.detached(), carry
 
-            tensors = {**state.frozen, **params, **buffers}
-            (grads, report, carry), after = self.binding.call(tensors, both_ways)
+            (grads, report, carry), after = self.call(live, both_ways)
             params = {name: without_history(after[name]) for name in params}
             buffers = {k: self._kept(k, after[k], old) for k, old in state.buffers.items()}
             return Pass(_finished(grads, report, scale), report, params, buffers, carry)

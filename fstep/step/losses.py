@@ -149,4 +149,5 @@ def _read_scalar(value: Any, name: str, device: torch.device, hint: str) -> Tens
     elif not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
         raise ValueError(f"{name} must be a scalar, but is {describe(value)}. {hint}")
     value = scalar(value, device)
-    return value.long() if value.dtype == torch.bool else value  # Bools would add up to True.
+    # Bools would add up to True, and narrow integers wrap around.
+    return value if value.is_floating_point() or value.is_complex() else value.long()

@@ -92,22 +92,25 @@ def _merge(reports: Sequence[Report]) -> Report:
 # from one microbatch to the next, like a buffer.
 
 
-def _has_rows(leaf: Any, rows: int) -> bool:
-    return isinstance(leaf, Tensor) and leaf.ndim > 0 and leaf.shape[0] == rows
+def _example_dim(leaf: Any, examples: int) -> int | None:
+    """Dimension 0, or 1 in the (layers, examples, features) of torch's recurrent layers."""
+    shape = getattr(leaf, "shape", ())
+    candidates = shape[:2] if len(shape) == 3 else shape[:1]
+    return next((dim for dim, size in enumerate(candidates) if size == examples), None)
 
 
 def _cut(carry: Any, latest: Any, rows: slice, total: int, in_order: bool) -> Any:
     handed_on = dict(nest.named_leaves(latest, "state.carry"))
 
     def part(name: str, leaf: Any) -> Any:
-        if not _has_rows(leaf, total):
+        if (dim := _example_dim(leaf, total)) is None:
             return leaf if leaf is None else handed_on.get(name, leaf)
         if not in_order:
             raise ValueError(
                 f"{name} has a row for each example, and fstep cannot know which rows your "
                 "`split` gave to a microbatch. Use the default split, or put it in the batch."
             )
-        return leaf[rows]
+        return leaf[rows] if dim == 0 else leaf[:, rows].contiguous()
 
     leaves = iter([part(*named) for named in nest.named_leaves(carry, "state.carry")])
     return nest.map_leaves(lambda _: next(leaves), carry)
@@ -123,9 +126,8 @@ def _join(before: Any, carries: list[Any], sizes: Sequence[int]) -> Any:
                 f"{name} has no initial value, which microbatches need in order to tell whether "
                 "it has a row for each example. Give one with make_step(carry=...)."
             )
-        return (
-            torch.cat([t[name] for t in tables]) if _has_rows(old.get(name), sum(sizes)) else last
-        )
+        dim = _example_dim(old.get(name), sum(sizes))
+        return last if dim is None else torch.cat([table[name] for table in tables], dim)
 
     leaves = iter([whole(*named) for named in tables[-1].items()])
     return freeze(nest.map_leaves(lambda _: next(leaves), carries[-1]))

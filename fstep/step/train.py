@@ -206,7 +206,7 @@ class Step(PureFunction):
             _no_graph(),
         ):
             flow, opt_state = update_entries(self.transform, flow, state.opt_state)
-            state = commit(flow, opt_state, guarded=flow.accept is not unguarded)
+            state = commit(flow, result.params, opt_state, guarded=flow.accept is not unguarded)
         # A metric such as a hyper's value must outlive the donation of the state that it is from.
         reported = {k: v if metrics.get(k) is v else fresh_copy(v) for k, v in flow.metrics.items()}
         return evolve(state, scaler=scaler), {**reported, "skipped": ~flow.accept}

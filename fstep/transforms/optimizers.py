@@ -89,7 +89,9 @@ def adam(
 
         def rule(p: Tensor, g: Tensor, old: Sequence[Tensor], size: Tensor, unbias: Tensor) -> Any:
             if not is_zero(weight_decay):
-                p, g = (p * kept, g) if decoupled_weight_decay else (p, g + decay * p)
+                p, g = (
+                    (p * kept, g) if decoupled_weight_decay else (p, cast(g + decay * p, g.dtype))
+                )
             m = torch.lerp(old[0], g, rest1)
             v = torch.lerp(old[1], g * g, rest2)
             new = (m, v, torch.maximum(old[2], v)) if amsgrad else (m, v)

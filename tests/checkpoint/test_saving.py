@@ -245,3 +245,11 @@ def test_bad_arguments_to_save(tmp_path, arguments, message):
         checkpoints.save(*arguments)
     checkpoints.close()
     assert names(tmp_path) == []
+
+
+def test_a_save_right_after_resume_is_whole_while_its_memory_is_being_prepared(tmp_path):
+    step = fstep.make_step({"w": torch.randn(17_000_000)}, lambda m, _: m["w"].sum(), fstep.sgd())
+    with fstep.Checkpointer(tmp_path) as checkpoints:
+        state = checkpoints.resume(step.init())
+        checkpoints.save(state)
+        assert_same(checkpoints.restore(like=fstep.tree.map(torch.zeros_like, state)), state)

@@ -188,6 +188,16 @@ class TestBeforeInductor:
         with pytest.warns(fstep.FallbackWarning, match="count < 2"):
             assert_close(train(fstep.compile(eager, donate=True), data), train(eager, data))
 
+    def test_an_output_from_the_state_outlives_the_fallbacks_donation(self):
+        def loss(model, batch, *, state):
+            return classify(model, batch) * batch["y"].numpy().size, {
+                "at": fstep.Output(state.step)
+            }
+
+        step = fstep.compile(fstep.make_step(mlp(), loss, fstep.sgd()), donate=True)
+        with pytest.warns(fstep.FallbackWarning):
+            assert step(train(step, batches(2)), batch_of())[1]["at"].tree == 2
+
     def test_two_steps_in_a_row_are_one_graph(self):
         eager = fstep.make_step(mlp(nn.Dropout()), classify, full_chain())
 

@@ -1,9 +1,11 @@
 """What a trace would get silently wrong."""
 
+import enum
 import functools
 import random
 import types
 import warnings
+from collections import UserDict, deque
 
 import numpy as np
 import pytest
@@ -221,6 +223,66 @@ class TestBeforeInductor:
             return classify(model, batch) * held["mean"]
 
         self.falls_back(loss, "outside the state", lambda: held.update(mean=torch.ones(())))
+
+    @pytest.mark.parametrize("home", ["class", "slots", "deque", "list", "literal"])
+    def test_a_closed_over_tensor_is_followed_wherever_it_lives(self, home):
+        class Config:
+            __slots__ = ("own",)
+            shared = torch.ones(())
+
+        config, queue, history, fixed = (
+            Config(),
+            deque([torch.ones(())], 1),
+            [torch.ones(())],
+            torch.ones(()),
+        )
+        config.own = torch.ones(())
+        read, change = {
+            "class": (lambda: Config.shared, lambda new: setattr(Config, "shared", new)),
+            "slots": (lambda: config.own, lambda new: setattr(config, "own", new)),
+            "deque": (lambda: queue[0], queue.append),
+            "list": (lambda: history[-1], history.append),
+            "literal": (lambda: torch.tensor([1.0, fixed]).sum(), fixed.copy_),
+        }[home]
+        eager, step = both(lambda m, b: classify(m, b) * read())
+        for value, batch in enumerate(batches(3), 2):
+            assert_close(train(step, [batch]), train(eager, [batch]))
+            change(torch.tensor(float(value)))
+
+    def test_a_batch_whose_items_are_its_attributes(self):
+        class Batch(dict):
+            def __init__(self, **items):
+                super().__init__(items)
+                self.__dict__ = self
+
+        eager, step = both(lambda m, b: F.cross_entropy(m(b.x), b.y))
+        data = [Batch(**batch) for batch in batches()]
+        assert_close(train(step, data), train(eager, data))
+
+    def test_a_tensor_that_is_only_an_attribute_of_the_batch(self):
+        eager, step = both(lambda m, b: classify(m, b) * b.scale, options={"fullgraph": False})
+        data = [UserDict(batch) for batch in batches()]
+        for batch in data:
+            batch.scale = torch.rand(())
+        with pytest.warns(fstep.FallbackWarning, match="attribute of the batch"):
+            assert_close(train(step, data), train(eager, data))
+
+    def test_an_enum_compared_by_identity_and_floats_used_as_python_does(self):
+        task = enum.Enum("Task", "A B")
+
+        def loss(model, batch):
+            scale = batch["decay"]
+            scale *= batch["decay"]
+            scale = scale + batch["decay"] + torch.tensor(batch["floats"]).sum()
+            return classify(model, batch) * scale * (1 if batch["task"] is task.A else 2)
+
+        eager, step = both(loss)
+        extras = [
+            {"task": t, "decay": i / 4, "floats": [i / 2, 0.5]} for i, t in enumerate([*task] * 2)
+        ]
+        data = [batch_of() | extra for extra in extras]
+        assert_close(train(step, data), train(eager, data))
+        assert step.compilations == 2
 
     def test_no_fake_tensor_is_left_in_a_cache(self):
         teacher, _, _ = zoo.lazy_cache()

@@ -95,15 +95,26 @@ def test_a_loss_that_trains_nothing_warns_and_does_no_harm(route):
         assert_same(train(step, batches(1)).params, step.init().params)
 
 
-def test_a_counter_in_the_module_is_undone_with_a_warning(route):
+@pytest.mark.parametrize("start", [0, False])
+def test_a_counter_or_flag_in_the_module_is_undone_with_a_warning(route, start):
     def forward(m, x):
         m.calls += 1
         return m.b(m.a(x))
 
-    model, loss, _ = zoo.two_layers(forward, calls=0)
+    model, loss, _ = zoo.two_layers(forward, calls=start)
     with pytest.warns(UserWarning, match="attribute calls.*buffer"):
         train(route(fstep.make_step(model, loss, fstep.sgd())), batches(1))
-    assert model.calls == 0
+    assert model.calls is start
+
+
+def test_a_tensor_that_the_module_keeps_is_reported_once(route, caplog):
+    def forward(m, x):
+        m.last, m.needed_by_the_loss = x, m.a(x)
+        return m.b(m.needed_by_the_loss)
+
+    model, loss, _ = zoo.two_layers(forward)
+    train(route(fstep.make_step(model, loss, fstep.sgd())), batches())
+    assert caplog.text.count("its attribute last during") == 1
 
 
 @pytest.mark.parametrize(

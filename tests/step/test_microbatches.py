@@ -133,6 +133,38 @@ def test_a_list_of_examples_is_split():
     check_equals_whole(mlp(), loss, [batch_of(size) for size in range(1, 5)])
 
 
+def test_a_pair_of_dicts_is_two_fields():
+    check_equals_whole(
+        mlp(), lambda m, pair: sum(classify(m, b) for b in pair), (batch_of(), batch_of())
+    )
+
+
+def test_a_zipped_detection_batch_is_split_by_image():
+    def loss(model, batch):
+        assert len(batch[0]) == len(batch[1]) == len(batch[2])
+        parts = zip(*batch, strict=True)
+        return torch.stack([model(x).mean() * t["boxes"].sum() * n for x, t, n in parts]).mean()
+
+    samples = [(torch.rand(3, n, 4).double(), {"boxes": torch.rand(n, 4)}, n) for n in range(1, 6)]
+    check_equals_whole(mlp(), loss, tuple(zip(*samples, strict=True)))
+
+
+def test_a_list_that_may_hold_views_or_examples_is_an_error():
+    step = fstep.make_step(mlp(), classify, fstep.sgd(), microbatches=2)
+    with pytest.raises(ValueError, match=r"\['views'\] has 4 .*\[0\] has 6.*split="):
+        step(step.init(), {"views": [torch.ones(6, 4)] * 4})
+
+
+def test_an_lstms_carry_is_split_by_example():
+    def loss(model, batch, *, state):
+        outputs, carry = model(batch, state.carry)
+        return outputs.square().mean(), {"carry": carry}
+
+    carry = tuple(torch.randn(2, 2, 5, 3, dtype=torch.float64))
+    model, batch = nn.LSTM(2, 3, 2, batch_first=True).double(), torch.randn(5, 4, 2).double()
+    check_equals_whole(model, loss, batch, carry=carry)
+
+
 def test_a_packed_sequence_is_split():
     model, loss, make_batch = zoo.packed_lstm()
     check_equals_whole(model, loss, make_batch())

@@ -89,6 +89,21 @@ def test_a_frozen_parameter_has_no_gradient_decay_state_or_share_of_the_norm():
     )
 
 
+@pytest.mark.parametrize("write", [torch.Tensor.copy_, lambda old, new: setattr(old, "data", new)])
+def test_a_momentum_encoder_works_with_freeze_and_is_refused_without(write):
+    def forward(m, x):
+        with torch.no_grad():
+            write(m.key.weight, m.key.weight.lerp(m.a.weight, 0.5))
+        return m.b(m.a(x) * m.key(x).detach())
+
+    (model, loss, _), data = zoo.two_layers(forward, key=nn.Linear(4, 8)), batches()
+    state = train(fstep.make_step(model, loss, fstep.sgd(0.1), freeze="key.*"), data)
+    assert_matches(model, state, torch_train(model, loss, data, sgd))
+    model.key.requires_grad_(False)
+    with pytest.raises(ValueError, match=r"wrote into key\.weight.*freeze="):
+        train(fstep.make_step(model, loss, fstep.sgd(0.1)), data)
+
+
 def test_two_steps_share_one_state():
     model, data = mlp(), batches(2)
     first = fstep.make_step(model, classify, fstep.adam(0.1, name="first"), freeze="2.*")

@@ -40,6 +40,14 @@ def test_any_number_may_be_a_hyper_or_a_schedule(number):
     )
 
 
+def test_hypers_do_not_widen_a_scalar_parameter():
+    transform = fstep.adam(fstep.hyper("lr", 0.25), weight_decay=fstep.hyper("decay", 0.1))
+    weight = train(
+        fstep.make_step({"w": torch.ones(())}, lambda m, _: m["w"], transform), [0]
+    ).params["w"]
+    assert (weight.dtype, weight.item()) == (torch.float32, pytest.approx(0.75))
+
+
 def test_a_hyper_inside_a_schedule_is_read_from_the_state():
     schedule = fstep.warmup_cosine(fstep.hyper("peak", 1.0), warmup_steps=0, total_steps=9)
     step = fstep.make_step(mlp(), classify, fstep.sgd(schedule))

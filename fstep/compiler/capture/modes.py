@@ -1,5 +1,6 @@
 """The two torch modes through which a trace sees what the function does."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,11 +15,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fstep.compiler.capture.bounds import Bounds
 from fstep.compiler.capture.draws import Draws, may_draw
+from fstep.compiler.capture.recurrent import RECURRENT, layer_by_layer
 from fstep.compiler.capture.stand_ins import Array
 from fstep.compiler.errors import Untraceable
 
 _READS_VALUES = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 _CONVERTERS = (torch.as_tensor, torch.tensor, torch.asarray)
+_IN_PLACE = re.compile(r"[a-z_]*[a-z]_|__i(add|sub|mul|truediv|div|floordiv|mod|pow)__")
 _SPARSE_OPTIONS = {F.embedding: "sparse", F.embedding_bag: "sparse", torch.gather: "sparse_grad"}
 
 
@@ -84,6 +87,10 @@ class Functions(TorchFunctionMode):
             raise Untraceable("`tensor.data = ...` cannot be traced, where `copy_` can")
         if function in _SPARSE_OPTIONS:  # The step would make the gradient dense anyway.
             kwargs = kwargs | {_SPARSE_OPTIONS[function]: False}
+        if function in RECURRENT:
+            if not isinstance(args[3], bool):
+                raise Untraceable("a packed sequence has lengths that Python needs")
+            return layer_by_layer(function, *args)
         if function is F.one_hot:
             classes = args[1] if len(args) > 1 else kwargs.get("num_classes", -1)
             args = args if classes == -1 else (self._bounds.clamp(args[0], classes), *args[1:])
@@ -92,6 +99,13 @@ class Functions(TorchFunctionMode):
                 return _converted(args[0].tensor, args[0].tensor.dtype, kwargs)
             if id(args[0]) in self._floats:
                 return _converted(args[0], torch.get_default_dtype(), kwargs)
+            if isinstance(args[0], list | tuple) and any(
+                map(torch.is_tensor, pytree.tree_leaves(args[0]))
+            ):
+                stacked = self._stacked(args[0], kwargs.get("dtype") or torch.get_default_dtype())
+                return _converted(stacked, stacked.dtype, kwargs)
+        if args and id(args[0]) in self._floats and _IN_PLACE.fullmatch(function.__name__):
+            args = (self._as_with_floats(Tensor.clone, args[:1], {}), *args[1:])  # `x *= 2`
 
         result = self._as_with_floats(function, args, kwargs)
         if function is torch.autograd.grad:
@@ -99,6 +113,14 @@ class Functions(TorchFunctionMode):
         elif function == Tensor.grad.__get__ and isinstance(result, FakeTensor):  # type: ignore[union-attr]
             self.gradients.append(result)
         return result
+
+    def _stacked(self, nested: Any, float_dtype: torch.dtype) -> Tensor:
+        """`torch.tensor` of a list would read the tensors in it, unseen by the trace."""
+        if isinstance(nested, list | tuple):
+            return torch.stack([self._stacked(item, float_dtype) for item in nested])
+        if isinstance(nested, float) or id(nested) in self._floats:
+            return torch.as_tensor(nested, dtype=float_dtype, device="cpu")
+        return torch.as_tensor(nested).detach().reshape(()).cpu()
 
     def _as_with_floats(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """A float64 tensor that stands for a Python float must not widen what it meets."""

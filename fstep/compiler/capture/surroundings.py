@@ -4,12 +4,13 @@ They are walked before a trace for two reasons: to undo what the trace leaves in
 fake tensor in a lazy cache, and to learn where to look for those tensors at each later call.
 """
 
+import copyreg
 import functools
 import gc
 import sys
 import types
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,11 +22,30 @@ from fstep.core.layout import Form, form_of
 
 _LARGEST_CONTAINER = 10_000  # A larger one is a data set, not part of a model.
 _MISSING = object()
+_STANDARD_HOLDERS = ("Namespace", "SimpleNamespace", "UserDict", "UserList")
 _NOT_DATA = (type, Tensor, types.ModuleType, types.FunctionType, types.FrameType)
 
 
+class _Attributes:
+    """Attributes as items, for what has no dict to write into: a cell, a class, slots."""
+
+    def __init__(self, owner: Any, names: Iterable[str]) -> None:
+        self._owner = owner
+        self._names = list(names)
+
+    def items(self) -> list[tuple[str, Any]]:
+        return [(name, Link(self, name, None).now()) for name in self._names]
+
+    def __getitem__(self, name: str) -> Any:
+        owner = self._owner
+        return vars(owner)[name] if isinstance(owner, type) else getattr(owner, name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        setattr(self._owner, name, None if value is _MISSING else value)
+
+
 class Link(NamedTuple):
-    """`holder[key]` was `value`, for a dict, a list or a closure's cell."""
+    """`holder[key]` was `value`."""
 
     holder: Any
     key: Any
@@ -33,8 +53,8 @@ class Link(NamedTuple):
 
     def now(self) -> Any:
         try:
-            return self.holder.cell_contents if self.key is _MISSING else self.holder[self.key]
-        except (LookupError, ValueError):
+            return self.holder[self.key]
+        except (LookupError, ValueError, AttributeError):
             return _MISSING
 
 
@@ -77,6 +97,9 @@ class Surroundings:
                     waiting.append(child)
         self._alive = seen  # So that no id is used again.
 
+    def reaches(self, value: Any) -> bool:
+        return id(value) in self._alive
+
     def restore(self, used: Sequence[Tensor]) -> None:
         """Undo the changes to each container that was left holding a fake tensor."""
         is_stateful = False
@@ -106,9 +129,13 @@ class Surroundings:
 
     def _visit(self, node: Any) -> Iterator[Any]:
         kind = type(node)
-        if issubclass(kind, dict | list | types.CellType):
-            if kind is types.CellType or len(node) <= _LARGEST_CONTAINER:
+        if issubclass(kind, dict | list | deque):
+            if len(node) <= _LARGEST_CONTAINER:
                 yield from self._follow(node, _entries(node))
+            if kind.__dictoffset__ and _is_plain_object(kind):
+                yield object.__getattribute__(node, "__dict__")
+        elif kind is types.CellType:
+            yield from self._attributes(node, ["cell_contents"])
         elif issubclass(kind, tuple):
             yield from node[:_LARGEST_CONTAINER]
         elif kind is types.FunctionType:
@@ -121,9 +148,21 @@ class Surroundings:
             yield from (node.func, node.args, node.keywords)
         elif issubclass(kind, type):
             if _is_users(node.__module__):
-                yield from (*vars(node).values(), *node.__bases__)
-        elif kind is types.SimpleNamespace or _is_plain_object(kind):
-            yield from (object.__getattribute__(node, "__dict__"), kind)
+                yield from (*self._attributes(node, vars(node)), *node.__bases__)
+        elif kind in (staticmethod, classmethod):
+            yield node.__func__
+        elif kind is property:
+            yield node.fget
+        elif _is_plain_object(kind):
+            if kind.__dictoffset__:
+                yield object.__getattribute__(node, "__dict__")
+            else:
+                yield from self._attributes(node, copyreg._slotnames(kind))  # type: ignore[attr-defined]
+            yield kind
+
+    def _attributes(self, owner: Any, names: Iterable[str]) -> Iterator[Any]:
+        holder = _Attributes(owner, names)
+        return self._follow(holder, _entries(holder))
 
     def _named(self, namespace: dict[str, Any], names: set[str], depth: int = 0) -> Iterator[Any]:
         """The globals that some code names, and those of the user's modules that it names."""
@@ -136,7 +175,9 @@ class Surroundings:
         self._copies.append((holder, _entries(holder)))
         for key, value in entries.items():
             if value is not None and type(value) not in (str, int, float, bool):
-                self._links[id(value)].append(Link(holder, key, value))
+                # `items[-1]` finds something else after an append, though `items[0]` does not.
+                keys = [key, key - len(holder)] if isinstance(holder, list | deque) else [key]
+                self._links[id(value)] += [Link(holder, key, value) for key in keys]
                 yield value
 
 
@@ -150,16 +191,15 @@ def holds_fake(value: Any, depth: int = 5) -> bool:
 
 
 def _entries(holder: Any) -> dict[Any, Any]:
-    if type(holder) is types.CellType:
-        return {_MISSING: Link(holder, _MISSING, None).now()}
-    return dict(dict.items(holder) if isinstance(holder, dict) else enumerate(holder))
+    if isinstance(holder, list | deque):
+        return dict(enumerate(holder))
+    return dict(dict.items(holder) if isinstance(holder, dict) else holder.items())
 
 
 def _put_back(holder: Any, before: Mapping[Any, Any], changed: Sequence[Any]) -> None:
-    if type(holder) is types.CellType:
-        holder.cell_contents = None if before[_MISSING] is _MISSING else before[_MISSING]
-    elif isinstance(holder, list):
-        holder[:] = before.values()
+    if isinstance(holder, list | deque):
+        holder.clear()
+        holder.extend(before.values())
     else:
         for key in changed:
             if key in before:
@@ -175,8 +215,8 @@ def _names(code: types.CodeType) -> set[str]:
 
 def _is_plain_object(kind: type) -> bool:
     is_standard = str(kind.__module__).partition(".")[0] in sys.stdlib_module_names
-    is_standard = is_standard and kind.__name__ != "Namespace"  # argparse's holds users' values.
-    return bool(kind.__dictoffset__) and not is_standard and not issubclass(kind, _NOT_DATA)
+    is_standard = is_standard and kind.__name__ not in _STANDARD_HOLDERS
+    return not is_standard and not issubclass(kind, _NOT_DATA)
 
 
 @functools.cache

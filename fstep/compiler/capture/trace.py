@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributions import Distribution
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
@@ -122,11 +123,14 @@ def _trace(function: Callable[..., Any], call: Call, plan: Plan, looked_at: set[
 
     surroundings = Surroundings(function)
     try:
-        with fake_mode, enable_python_dispatcher(), _without_onednn():
+        with fake_mode, enable_python_dispatcher(), _traceable_torch():
             module = make_fx(flat, _allow_non_fake_inputs=True)(*inputs)
     finally:
         used = [real for real, _ in operations.closed_over.values()]
         surroundings.restore(used)
+    in_batch = Surroundings((call.batch, call.options)).reaches
+    if any(in_batch(tensor) and not surroundings.reaches(tensor) for tensor in used):
+        raise Untraceable("the loss reads a tensor that is an attribute of the batch, not an item")
     _lift(module, [fake for _, fake in operations.closed_over.values()])
     states = [x for _, x in nest.named_leaves(results[0]) if isinstance(x, StateFromOutputs)]
     closed_over = surroundings.closed_over(used)
@@ -160,6 +164,7 @@ def _fake_leaves(
                 fakes[position] = torch.empty(shape, dtype=real.dtype, device=real.device)
             else:
                 fakes[position] = fake_like(real)
+        fakes[position].requires_grad_(real.requires_grad)
     return fakes
 
 
@@ -226,11 +231,14 @@ def _seeding_through(draws: Draws) -> Iterator[None]:
 
 
 @contextmanager
-def _without_onednn() -> Iterator[None]:
-    """Its LSTM kernel has a workspace whose size a fake tensor cannot know."""
-    before = torch._C._get_mkldnn_enabled()
+def _traceable_torch() -> Iterator[None]:
+    """oneDNN's LSTM has a workspace whose size a fake tensor cannot know, and a distribution
+    branches on its arguments in order to validate them."""
+    onednn, validates = torch._C._get_mkldnn_enabled(), Distribution._validate_args
     torch._C._set_mkldnn_enabled(False)
+    Distribution.set_default_validate_args(False)
     try:
         yield
     finally:
-        torch._C._set_mkldnn_enabled(before)
+        torch._C._set_mkldnn_enabled(onednn)
+        Distribution.set_default_validate_args(validates)

@@ -1,0 +1,25 @@
+"""torch's traceable versions of its recurrent layers leave out the dropout between layers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+
+
+def layer_by_layer(function: Callable[..., Any], *args: Any) -> tuple[Tensor, ...]:
+    """One of `RECURRENT`, run a layer at a time, with the dropout put back."""
+    x, hidden, weights, has_biases, layers, dropout, train, bidirectional, batch_first = args
+    states: Sequence[Tensor] = hidden if function is torch.lstm else [hidden]
+    share = len(weights) // layers
+    x, finals = x.transpose(0, 1) if batch_first else x, []
+    for layer in range(layers):
+        x = torch.dropout(x, dropout, train) if layer else x
+        own = [state.chunk(layers)[layer] for state in states]
+        start = own if function is torch.lstm else own[0]
+        own_weights = weights[layer * share : (layer + 1) * share]
+        x, *final = function(x, start, own_weights, has_biases, 1, 0.0, train, bidirectional, False)
+        finals.append(final)
+    return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*finals, strict=True))
