@@ -66,8 +66,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", choices=WORKLOADS, default="small")
     parser.add_argument("--every", type=int, default=50, help="steps between two rows")
-    parser.add_argument("--steps", type=int, default=1000, help="steps in one turn of one loop")
-    parser.add_argument("--rounds", type=int, default=31)
+    parser.add_argument("--steps", type=int, default=200, help="steps in one turn of one loop")
+    parser.add_argument("--rounds", type=int, default=151)
     arguments = parser.parse_args()
     run = timer(arguments.workload, arguments.steps, arguments.every)
     with ExitStack() as stack:

@@ -3,6 +3,8 @@
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, NoReturn, TypeVar
 
+from torch import Tensor
+
 from fstep.core.internals import register_pytree
 
 Value = TypeVar("Value")
@@ -20,7 +22,7 @@ class FrozenDict(Mapping[str, Value]):
         items: Mapping[str, Value] | Iterable[tuple[str, Value]] = (),
         aliases: Aliases | None = None,
     ) -> None:
-        self._items: dict[str, Value] = dict(items.items() if isinstance(items, Mapping) else items)
+        self._items: dict[str, Value] = dict(items._items if type(items) is FrozenDict else items)
         self.aliases: Aliases = aliases or {}
 
     def __getitem__(self, key: str) -> Value:
@@ -45,7 +47,7 @@ class FrozenDict(Mapping[str, Value]):
         return self._items.items()
 
     def __or__(self, changes: Mapping[str, Value]) -> "FrozenDict[Value]":
-        return FrozenDict([*self.items(), *changes.items()], self.aliases)
+        return FrozenDict(self._items | dict(changes.items()), self.aliases)
 
     def __ror__(self, other: Mapping[str, Value]) -> dict[str, Value]:
         return {**other, **self._items}
@@ -62,6 +64,8 @@ class FrozenDict(Mapping[str, Value]):
 
 def freeze(tree: Any) -> Any:
     """A copy of the tree's containers in which every mapping is a `FrozenDict`."""
+    if type(tree) is Tensor:  # Most calls, and much the fastest test.
+        return tree
     if isinstance(tree, Mapping):
         return FrozenDict({key: freeze(value) for key, value in tree.items()})
     if isinstance(tree, list | tuple):

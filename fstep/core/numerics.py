@@ -79,13 +79,17 @@ def _select(condition: Tensor | bool, new: Any, old: Any, name: str) -> Any:
     new_items, old_items = nest.children(new), nest.children(old)
     if new_items is None or old_items is None or set(new_items) != set(old_items):
         raise _changed(name, new, old)
-    return nest.rebuild(
-        old,
-        {
-            key: _select(condition, new_items[key], child, nest.child_name(name, old, key))
-            for key, child in old_items.items()
-        },
-    )
+    chosen = {}
+    for key, child in old_items.items():
+        if condition is True and _is_like(new_items[key], child):
+            chosen[key] = new_items[key]  # Most leaves of an eager step: spare them the rest.
+        else:
+            chosen[key] = _select(condition, new_items[key], child, nest.child_name(name, old, key))
+    return nest.rebuild(old, chosen)
+
+
+def _is_like(new: Any, old: Any) -> bool:
+    return type(new) is type(old) is Tensor and new.dtype is old.dtype and new.shape == old.shape
 
 
 def _changed(name: str, new: Any, old: Any) -> ValueError:

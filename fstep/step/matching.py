@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fstep.core import nest, tree
+from fstep.core import nest
+from fstep.core.frozen import FrozenDict
 from fstep.core.messages import listing
 from fstep.core.state import TrainState, require_state
 from fstep.step.binding import Binding
@@ -15,7 +16,7 @@ def check_weights(state: TrainState, binding: Binding) -> None:
     """Refuse a state whose weights are not those of this model."""
     require_state(state)
     own = binding.own
-    wrong = _differences({**state.params, **state.frozen}, {**own.params, **own.frozen})
+    wrong = _differences(state.params | state.frozen, own.params | own.frozen)
     wrong += _differences(state.buffers, own.buffers, shapes=False)
     if wrong:
         raise ValueError(
@@ -32,7 +33,7 @@ def check_entries(state: TrainState, expected: Mapping[str, Any], fix: str) -> N
                 f"state.opt_state has no entry {name!r}, only {listing(map(repr, state.opt_state))}"
                 ". It was made by another step. Add this one's with step.init(state=state)."
             )
-        if tree.flatten(state.opt_state[name])[1] != tree.flatten(own)[1]:
+        if not _same_keys(state.opt_state[name], own):
             where = f"opt_state[{name!r}]"
             found, wanted = (
                 dict(nest.named_leaves(t, where)) for t in (state.opt_state[name], own)
@@ -41,6 +42,15 @@ def check_entries(state: TrainState, expected: Mapping[str, Any], fix: str) -> N
                 raise ValueError(
                     f"state.{where} is another transform's: {listing(wrong, 3)}. {fix}"
                 )
+
+
+def _same_keys(found: Any, wanted: Any) -> bool:
+    """A quick test that is true only of trees with the same paths."""
+    if type(found) is type(wanted) is FrozenDict:
+        return found.keys() == wanted.keys() and all(
+            _same_keys(found[key], own) for key, own in wanted.items()
+        )
+    return type(found) is type(wanted) is Tensor
 
 
 def _differences(

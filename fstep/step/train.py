@@ -190,7 +190,7 @@ class Step(PureFunction):
             accept = global_norm(result.grads.values(), math.inf, device).isfinite()
             metrics["loss_scale"], scaler = scaler["scale"].clone(), next_scaler(scaler, accept)
         flow = Flow(
-            params=self._own_params({**state.params, **result.params}),
+            params=self._own_params(state.params | result.params),
             grads=FrozenDict(result.grads, self.binding.own.params.aliases),
             buffers=state.buffers | result.buffers,
             carry=result.carry,

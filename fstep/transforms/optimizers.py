@@ -193,6 +193,8 @@ def _real(tensor: Tensor) -> Tensor:
 
 
 def _stored_like(old: Tensor, new: Tensor) -> Tensor:
+    if new.dtype == old.dtype:
+        return new
     if old.is_complex():
         new = torch.complex(new[..., 0], new[..., 1])
     elif old.dtype == torch.float16:  # Its range is so small that a finite update can leave it.
