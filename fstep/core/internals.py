@@ -79,6 +79,12 @@ def hidden_from_dynamo(function: Function, *, recursive: bool = True) -> Functio
     return cast(Function, torch._disable_dynamo(function, recursive=recursive))
 
 
+def constant_for_dynamo(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, likewise."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 @contextmanager
 def dynamo_traces_autograd() -> Iterator[None]:
     """Let Dynamo keep `autograd.grad` in its graph, where it would otherwise break."""

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 import torch
 from torch import Tensor
 
+from fstep.core.internals import constant_for_dynamo
 from fstep.core.messages import listing
 
 Selector = str | Sequence[str] | Callable[[str, Tensor], bool]
@@ -48,5 +49,6 @@ def _matches(
     return any(test(alias, params[name]) for alias in names)
 
 
+@constant_for_dynamo
 def _glob(name: str, pattern: str) -> bool:
     return fnmatchcase(name, pattern)

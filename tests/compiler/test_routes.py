@@ -86,7 +86,8 @@ def test_plain_torch_compile_makes_one_graph_of_an_mlps_step():
 
 def test_plain_torch_compile_is_pure():
     torch.compiler.reset()
-    eager = fstep.make_step(mlp(nn.Dropout()), classify, fstep.sgd(), microbatches=2)
+    groups = fstep.partition(first=("0.*", fstep.sgd()), rest=("*", fstep.sgd()))
+    eager = fstep.make_step(mlp(nn.Dropout()), classify, groups, microbatches=2)
     step, data = torch.compile(eager, backend="aot_eager"), batches(2)
     before = torch.get_rng_state()
     first = train(step, data, eager.init())
