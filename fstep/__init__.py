@@ -1,6 +1,10 @@
 """JAX-style training for PyTorch: one immutable state, one pure step, compiled whole."""
 
 from fstep import tree
+from fstep._new_gradients import *  # noqa: F403
+from fstep._new_inspection import *  # noqa: F403
+from fstep._new_library import *  # noqa: F403
+from fstep._new_optimizers import *  # noqa: F403
 from fstep.checkpoint.checkpointer import Checkpointer
 from fstep.checkpoint.errors import CheckpointError
 from fstep.compiler.api import compile
