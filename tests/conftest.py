@@ -34,9 +34,9 @@ def without_inductor(monkeypatch):
     """Run graphs as traced and rewritten. For what is decided before Inductor, which is slow."""
     from fstep.compiler import executable
 
-    def interpret(trace):
-        trace.module.recompile()
-        return lambda inputs: trace.module.forward(*inputs)
+    def interpret(module, *_):
+        module.recompile()
+        return lambda inputs: module.forward(*inputs)
 
     monkeypatch.setattr(executable, "lower", interpret)
 

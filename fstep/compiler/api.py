@@ -1,7 +1,9 @@
 """`fstep.compile`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
+
+from fstep.compiler.options import Options
 
 if TYPE_CHECKING:
     from fstep.compiler.compiled import Compiled
@@ -13,6 +15,8 @@ def compile(
     donate: bool = False,
     fullgraph: bool = False,
     exact_shapes: int = 4,
+    cuda_graphs: bool = False,
+    without: str | Iterable[str] = (),
 ) -> "Compiled":
     """Compile forward, backward and every transform as one graph.
 
@@ -25,6 +29,8 @@ def compile(
         fullgraph: Raise `CompileError` where a part would otherwise run eagerly, with a warning.
         exact_shapes: How many shapes of batch get a graph of their own. Up to four more graphs
             serve many shapes each, and after those, new shapes run eagerly.
+        cuda_graphs: On a GPU, replay a donating step with fixed shapes as one CUDA graph.
+        without: Optimizations to leave out, by name, such as "attention". The manual lists them.
     """
     from fstep.compiler.compiled import Compiled  # Inductor takes seconds to import.
 
@@ -35,6 +41,5 @@ def compile(
             f"fstep.compile takes a function of (state, batch), not a {type(step).__name__}. "
             "Give it the result of fstep.make_step(model, loss_fn, transform)."
         )
-    if not isinstance(exact_shapes, int) or exact_shapes < 1:
-        raise ValueError(f"exact_shapes must be a whole number, 1 or more, not {exact_shapes!r}.")
-    return Compiled(step, donate=donate, fullgraph=fullgraph, exact_shapes=exact_shapes)
+    off = frozenset([without] if isinstance(without, str) else without)
+    return Compiled(step, Options(donate, fullgraph, exact_shapes, cuda_graphs, off))

@@ -1,91 +1,76 @@
-"""Handing a graph to Inductor."""
+"""Choosing how a graph runs: replayed, if it is on the CPU and has fixed shapes, or stock."""
 
-import hashlib
+import logging
+import shutil
+import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
-from unittest import mock
 
 import torch
 import torch._inductor.config
+import torch.utils._pytree as pytree
 from torch import Tensor, fx
-from torch._guards import TracingContext, tracing
-from torch._inductor.cpp_builder import get_cpp_compiler
-from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch._inductor.exc import InvalidCxxCompiler
-from torch._inductor.output_code import CompiledFxGraph
 
-from fstep.compiler.capture.trace import Trace
-from fstep.compiler.passes import LOWERED_PASSES
+from fstep.compiler.cpu import cache
+from fstep.compiler.cpu.replay import Replay
+from fstep.compiler.cpu.steps import Unrecordable
+from fstep.compiler.errors import FallbackWarning
+from fstep.compiler.ops import Kernels
+from fstep.compiler.passes.memory import Memory
 from fstep.compiler.threads import is_small, with_serial_products
-from fstep.compiler.workspace import Kernels, with_workspace
+
+logger = logging.getLogger("fstep")
 
 
 def has_compiler() -> bool:
-    try:
-        get_cpp_compiler()
-    except (InvalidCxxCompiler, OSError, RuntimeError):
-        return False
-    return True
+    names = torch._inductor.config.cpp.cxx
+    return any(name and shutil.which(name) for name in ([names] if type(names) is str else names))
 
 
-def lower(trace: Trace) -> Kernels:
-    """The graph as compiled code, from Inductor's disk cache if it is there."""
-    module = trace.module
-    module.graph.set_codegen(fx.graph.CodeGen())
-    module.recompile()
-    inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
-    values = [node.meta.get("val") for node in module.graph.nodes]
-    tensors = [value for value in values if isinstance(value, Tensor)]
-    settings = {
-        "post_grad_custom_pre_pass": _LoweredPasses(),
-        "cpp.min_chunk_size": 4096,  # Shorter loops are done before a second thread has begun.
-        # A fused kernel would keep fp32 between operations, and so hide an overflow of fp16.
-        "emulate_precision_casts": any(tensor.dtype == torch.float16 for tensor in tensors),
-    }
-    is_serial = is_small(module.graph)
-    settings |= {"cpp.threads": 1} if is_serial else {}
-    outputs = len(module.graph.find_nodes(op="output")[0].args[0])
-    with (
-        torch._inductor.config.patch(settings),
-        tracing(TracingContext(trace.fake_mode)),
-        torch._C._DisableAutocast(),  # The graph has its casts already.
-        torch.no_grad(),
-        warnings.catch_warnings(action="ignore"),
-        _noting_generated_code() as generated,
-    ):
-        wrapped = torch._inductor.standalone_compile(
-            module, inputs, dynamic_shapes="from_tracing_context"
+def lower(module: fx.GraphModule, memory: Memory, off: frozenset[str]) -> Kernels:
+    is_serial = "serial" not in off and is_small(module.graph)
+    threads = 1 if is_serial else torch.get_num_threads()
+    kernels = failure = None
+    if "replay" not in off and sys.platform == "linux" and _is_fixed(module):
+        try:
+            kernels = _replayed(module, memory, off, threads)
+        except Unrecordable as reason:
+            logger.debug("A graph cannot be replayed: %s.", reason)
+        except Exception as error:
+            logger.debug("A graph could not be linked.", exc_info=True)
+            failure = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+    if kernels is None:
+        from fstep.compiler.inductor import compile_stock
+
+        kernels = compile_stock(module, off, threads)
+    if failure:  # Inductor has just managed, so the fault was in neither it nor the graph.
+        message = (
+            f"fstep's own CPU back end failed with torch {torch.__version__} ({failure}). "
+            "Inductor's takes its place: more slowly, with the same results to rounding."
         )
-    is_simple = len(generated) == 1 and all(tensor.is_cpu for tensor in tensors)
-    direct = with_workspace(generated[0], len(inputs), outputs) if is_simple else None
-    kernels = direct or (lambda arguments: wrapped(*arguments))
-    return with_serial_products(kernels) if is_serial else kernels
+        warnings.warn(message, FallbackWarning, stacklevel=1)
+    needs_blas = not isinstance(kernels, Replay) or kernels.calls_products
+    return with_serial_products(kernels) if is_serial and needs_blas else kernels
 
 
-@contextmanager
-def _noting_generated_code() -> Iterator[list[Any]]:
-    """Collects the functions that Inductor generates or loads, which it only hands out wrapped."""
-    generated: list[Any] = []
-    post_compile = CompiledFxGraph.post_compile
+def _replayed(module: fx.GraphModule, memory: Memory, off: frozenset[str], threads: int) -> Replay:
+    key = cache.key_of(module, sorted(off), threads)
+    if (linked := cache.load(key)) is None:
+        from fstep.compiler.cpu.link import link
 
-    def noting(graph: CompiledFxGraph, *args: Any, **kwargs: Any) -> None:
-        post_compile(graph, *args, **kwargs)
-        generated.append(graph.current_callable)
-
-    with mock.patch.object(CompiledFxGraph, "post_compile", noting):
-        yield generated
+        cache.store(key, linked := link(module, memory, off, threads))
+    return Replay(linked)
 
 
-class _LoweredPasses(CustomGraphPass):
-    def __call__(self, graph: fx.Graph) -> None:
-        for rewrite in LOWERED_PASSES:
-            rewrite(graph)
-
-    def uuid(self) -> str:
-        """Part of the disk cache's key, so that a changed pass is never served stale."""
-        sources = sorted(Path(__file__).with_name("passes").glob("*.py"))
-        names = [rewrite.__name__.encode() for rewrite in LOWERED_PASSES]
-        return hashlib.sha256(b"".join([*names, *map(Path.read_bytes, sources)])).hexdigest()
+def _is_fixed(module: fx.GraphModule) -> bool:
+    """Whether all in the graph is a CPU tensor whose shape is known now."""
+    for node in module.graph.nodes:
+        if node.op == "get_attr" and type(getattr(module, node.target)) is not Tensor:
+            return False
+        for value in pytree.tree_leaves(node.meta.get("val")):
+            if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+                return False
+            if isinstance(value, Tensor) and not (
+                value.is_cpu and value.layout == torch.strided and type(value.numel()) is int
+            ):
+                return False
+    return True

@@ -1,7 +1,6 @@
 """The function that `fstep.compile` returns: it chooses a route for each call."""
 
 import dataclasses
-import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from fstep.compiler.backend import has_compiler
 from fstep.compiler.errors import CompileError, FallbackWarning, NotCompiled, OutOfRange
+from fstep.compiler.options import Options
 from fstep.compiler.program import Program
 from fstep.core import nest
 from fstep.core.internals import in_func_transform
@@ -41,22 +41,19 @@ class Compiled:
     step runs in its two stages, the gradients and the update, each compiled if it can be.
     """
 
-    def __init__(
-        self, function: Callable[..., Any], *, donate: bool, fullgraph: bool, exact_shapes: int
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
         self.__wrapped__ = function
-        self.donate = donate
-        self.fullgraph = fullgraph
-        self.exact_shapes = exact_shapes
+        self.donate = options.donate
+        self._options = options
         self._has_warned = False
         source = getattr(function, "loss_fn", function)
-        program = functools.partial(Program, source=source, exact_shapes=exact_shapes)
-        self._whole = program(function, donate=donate)
+        self._whole = Program(function, source, options)
         self._programs = [self._whole]
         self._step = function if isinstance(function, Step) else None
         if self._step is not None:
-            self._microbatch = program(self._step._differentiate, lend=True)
-            self._update = program(self._step._update, donate=donate)
+            keeping = dataclasses.replace(options, donate=False, cuda_graphs=False)
+            self._microbatch = Program(self._step._differentiate, source, keeping, lend=True)
+            self._update = Program(self._step._update, source, options)
             self._programs += [self._microbatch, self._update]
         self._can_compile = has_compiler()
         if not self._can_compile:
@@ -69,8 +66,7 @@ class Compiled:
 
     def replace(self, **changes: Any) -> "Compiled":
         """`step.replace(...)`, compiled in the same way."""
-        options = {name: getattr(self, name) for name in ("donate", "fullgraph", "exact_shapes")}
-        return Compiled(self.__wrapped__.replace(**changes), **options)  # type: ignore[attr-defined]
+        return Compiled(self.__wrapped__.replace(**changes), self._options)  # type: ignore[attr-defined]
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -159,7 +155,7 @@ class Compiled:
             )
 
     def _report(self, problem: str, consequence: str) -> None:
-        if self.fullgraph:
+        if self._options.fullgraph:
             raise CompileError(problem)
         if not self._has_warned:
             self._has_warned = True

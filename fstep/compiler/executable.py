@@ -12,7 +12,8 @@ from fstep.compiler.arguments import Kind, Plan, as_input
 from fstep.compiler.backend import lower
 from fstep.compiler.capture.trace import FromArgument, FromOutput, StateFromOutputs, Trace
 from fstep.compiler.donation import claim, void
-from fstep.compiler.passes import PASSES
+from fstep.compiler.options import Options
+from fstep.compiler.passes import PASSES, chosen
 from fstep.compiler.passes.memory import Memory
 from fstep.compiler.wiring import wire
 from fstep.core import nest
@@ -23,14 +24,14 @@ Builder = Callable[[list[Any], list[Any]], Any]
 
 
 class Executable:
-    def __init__(self, trace: Trace, plan: Plan, *, donate: bool, lend: bool) -> None:
-        graph = trace.module.graph
+    def __init__(self, trace: Trace, plan: Plan, *, options: Options, lend: bool) -> None:
+        graph, donate = trace.module.graph, options.donate
         memory = Memory(graph)
-        for rewrite in PASSES:
+        for rewrite in chosen(PASSES, options.without):
             rewrite(graph, memory)
         outputs = list(graph.find_nodes(op="output")[0].args[0])
         self._wiring = wire(trace, memory, donate=donate, lend=lend)
-        self._code = lower(trace)
+        self._code = lower(trace.module, memory, options.without)
 
         self.plan = plan
         self.closed_over = trace.closed_over if trace.closed_over.tensors else None

@@ -7,6 +7,9 @@ import torch
 
 _library = torch.library.Library("fstep", "FRAGMENT")
 
+# A compiled graph. It takes a list of the inputs, which it may use up, and gives the outputs.
+Kernels = Callable[[list[Any]], Any]
+
 IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {}
 
 

@@ -1,5 +1,6 @@
 """A pure function of a state, with the graphs that have been compiled for it."""
 
+import functools
 import logging
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,6 +13,7 @@ from fstep.compiler.capture.trace import Call, capture
 from fstep.compiler.donation import DonatedTensor
 from fstep.compiler.errors import NotCompiled, explain, where
 from fstep.compiler.executable import Executable
+from fstep.compiler.options import Options
 from fstep.compiler.variants import Ready, Variants
 from fstep.core.state import DonatedError, TrainState, store_of
 
@@ -28,19 +30,13 @@ class Program:
     """
 
     def __init__(
-        self,
-        function: Callable[..., Any],
-        source: Any,
-        *,
-        exact_shapes: int,
-        donate: bool = False,
-        lend: bool = False,
+        self, function: Callable[..., Any], source: Any, options: Options, *, lend: bool = False
     ) -> None:
         self.compilations = 0
         self.function = function
         self._source = source
-        self._exact_shapes = exact_shapes
-        self._options = {"donate": donate, "lend": lend}
+        self._exact_shapes = options.exact_shapes
+        self._executable = functools.partial(Executable, options=options, lend=lend)
         self._variants: dict[tuple[Any, ...], Variants] = {}
         self._attempts = 0
         self._failed: Variants | None = None
@@ -95,7 +91,7 @@ class Program:
             try:
                 with torch.inference_mode(False):
                     trace = capture(self.function, call, plan, looked_at)
-                    executable = Executable(trace, plan, **self._options)
+                    executable = self._executable(trace, plan)
             except Exception as error:
                 logger.debug("A trace failed.", exc_info=True)
                 failure = explain(error, self._source)

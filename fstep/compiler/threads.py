@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fstep.compiler.workspace import Kernels
+from fstep.compiler.ops import Kernels
 
 aten = torch.ops.aten
 

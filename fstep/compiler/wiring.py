@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from fstep.compiler.capture.trace import Trace
 from fstep.compiler.gate import gate
 from fstep.compiler.passes.memory import Memory
+from fstep.compiler.passes.nodes import insert
 from fstep.core.layout import Form, spans_of
 
 aten = torch.ops.aten
@@ -69,7 +70,7 @@ def wire(trace: Trace, memory: Memory, *, donate: bool, lend: bool) -> Wiring:
                 if isinstance(node, fx.Node) and "val" in node.meta:
                     is_shared = not taken.isdisjoint(memory.of(node))
                     taken.update(memory.of(node))
-                    node = graph.call_function(aten.clone.default, (node,)) if is_shared else node
+                    node = insert(graph, aten.clone.default, node) if is_shared else node
                 sources.append(len(inputs) + len(outputs))
                 outputs.append(node)
         outputs += _write(graph, memory, mark, {inputs[old]: node for old, node in writes.items()})
@@ -106,8 +107,8 @@ def _write(
     @functools.cache
     def opened(device: torch.device, accept: fx.Node | None = None) -> fx.Node:
         if accept is None:
-            return graph.call_function(gate, (gradients, in_range, device))
-        return graph.call_function(aten.logical_and.default, (opened(device), accept))
+            return insert(graph, gate, gradients, in_range, device)
+        return insert(graph, aten.logical_and.default, opened(device), accept)
 
     values = {}
     for old, new in writes.items():
@@ -117,9 +118,9 @@ def _write(
             condition, new = opened(device, new.args[0]), new.args[1]
         else:
             condition = opened(device)
-        values[old] = graph.call_function(aten.where.self, (condition, new, old))
+        values[old] = insert(graph, aten.where.self, condition, new, old)
     for old, value in values.items():
-        graph.call_function(aten.copy_.default, (old, value))
+        insert(graph, aten.copy_.default, old, value)
     return []
 
 

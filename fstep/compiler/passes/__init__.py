@@ -1,14 +1,39 @@
-"""Rewrites of a traced graph. Each is a module with one function, and keeps the graph's meaning."""
+"""Rewrites of a traced graph. Each keeps the graph's meaning.
 
+They are listed in order, each with the switch that turns it off. One without a switch mends
+something that Inductor would get wrong.
+"""
+
+from collections.abc import Callable, Sequence
+
+from fstep.compiler.passes.convolutions import differentiate_channels_last
 from fstep.compiler.passes.copies import drop_needless_copies
 from fstep.compiler.passes.duplicates import merge_duplicates
-from fstep.compiler.passes.embeddings import keep_embedding_backward
+from fstep.compiler.passes.embeddings import add_rows_in_place, keep_embedding_backward
 from fstep.compiler.passes.scalars import hoist_scalars
 from fstep.compiler.passes.scatters import order_scatters
+from fstep.compiler.passes.stacks import gather_stacks
 from fstep.compiler.passes.views import relax_views
 
-# In order. Each takes the graph, which still has in-place operations, and its `Memory`.
-PASSES = (drop_needless_copies, merge_duplicates, keep_embedding_backward, relax_views)
+Passes = Sequence[tuple[str | None, Callable[..., None]]]
+
+# Each takes the graph, which still has in-place operations, and its `Memory`.
+PASSES: Passes = (
+    ("copies", drop_needless_copies),
+    ("duplicates", merge_duplicates),
+    (None, keep_embedding_backward),
+    ("rows", add_rows_in_place),
+    ("stacks", gather_stacks),
+    (None, relax_views),
+)
 
 # These run inside Inductor, on the graph without in-place operations that it has decomposed.
-LOWERED_PASSES = (order_scatters, hoist_scalars)
+LOWERED_PASSES: Passes = (
+    (None, order_scatters),
+    ("channels_last", differentiate_channels_last),
+    ("scalars", hoist_scalars),
+)
+
+
+def chosen(passes: Passes, off: frozenset[str]) -> list[Callable[..., None]]:
+    return [rewrite for switch, rewrite in passes if switch not in off]

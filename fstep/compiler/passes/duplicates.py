@@ -33,4 +33,5 @@ def _is_pure(node: fx.Node, memory: Memory) -> bool:
     # One whose result has a size that depends on data defines a symbol, and has to stay.
     if not memory.of(node) or node.meta.get("unbacked_bindings"):
         return False
-    return all(map(memory.is_constant, [node, *node.all_input_nodes]))
+    sources = node.all_input_nodes
+    return memory.is_constant(node) and all(memory.is_settled(x, node) for x in sources)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from fstep.compiler.ops import define
-from fstep.compiler.passes.memory import Memory
+from fstep.compiler.passes.memory import Memory, same_form
 
 _ATEN = torch.ops.aten.embedding_dense_backward.default
 
@@ -26,4 +26,32 @@ _embedding_backward = define(
     " -> Tensor",
     _ATEN,
     _fake,
+)
+
+
+def add_rows_in_place(graph: fx.Graph, memory: Memory) -> None:
+    """A tied embedding's gradient is a table, plus a few rows in a table of zeros. Add the rows."""
+    for node in graph.find_nodes(op="call_function", target=_embedding_backward):
+        rows, indices, _, padding, scales = node.args
+        total, *others = node.users or [node]
+        if others or scales or total.target is not torch.ops.aten.add.Tensor or total.kwargs:
+            continue
+        tables = [source for source in total.all_input_nodes if source is not node]
+        if (
+            len(tables) == 1
+            and node.meta["val"].is_cpu
+            and same_form(tables[0], node)
+            and all(map(memory.is_constant, [node, rows, indices]))
+        ):
+            total.target, total.args = _add_rows, (tables[0], rows, indices, padding)
+
+
+def _real_add_rows(table: Tensor, rows: Tensor, indices: Tensor, padding: int) -> Tensor:
+    return _ATEN(rows, indices, len(table), padding, False).add_(table)
+
+
+_add_rows = define(
+    "add_rows(Tensor table, Tensor rows, Tensor indices, SymInt padding) -> Tensor",
+    _real_add_rows,
+    lambda table, *_: table.new_empty(table.shape),
 )

@@ -1,5 +1,6 @@
 """Which nodes of a graph share memory, and which of it is written."""
 
+import math
 from typing import Any
 
 import torch
@@ -16,10 +17,12 @@ class Memory:
     def __init__(self, graph: fx.Graph) -> None:
         self._graph = graph
         self._merged: dict[StorageWeakRef, StorageWeakRef] = {}
-        self._written: set[StorageWeakRef] = set()
-        for node in filter(is_operation, graph.nodes):
-            for written in written_arguments(node.target, node.args, node.kwargs):
-                self._written.update(self.of(written))
+        self._last_write: dict[StorageWeakRef, int] = {}
+        for time, node in enumerate(graph.nodes):
+            node.meta["time"] = time
+            if is_operation(node):
+                for written in written_arguments(node.target, node.args, node.kwargs):
+                    self._last_write |= dict.fromkeys(self.of(written), time)
 
     def of(self, node: fx.Node) -> list[StorageWeakRef]:
         """The storage of each tensor that the node gives."""
@@ -34,7 +37,12 @@ class Memory:
 
     def is_constant(self, node: fx.Node) -> bool:
         """Whether the node's value is the same wherever in the graph it is read."""
-        return self._written.isdisjoint(self.of(node))
+        return self._last_write.keys().isdisjoint(self.of(node))
+
+    def is_settled(self, node: fx.Node, reader: fx.Node) -> bool:
+        """Whether the value that `reader` sees is the node's last. Donation is not counted."""
+        time = reader.meta.get("time", math.inf)  # The wiring adds its nodes at the end.
+        return all(self._last_write.get(storage, -1) < time for storage in self.of(node))
 
     def replace(self, node: fx.Node, by: fx.Node) -> None:
         for old, new in zip(self.of(node), self.of(by), strict=True):

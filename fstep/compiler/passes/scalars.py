@@ -1,11 +1,8 @@
 """Inductor inlines cheap operations into their users, so it would compute a rate, a clip factor and
 two powers again for every few elements of every leaf. This has each computed once."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, fx
-from torch._inductor.lowering import register_lowering
 
 from fstep.compiler.ops import define
 
@@ -21,11 +18,11 @@ def hoist_scalars(graph: fx.Graph) -> None:
             # One of a vector of coefficients: store the vector, which takes a single loop.
             is_entry = scalar.target is aten.select.int
             reader, source = (scalar, scalar.args[0]) if is_entry else (node, scalar)
-            if source.target is _stored or not source.all_input_nodes:
+            if source.target is stored or not source.all_input_nodes:
                 continue
             if source not in hoisted:
                 with graph.inserting_after(source):
-                    hoisted[source] = graph.call_function(_stored, (source,))
+                    hoisted[source] = graph.call_function(stored, (source,))
                     hoisted[source].meta["val"] = source.meta["val"]
             reader.replace_input_with(source, hoisted[source])
 
@@ -35,10 +32,5 @@ def _is_scalar(node: fx.Node) -> bool:
     return isinstance(value, Tensor) and value.ndim == 0 and value.is_cpu
 
 
-_stored = define("stored(Tensor(a) self) -> Tensor(a)", aten.alias.default, aten.alias.default)
-
-
-@register_lowering(_stored, type_promotion_kind=None)
-def _store(value: Any) -> Any:
-    value.realize()
-    return value
+# `inductor.py` lowers it to a store.
+stored = define("stored(Tensor(a) self) -> Tensor(a)", aten.alias.default, aten.alias.default)

@@ -1,0 +1,1 @@
+"""The CPU route: what Inductor generates is recorded once, and replayed without Python."""

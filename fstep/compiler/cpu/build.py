@@ -1,0 +1,66 @@
+"""Compiling kernels, with Inductor's compiler and flags.
+
+Inductor would start the compiler for each kernel, and spend most of the time on its headers.
+Here the kernels share a file for each core.
+"""
+
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch._inductor.codecache import CppCodeCache, CppPythonBindingsCodeCache
+
+from fstep.compiler.cpu.replay import Symbol
+from fstep.compiler.cpu.steps import Kernel, Unrecordable
+
+_PREFIX = "#include <torch/csrc/inductor/cpp_prefix.h>\n"
+_SIGNATURE = re.compile(r'extern "C"\s+void\s+kernel\(')
+_SMALLEST_FILE = 40_000  # Characters. Fewer compile in about the time that the headers take.
+
+
+class _Library(CppCodeCache):
+    cache: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    cpp_compile_command_flags = CppPythonBindingsCodeCache.cpp_compile_command_flags
+    _get_uncompiled_header = CppPythonBindingsCodeCache._get_uncompiled_header
+
+
+def own_library(*names: str) -> Path:
+    """Files of `kernels/`, compiled as one."""
+    folder = Path(__file__).with_name("kernels")
+    return _compile("".join((folder / f"{name}.h").read_text() for name in names))
+
+
+def generated_libraries(kernels: Sequence[Kernel]) -> dict[Kernel, Symbol]:
+    total = sum(len(kernel.source) for kernel in kernels)
+    count = min(len(kernels), torch.get_num_threads(), 1 + total // _SMALLEST_FILE)
+    files: list[list[Kernel]] = [[] for _ in range(count)]
+    for kernel in sorted(kernels, key=lambda kernel: -len(kernel.source)):
+        min(files, key=lambda own: sum(len(other.source) for other in own)).append(kernel)
+    sources = ["".join(_exported(f"kernel{i}", k) for i, k in enumerate(own)) for own in files]
+    with ThreadPoolExecutor(max(count, 1)) as pool:
+        paths = list(pool.map(_compile, sources))
+    return {
+        kernel: (path, f"kernel{i}")
+        for path, own in zip(paths, files, strict=True)
+        for i, kernel in enumerate(own)
+    }
+
+
+def _exported(name: str, kernel: Kernel) -> str:
+    """The kernel under a name of its own, behind a function that takes an array of words."""
+    source, count = _SIGNATURE.subn("static void run(", kernel.source.replace(_PREFIX, ""))
+    if count != 1 or "#include" in source:
+        raise Unrecordable("a kernel is not one plain function")
+    words = ", ".join(f"({kind})words[{i}]" for i, kind in enumerate(kernel.parameters))
+    return (
+        f"namespace in_{name} {{\n{source}\n}}\n"
+        f'extern "C" void {name}(const int64_t* words) {{ in_{name}::run({words}); }}\n'
+    )
+
+
+def _compile(source: str) -> Path:
+    _Library.cache.clear()  # The folder that it remembers may have been emptied.
+    return Path(_Library.load(_PREFIX + source)._name)

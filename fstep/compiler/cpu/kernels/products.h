@@ -1,0 +1,158 @@
+// c = start + a @ b, blocked as in Goto and van de Geijn's "Anatomy of high-performance matrix
+// multiplication". Each entry is summed in one order, however many threads share the work.
+
+#ifdef CPU_CAPABILITY_AVX512
+constexpr int VECTORS = 4;  // A tile's sums fill three quarters of the registers.
+#else
+constexpr int VECTORS = 2;
+#endif
+constexpr int ROWS = 6;
+constexpr int64_t DEPTH = 256, WIDTH = 256, HEIGHT = 8 * ROWS;  // Of the blocks that stay in L2.
+
+template <typename T>
+constexpr int64_t PANEL = VECTORS * LANES<T>;
+
+// R rows of `columns` entries. `b` can be read to the end of the last vector.
+template <typename T, int R, int V>
+void tile(int64_t depth, int64_t columns, const Matrix<T>& a, const Matrix<T>& b,
+          const Matrix<T>& start, const Matrix<T>& c) {
+  constexpr int64_t L = LANES<T>;
+  Vec<T> sums[R][V];
+#pragma GCC unroll 24
+  for (int i = 0; i < R * V; i++) sums[i / V][i % V] = Vec<T>(0);
+  const T *left = a.data, *right = b.data;
+  const int64_t row = a.row, left_step = a.column, right_step = b.row;
+#pragma GCC unroll 2
+  for (int64_t k = 0; k < depth; k++, left += left_step, right += right_step) {
+    Vec<T> across[V];
+#pragma GCC unroll 4
+    for (int v = 0; v < V; v++) across[v] = Vec<T>::loadu(right + v * L);
+#pragma GCC unroll 6
+    for (int r = 0; r < R; r++) {
+      Vec<T> factor(left[r * row]);
+#pragma GCC unroll 4
+      for (int v = 0; v < V; v++) sums[r][v] = at::vec::fmadd(factor, across[v], sums[r][v]);
+    }
+  }
+  const bool is_whole = columns == V * L;
+  T edge[R * V * L];
+  const Matrix<T> to = is_whole ? c : Matrix<T>{edge, V * L, 1}, from = start;
+#pragma GCC unroll 24
+  for (int i = 0; i < R * V; i++) {
+    Vec<T> sum = sums[i / V][i % V];
+    if (is_whole && from.data) sum = sum + Vec<T>::loadu(from.data + i / V * from.row + i % V * L);
+    sum.store(to.data + i / V * to.row + i % V * L);
+  }
+  if (is_whole) return;
+#pragma GCC unroll 1
+  for (int r = 0; r < R; r++) {
+#pragma GCC unroll 1
+    for (int64_t j = 0; j < columns; j++) {
+      c.data[r * c.row + j] = edge[r * V * L + j] + (from.data ? from.data[r * from.row + j] : 0);
+    }
+  }
+}
+
+template <typename T, int... I>
+constexpr auto all_tiles(std::integer_sequence<int, I...>) {
+  return std::array{&tile<T, I / VECTORS + 1, I % VECTORS + 1>...};
+}
+
+template <typename T>
+constexpr auto TILES = all_tiles<T>(std::make_integer_sequence<int, ROWS * VECTORS>());
+
+// Lays `b` out as panels of `depth` rows of PANEL entries, the last one filled up with zeros.
+template <typename T>
+void pack_right(int64_t depth, int64_t width, Matrix<T> b, T* packed) {
+  constexpr int64_t L = LANES<T>, P = PANEL<T>;
+  auto place = [&](int64_t k, int64_t j) { return packed + j / P * depth * P + k * P + j % P; };
+  const int64_t whole = b.column == 1 || b.row == 1 ? width / L * L : 0;
+  if (b.column == 1) {
+    for (int64_t k = 0; k < depth; k++) {
+      for (uint64_t j = 0; j < whole; j += L) Vec<T>::loadu(b.at(k, 0) + j).store(place(k, j));
+    }
+  } else {
+    for (int64_t j = 0; j < whole; j += L) {
+      int64_t k = 0;
+      for (; k + L <= depth; k += L) {
+        at::vec::transpose_mxn<T, L, L>(b.at(k, j), b.column, place(k, j), P);
+      }
+      for (; k < depth; k++) {
+        for (int64_t i = 0; i < L; i++) place(k, j)[i] = *b.at(k, j + i);
+      }
+    }
+  }
+  for (int64_t j = whole; j < width; j += L) {
+    const int64_t count = std::min(L, width - j);
+    for (int64_t k = 0; k < depth; k++) {
+      T* to = place(k, j);
+      Vec<T>(0).store(to);
+      for (int64_t i = 0; i < count; i++) to[i] = *b.at(k, j + i);
+    }
+  }
+}
+
+// The columns of a transposed `a` lie far apart, and would evict each other from the cache.
+template <typename T>
+Matrix<T> pack_left(int64_t height, int64_t depth, Matrix<T> a, T* packed) {
+  for (int64_t k = 0; k < depth; k++) {
+    const T* from = a.at(0, k);
+    int64_t i = 0;
+    for (; i + LANES<T> <= height; i += LANES<T>) {
+      Vec<T>::loadu(from + i).store(packed + k * HEIGHT + i);
+    }
+    for (; i < height; i++) packed[k * HEIGHT + i] = from[i];
+  }
+  return {packed, 1, HEIGHT};
+}
+
+// On one thread. The rows of `start` and `c` are contiguous, and `start` may be null or `c`.
+template <typename T>
+void multiply(int64_t m, int64_t n, int64_t k, Matrix<T> a, Matrix<T> b, Matrix<T> start, Matrix<T> c) {
+  constexpr int64_t L = LANES<T>, P = PANEL<T>, CACHED = 16384 / sizeof(T);
+  T* right = scratch<T, struct Packed>(DEPTH * (WIDTH + HEIGHT));
+  const bool packs_right = !(b.column == 1 && n % L == 0 && k * b.row <= CACHED);
+  const bool packs_left = a.row == 1 && a.column > 1 && k * a.column > CACHED;
+  for (int64_t j0 = 0; j0 < n; j0 += WIDTH) {
+    const int64_t width = std::min(WIDTH, n - j0);
+    for (int64_t k0 = 0; k0 < k; k0 += DEPTH) {
+      const int64_t depth = std::min(DEPTH, k - k0);
+      if (packs_right) pack_right(depth, width, b.from(k0, j0), right);
+      for (int64_t i0 = 0; i0 < m; i0 += HEIGHT) {
+        const int64_t height = std::min(HEIGHT, m - i0);
+        Matrix<T> left = a.from(i0, k0);
+        if (packs_left) left = pack_left(height, depth, left, right + DEPTH * WIDTH);
+        for (int64_t i = 0, rows; i < height; i += rows) {
+          // A tile of one or two rows has too few sums to keep the multipliers busy.
+          rows = height - i > ROWS && height - i <= 8 ? 4 : std::min<int64_t>(ROWS, height - i);
+          for (int64_t j = 0; j < width; j += P) {
+            const int64_t columns = std::min(P, width - j);
+            const Matrix<T> to = c.from(i0 + i, j0 + j);
+            TILES<T>[(rows - 1) * VECTORS + (columns - 1) / L](
+                depth, columns, left.from(i, 0),
+                packs_right ? Matrix<T>{right + j * depth, P, 1} : b.from(k0, j0 + j),
+                k0 ? to : start.from(i0 + i, j0 + j), to);
+          }
+        }
+      }
+    }
+  }
+}
+
+template <typename T>
+void product(const int64_t* words) {
+  struct Arguments {
+    int64_t threads, batch, m, n, k, height, width;  // The last two are those of a thread's part.
+    Stack<T> a, b, start, c;
+  };
+  const auto x = unpack<Arguments>(words);
+  const int64_t down = parts_of(x.m, x.height), across = parts_of(x.n, x.width);
+  for_each_part(x.batch * down * across, x.threads, [&](int64_t part) {
+    const int64_t item = part / (down * across);
+    const int64_t i = part / across % down * x.height, j = part % across * x.width;
+    multiply(std::min(x.height, x.m - i), std::min(x.width, x.n - j), x.k, x.a(0, item).from(i, 0),
+             x.b(0, item).from(0, j), x.start(0, item).from(i, j), x.c(0, item).from(i, j));
+  });
+}
+
+EXPORT(product)

@@ -1,0 +1,47 @@
+"""Matrix products. A library call takes longer than a small product itself, and MKL leaves much
+of an AMD core idle on narrow ones, or on any where the core has AVX-512."""
+
+from collections.abc import Sequence
+
+from fstep.compiler.cpu.kernels.common import Place, float_dtype, has_rows, launch, stack_of
+from fstep.compiler.cpu.processor import processor
+from fstep.compiler.cpu.steps import Invoke, Step
+
+NAMES = ("mm", "addmm", "bmm", "baddbmm")
+
+SMALL = 2**20  # Multiplications.
+_LEAST_FOR_A_THREAD = 2**19
+
+
+def product(call: Invoke, place: Place) -> Sequence[Step] | None:
+    *added, a, b = call.args
+    start, out = added[0] if added else None, call.kwargs.get("out")
+    options = {name: value for name, value in call.kwargs.items() if name != "out"}
+    if out is None or not options.items() <= {"alpha": 1, "beta": 1}.items():
+        return None
+    if (dtype := float_dtype(a, b, start, out)) is None or not has_rows(out):
+        return None
+    *batches, m, n = out.shape
+    batch, k = batches[0] if batches else 1, a.shape[-1]
+    if start is not None and not (start.shape[-1:] == (n,) and has_rows(start)):
+        return None
+    if m * n * k > SMALL and not (processor().is_amd and min(m, n) >= 4):
+        return None
+    threads = place.threads_for(batch * m * n * k, _LEAST_FOR_A_THREAD)
+    height, width = _part(m, n, -(-threads // batch))
+    sizes = (threads, batch, m, n, k, height, width)
+    operands = [word for value in (a, b, start, out) for word in stack_of(value)]
+    return [launch("product", dtype, *sizes, *operands)]
+
+
+def _part(m: int, n: int, parts: int) -> tuple[int, int]:
+    """Of all ways to cut the result into equal parts, that in which each reads the least."""
+
+    def sides(down: int) -> tuple[int, int]:
+        return -(-m // down), -(-n // (parts // down * 16)) * 16
+
+    def cost(down: int) -> int:
+        height, width = sides(down)
+        return (height + 8) * (min(width, n) + 8)
+
+    return sides(min((down for down in range(1, parts + 1) if parts % down == 0), key=cost))

@@ -1,0 +1,100 @@
+"""From a graph to a linked script: generate, record, substitute, compile."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+from unittest import mock
+
+from torch import fx
+from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.codecache import CppPythonBindingsCodeCache
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.cpu_vec_isa import pick_vec_isa
+
+from fstep.compiler import inductor
+from fstep.compiler.cpu import build
+from fstep.compiler.cpu.kernels import FILES, substitute
+from fstep.compiler.cpu.processor import processor
+from fstep.compiler.cpu.recording import Generated, Recording
+from fstep.compiler.cpu.replay import Linked
+from fstep.compiler.cpu.script import write_script
+from fstep.compiler.cpu.steps import Kernel, Unrecordable, Value
+from fstep.compiler.passes.leaves import Operand, Rolled, roll_leaves
+from fstep.compiler.passes.memory import Memory
+
+
+def link(module: fx.GraphModule, memory: Memory, off: frozenset[str], threads: int) -> Linked:
+    """Leaves `module` as it was. Raises `Unrecordable` if the graph cannot take this route."""
+    pick_vec_isa()  # It is slow the first time, and both threads would do it.
+    with ThreadPoolExecutor(1) as background:
+        files = FILES if processor().has_own_kernels else ["replay"]
+        library = background.submit(build.own_library, *files)
+        recording = Recording([n.meta["val"] for n in module.graph.find_nodes(op="placeholder")])
+        _record(recording, roll_leaves(module, memory, "leaves" not in off), off, threads)
+        substitute(recording, off, threads)
+        script, kernels = write_script(recording)
+        library.result()  # The others wait for the header that it precompiles.
+    symbols = build.generated_libraries([kernel for kernel in kernels if kernel.source])
+    found = [symbols.get(kernel) or (library.result(), kernel.name) for kernel in kernels]
+    return Linked(script, (library.result(), "replay"), found)
+
+
+def _record(recording: Recording, rolled: Rolled, off: frozenset[str], threads: int) -> None:
+    inputs = [recording.inputs[position] for position in rolled.reads]
+    results = recording.run(_generate(rolled.main, off, threads), inputs)
+    if len(results) != len(rolled.main.graph.output_node().args[0]):  # type: ignore[arg-type]
+        raise Unrecordable("it leaves some of its work to AOTAutograd's wrappers")
+    values = [*recording.inputs, *results]
+    given = set(recording.inputs)
+
+    def flat(operand: Operand, size: int) -> Value:
+        value = values[operand.position]
+        is_stale = operand.position >= len(given) and value.root in given
+        if is_stale or not value.has_strides(operand.strides):
+            raise Unrecordable("a gradient is not laid out as it was traced")
+        return (
+            value.view((size,), (1,))
+            if operand.entry is None
+            else value.view((), (), operand.entry)
+        )
+
+    bodies = {
+        body: _generate(body.module, off, threads if body.is_large else 1) for body in rolled.bodies
+    }
+    for loop in rolled.loops:
+        operands = [flat(operand, loop.size) for operand in loop.operands]
+        made = recording.run(bodies[loop.body], [loop.size, *operands])
+        if len(set(made)) != loop.body.outputs or not loop.body.admits(loop.size):
+            raise Unrecordable("a loop over a leaf is not what it was meant to be")
+        for value in made:
+            if value.root is not value or not value.is_placed:
+                raise Unrecordable("a loop over a leaf returns one of its operands")
+            value.shape, value.stride = loop.shape, loop.strides
+        values += made
+    recording.outputs = [values[position] for position in rolled.outputs]
+
+
+def _generate(module: fx.GraphModule, off: frozenset[str], threads: int) -> Any:
+    """Inductor's function for the graph, without AOTAutograd's wrappers and with no C++ compiled."""
+    generated = []
+
+    def keeping(*args: Any, **kwargs: Any) -> Any:
+        generated.append(compile_fx_inner(*args, **kwargs))
+        return generated[-1]
+
+    def postponed(_: Any, parameters: list[str], source: str) -> Generated:
+        return Generated(
+            Kernel("", tuple(parameters), source),
+            lambda: CppPythonBindingsCodeCache.load_pybinding(parameters, source),
+        )
+
+    # The arena shares memory better if Inductor has not tried to.
+    settings = {"allow_buffer_reuse": False, "fx_graph_cache": False}
+    with (
+        inductor.prepared(module, off, threads, **settings) as inputs,
+        mock.patch.object(AsyncCompile, "cpp_pybinding", postponed),
+        inductor.without_autograd_cache(),
+    ):
+        compile_fx(module, inputs, inner_compile=keeping)
+    if len(generated) != 1 or not hasattr(generated[0], "current_callable"):
+        raise Unrecordable("Inductor did not make one function of it")
+    return generated[0].current_callable

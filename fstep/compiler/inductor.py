@@ -1,0 +1,82 @@
+"""Handing a graph to Inductor, which takes seconds to import."""
+
+import hashlib
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch._functorch.config
+import torch._inductor.config
+from torch import Tensor, fx
+from torch._guards import TracingContext, detect_fake_mode, tracing
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.lowering import register_lowering
+
+from fstep.compiler.ops import Kernels
+from fstep.compiler.passes import LOWERED_PASSES, chosen
+from fstep.compiler.passes.scalars import stored
+
+
+def compile_stock(module: fx.GraphModule, off: frozenset[str], threads: int) -> Kernels:
+    """The graph as Inductor runs it, from Inductor's disk cache if it is there."""
+    with prepared(module, off, threads) as inputs:
+        compiled = torch._inductor.standalone_compile(
+            module, inputs, dynamic_shapes="from_tracing_context"
+        )
+    return lambda arguments: compiled(*arguments)
+
+
+@contextmanager
+def prepared(
+    module: fx.GraphModule, off: frozenset[str], threads: int, **settings: Any
+) -> Iterator[list[Any]]:
+    """All that must hold while Inductor compiles this graph. Gives its fake inputs."""
+    module.graph.set_codegen(fx.graph.CodeGen())
+    module.recompile()
+    inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    values = [node.meta.get("val") for node in module.graph.nodes]
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    settings |= {
+        "post_grad_custom_pre_pass": _LoweredPasses(off),
+        "cpp.min_chunk_size": 4096,  # Shorter loops are done before a second thread has begun.
+        # A fused kernel would keep fp32 between operations, and so hide an overflow of fp16.
+        "emulate_precision_casts": any(tensor.dtype == torch.float16 for tensor in tensors),
+    }
+    settings |= {"cpp.threads": 1} if threads == 1 else {}
+    settings |= {"layout_optimization": False} if "channels_last" in off else {}
+    with (
+        torch._inductor.config.patch(settings),
+        tracing(TracingContext(detect_fake_mode(values))),
+        torch._C._DisableAutocast(),  # The graph has its casts already.
+        torch.no_grad(),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        yield inputs
+
+
+def without_autograd_cache() -> AbstractContextManager[Any]:
+    return torch._functorch.config.patch(enable_autograd_cache=False)
+
+
+class _LoweredPasses(CustomGraphPass):
+    def __init__(self, off: frozenset[str]) -> None:
+        self._rewrites = chosen(LOWERED_PASSES, off)
+
+    def __call__(self, graph: fx.Graph) -> None:
+        for rewrite in self._rewrites:
+            rewrite(graph)
+
+    def uuid(self) -> str:
+        """Part of the disk cache's key, so that a changed pass is never served stale."""
+        sources = sorted(Path(__file__).with_name("passes").glob("*.py"))
+        names = [rewrite.__name__.encode() for rewrite in self._rewrites]
+        return hashlib.sha256(b"".join([*names, *map(Path.read_bytes, sources)])).hexdigest()
+
+
+@register_lowering(stored, type_promotion_kind=None)
+def _store(value: Any) -> Any:
+    value.realize()
+    return value

@@ -1,0 +1,116 @@
+"""Finding the elementwise arithmetic at a graph's end, on which nothing else depends."""
+
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._prims_common import is_non_overlapping_and_dense_or_false
+
+from fstep.compiler.passes.memory import Memory, is_operation
+
+aten = torch.ops.aten
+
+
+@dataclass
+class Chain:
+    """Operations on tensors of one form, and on scalars. Their values are returned as `results`,
+    or copied into the inputs among the `operands`."""
+
+    nodes: list[fx.Node]
+    operands: list[fx.Node]
+    results: list[fx.Node]
+
+    @property
+    def size(self) -> int:
+        return self.nodes[0].meta["val"].numel()
+
+    def signature(self) -> str:
+        """Equal for chains that do the same, whatever their shapes."""
+        numbers = {node: f"#{i}" for i, node in enumerate([*self.operands, *self.nodes])}
+        kinds = [(node.meta["val"].dtype, not node.meta["val"].ndim) for node in self.operands]
+        calls = [(str(node.target), node.args, node.kwargs) for node in self.nodes]
+        return repr((kinds, fx.map_arg((calls, self.results), numbers.__getitem__)))
+
+
+def final_chains(graph: fx.Graph, memory: Memory) -> Iterator[Chain]:
+    """Chains that may run after all the rest, in any order. `memory` is from before the wiring,
+    so the inputs that it calls constant are written only by donation, at the very end."""
+    order = {node: time for time, node in enumerate(graph.nodes)}
+    donated = {n.args[0]: n for n in graph.nodes if _is_donation(n, memory)}
+    given = {storage for node in graph.find_nodes(op="placeholder") for storage in memory.of(node)}
+
+    def can_wait(node: fx.Node) -> bool:
+        for source in node.all_input_nodes:
+            is_view_of_input = source.op != "placeholder" and not given.isdisjoint(
+                memory.of(source)
+            )
+            if not memory.is_settled(source, node) or (
+                is_view_of_input and source.meta["val"].ndim
+            ):
+                return False
+        return memory.is_constant(node) and all(u in late or u.op == "output" for u in node.users)
+
+    late: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        if _is_elementwise(node, memory) and can_wait(node):
+            late.add(node)
+
+    def neighbours(node: fx.Node) -> list[fx.Node]:
+        shared = [source for source in node.all_input_nodes if source in donated]
+        writers = [donated[source] for source in shared if source.meta["val"].ndim]
+        readers = list(node.args[0].users) if _is_donation(node, memory) else []  # type: ignore[union-attr]
+        return [*writers, *(n for n in [*node.all_input_nodes, *node.users, *readers] if n in late)]
+
+    seen: set[fx.Node] = set()
+    for first in (node for node in graph.nodes if node in late and node not in seen):
+        members, waiting = {first}, [first]
+        while waiting:
+            found = set(neighbours(waiting.pop())) - members
+            members |= found
+            waiting += found & late
+        seen |= members
+        if members <= late:  # If not, the rest of the graph overwrites an input that it reads.
+            nodes = sorted(members, key=order.__getitem__)
+            sources = (source for node in nodes for source in node.all_input_nodes)
+            operands = list(dict.fromkeys(source for source in sources if source not in members))
+            yield Chain(nodes, operands, [n for n in nodes if not n.users.keys() <= members])
+
+
+def entry_of(scalar: fx.Node) -> tuple[fx.Node, int]:
+    """The vector that a scalar was unbound from and its place there, or itself and 0."""
+    source: Any = scalar.args[0] if scalar.target is operator.getitem else scalar
+    if source.target is aten.unbind.int and source.args[0].meta["val"].is_contiguous():
+        return source.args[0], scalar.args[1]  # type: ignore[return-value]
+    return scalar, 0
+
+
+def _is_donation(node: fx.Node, memory: Memory) -> bool:
+    target: Any = node.args[0] if node.target is aten.copy_.default else None
+    return target is not None and target.op == "placeholder" and memory.is_constant(target)
+
+
+def _is_elementwise(node: fx.Node, memory: Memory) -> bool:
+    op: Any = node.target
+    value = node.meta.get("val")
+    if not (is_operation(node) and isinstance(value, Tensor) and value.numel() > 1):
+        return False
+    is_pure = torch.Tag.pointwise in op.tags or op is aten._to_copy.default
+    if not (_is_donation(node, memory) or (is_pure and not op._schema.is_mutable)):
+        return False
+    if node.kwargs.get("memory_format") not in (None, torch.preserve_format):
+        return False
+    sources = [source.meta.get("val") for source in node.all_input_nodes]
+    return is_non_overlapping_and_dense_or_false(value) and all(
+        isinstance(x, Tensor)
+        and not x.is_complex()
+        and (not x.ndim or _layout(x) == _layout(value))
+        for x in [value, *sources]
+    )
+
+
+def _layout(tensor: Tensor) -> list[tuple[int, int]]:
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return [(size, stride if size > 1 else 0) for size, stride in pairs]

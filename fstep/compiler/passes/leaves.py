@@ -1,0 +1,133 @@
+"""The update is the same arithmetic for every leaf. Left in the graph, it is traced, fused and
+compiled once for each, which takes longer than the model does. This takes it out, as one loop
+body for leaves of any size, to be run after the rest of the graph.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch._dynamo.source import ConstantSource
+from torch._inductor.inductor_prims import force_stride_order
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from fstep.compiler.passes.elementwise import Chain, entry_of, final_chains
+from fstep.compiler.passes.memory import Memory
+
+LARGE = 2**14  # Entries. A larger leaf is worth more than one thread.
+FEWEST = 3  # For fewer leaves, a body takes longer to compile than it saves.
+
+
+class Operand(NamedTuple):
+    """All of a tensor, or its one `entry`. Positions count through the graph's inputs, what is
+    left of its outputs, and those of each loop."""
+
+    position: int
+    strides: Sequence[int]
+    entry: int | None
+
+
+class Body:
+    """A chain as a graph over vectors, whose first input is their length."""
+
+    def __init__(self, chain: Chain) -> None:
+        self.is_large, self.outputs = chain.size >= LARGE, len(chain.results)
+        self._env: Any = ShapeEnv()
+        hint, source = 2**20 if self.is_large else 2**10, ConstantSource("size")
+        symbol = self._env.create_symbol(hint, source, DimDynamic.DYNAMIC)
+        self._size = self._env.create_symintnode(symbol, hint=hint, source=source)
+        graph, nodes = fx.Graph(), {}
+        graph.placeholder("size").meta["val"] = self._size
+        with FakeTensorMode(shape_env=self._env):
+            for number, operand in enumerate(chain.operands):
+                value = operand.meta["val"]
+                shape = [self._size] if value.ndim else []
+                nodes[operand] = graph.placeholder(f"operand{number}")
+                nodes[operand].meta["val"] = torch.empty(shape, dtype=value.dtype, device="cpu")
+        for node in chain.nodes:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), nodes.__getitem__)
+            nodes[node] = graph.call_function(node.target, args, kwargs)  # type: ignore[arg-type]
+        graph.output([nodes[result] for result in chain.results])
+        self.module = fx.GraphModule({}, graph)
+
+    def admits(self, size: int) -> bool:
+        """Whether all that compiling assumed about the length holds for this one."""
+        guards = self._env.produce_guards_expression([self._size])
+        return not guards or self._env.evaluate_guards_expression(guards, [size])
+
+
+class Loop(NamedTuple):
+    body: Body
+    operands: Sequence[Operand]
+    size: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+@dataclass
+class Rolled:
+    """`main` runs on the inputs at `reads`, then the loops. `outputs` are positions again."""
+
+    main: fx.GraphModule
+    reads: list[int] = field(default_factory=list)
+    bodies: list[Body] = field(default_factory=list)
+    loops: list[Loop] = field(default_factory=list)
+    outputs: list[int] = field(default_factory=list)
+
+
+def roll_leaves(module: fx.GraphModule, memory: Memory, enabled: bool = True) -> Rolled:
+    """Works on a copy of the graph."""
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    rolled = Rolled(fx.GraphModule(module, graph))
+    alike: dict[Any, list[Chain]] = defaultdict(list)
+    for chain in final_chains(graph, memory) if enabled else ():
+        alike[chain.signature(), chain.size >= LARGE].append(chain)
+    groups = [chains for chains in alike.values() if len(chains) >= FEWEST]
+    chains = [chain for group in groups for chain in group]
+
+    inputs, end = graph.find_nodes(op="placeholder"), graph.output_node()
+    returned: Any = end.args[0]
+    looped = [result for chain in chains for result in chain.results]
+    moved = set(looped)
+    kept = [node for node in returned if node not in moved]
+    positions = {node: position for position, node in enumerate([*inputs, *kept])}
+    given = {storage for node in inputs for storage in memory.of(node)}
+    exported: dict[fx.Node, int] = {}
+
+    def operand(node: fx.Node) -> Operand:
+        is_scalar = not node.meta["val"].ndim
+        if node.op == "placeholder" and not is_scalar:
+            return Operand(positions[node], node.meta["val"].stride(), None)
+        source, entry = entry_of(node) if is_scalar else (node, None)
+        strides = source.meta["val"].stride()
+        if source not in exported:
+            exported[source] = len(inputs) + len(kept)
+            with graph.inserting_before(end):
+                if not given.isdisjoint(memory.of(source)):  # The graph may go on to overwrite it.
+                    kept.append(graph.call_function(torch.ops.aten.clone.default, (source,)))
+                else:
+                    kept.append(graph.call_function(force_stride_order, (source, strides)))
+        return Operand(exported[source], strides, entry)
+
+    for group in groups:
+        rolled.bodies.append(body := Body(group[0]))
+        for chain in group:
+            leaf, operands = chain.nodes[0].meta["val"], list(map(operand, chain.operands))
+            rolled.loops.append(Loop(body, operands, chain.size, tuple(leaf.shape), leaf.stride()))
+    positions |= {node: len(inputs) + len(kept) + i for i, node in enumerate(looped)}
+    rolled.outputs = [positions[node] for node in returned]
+
+    end.args = (kept,)
+    for node in (node for chain in chains for node in reversed(chain.nodes)):
+        graph.erase_node(node)
+    graph.eliminate_dead_code()
+    rolled.reads = [position for position, node in enumerate(inputs) if node.users]
+    for node in inputs:
+        if not node.users:
+            graph.erase_node(node)
+    return rolled

@@ -1,0 +1,44 @@
+"""A step stacks a scalar of each leaf, such as its norm. Inductor would write code for each."""
+
+import torch
+from torch import Tensor, fx
+
+from fstep.compiler.ops import argument, define
+from fstep.compiler.passes.memory import Memory
+
+aten = torch.ops.aten
+
+FEWEST = 4
+
+
+def gather_stacks(graph: fx.Graph, memory: Memory) -> None:
+    for node in graph.find_nodes(op="call_function", target=aten.stack.default):
+        scalars, value = node.args[0], node.meta["val"]
+        dtypes = {scalar.meta["val"].dtype for scalar in scalars}
+        if not (value.is_cpu and value.ndim == 1 and len(scalars) >= FEWEST and len(dtypes) == 1):
+            continue
+        if all(_is_plain_norm(scalar, memory) for scalar in scalars):
+            node.target, node.args, node.kwargs = _norms, ([s.args[0] for s in scalars],), {}
+        elif all(scalar.op == "placeholder" for scalar in scalars):
+            node.target, node.args, node.kwargs = _stack, (scalars,), {}
+
+
+def _is_plain_norm(node: fx.Node, memory: Memory) -> bool:
+    if node.target is not aten.linalg_vector_norm.default:
+        return False
+    tensor, order, dim = (
+        argument(node.target, node.args, node.kwargs, k) for k in ("self", "ord", "dim")
+    )
+    is_same_dtype = tensor.meta["val"].dtype == node.meta["val"].dtype
+    is_settled = memory.is_constant(node) and memory.is_settled(tensor, node)
+    return order == 2 and dim is None and is_same_dtype and is_settled
+
+
+def _fake(tensors: list[Tensor]) -> Tensor:
+    return tensors[0].new_empty(len(tensors))
+
+
+_norms = define(
+    "norms(Tensor[] tensors) -> Tensor", lambda own: torch.stack(torch._foreach_norm(own)), _fake
+)
+_stack = define("stack(Tensor[] scalars) -> Tensor", torch.stack, _fake)
