@@ -3,13 +3,18 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-torch lint benchmark
 
 demo: $(VENV)/.runtime
 	$(BIN)/python -m fstep.demo $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+# The same against another torch, in an environment of its own: make test-torch VERSION=2.11.0
+test-torch:
+	$(if $(VERSION),,$(error Name a version of torch: make test-torch VERSION=2.11.0))
+	$(MAKE) test TORCH=torch==$(VERSION) VENV=$(VENV)-$(VERSION)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

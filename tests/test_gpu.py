@@ -19,7 +19,10 @@ from tests.support import (
     train,
 )
 
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("compiled", [False, True])]
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.parametrize("compiled", [False, True, "as a CUDA graph"]),
+]
 
 
 def on_gpu(data):
@@ -27,9 +30,11 @@ def on_gpu(data):
 
 
 def routed(step, compiled):
-    return fstep.compile(step, donate=True, fullgraph=True) if compiled else step
+    options = {"donate": True, "fullgraph": True, "cuda_graphs": compiled is not True}
+    return fstep.compile(step, **options) if compiled else step
 
 
+@pytest.mark.filterwarnings("ignore:.*rewinds the generator:fstep.FallbackWarning")
 @pytest.mark.parametrize("case", [zoo.batch_norm, zoo.checkpointing_with_dropout, zoo.tied_weights])
 def test_parity_with_plain_torch(case, compiled):
     model, loss, make_batch = case()
@@ -65,3 +70,22 @@ def test_a_call_is_pure_and_all_or_nothing(compiled):
     assert_same(torch.cuda.get_rng_state(), before)
     assert_close(train(step, data), state, 0)
     assert_refused(step(snapshot(state), poisoned(data[0]))[0], state)
+
+
+def test_dropout_follows_eager_code_and_a_resumed_run_the_first(compiled, tmp_path):
+    eager = fstep.make_step(mlp(nn.Dropout()).cuda(), classify, full_chain())
+    step, data = routed(eager, compiled), on_gpu(batches(1) * 8)
+    with fstep.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(middle := train(step, data[:4]))
+        whole = train(step, data[4:], middle)
+        resumed = train(routed(eager, compiled), data[4:], checkpoints.resume(eager.init()))
+    assert_close(whole, train(eager, data))
+    assert_same(resumed, whole)
+
+
+def test_a_skip_between_replays_changes_nothing_and_metrics_last(compiled):
+    step, data = routed(fstep.make_step(mlp().cuda(), classify, full_chain()), compiled), batches()
+    state, kept = step(train(step, data := on_gpu(data)), data[0])
+    before, loss = snapshot(state), kept["loss"].item()
+    assert_refused(step(state, poisoned(data[0]))[0], before)
+    assert kept["loss"].item() == loss

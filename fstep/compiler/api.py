@@ -1,12 +1,11 @@
 """`fstep.compile`."""
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fstep.compiler.options import Options
-
-if TYPE_CHECKING:
-    from fstep.compiler.compiled import Compiled
+from fstep.compiler.requirements import obstacle
+from fstep.compiler.wrapper import Wrapper
 
 
 def compile(
@@ -17,7 +16,7 @@ def compile(
     exact_shapes: int = 4,
     cuda_graphs: bool = False,
     without: str | Iterable[str] = (),
-) -> "Compiled":
+) -> Wrapper:
     """Compile forward, backward and every transform as one graph.
 
     Python values outside the state and the batch, such as a module's attributes, are read when
@@ -32,9 +31,7 @@ def compile(
         cuda_graphs: On a GPU, replay a donating step with fixed shapes as one CUDA graph.
         without: Optimizations to leave out, by name, such as "attention". The manual lists them.
     """
-    from fstep.compiler.compiled import Compiled  # Inductor takes seconds to import.
-
-    if isinstance(step, Compiled):
+    if isinstance(step, Wrapper):
         step = step.__wrapped__
     if not callable(step) or hasattr(step, "named_parameters"):
         raise TypeError(
@@ -42,4 +39,11 @@ def compile(
             "Give it the result of fstep.make_step(model, loss_fn, transform)."
         )
     off = frozenset([without] if isinstance(without, str) else without)
-    return Compiled(step, Options(donate, fullgraph, exact_shapes, cuda_graphs, off))
+    options = Options(donate, fullgraph, exact_shapes, cuda_graphs, off)
+    if problem := obstacle():
+        eager = Wrapper(step, options)
+        eager._report(problem, "Until then, training runs eagerly.")
+        return eager
+    from fstep.compiler.compiled import Compiled  # Dynamo takes a second to import.
+
+    return Compiled(step, options)

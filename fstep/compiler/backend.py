@@ -1,7 +1,6 @@
 """Choosing how a graph runs: replayed, if it is on the CPU and has fixed shapes, or stock."""
 
 import logging
-import shutil
 import sys
 import warnings
 
@@ -19,11 +18,6 @@ from fstep.compiler.passes.memory import Memory
 from fstep.compiler.threads import is_small, with_serial_products
 
 logger = logging.getLogger("fstep")
-
-
-def has_compiler() -> bool:
-    names = torch._inductor.config.cpp.cxx
-    return any(name and shutil.which(name) for name in ([names] if type(names) is str else names))
 
 
 def lower(module: fx.GraphModule, memory: Memory, off: frozenset[str]) -> Kernels:

@@ -11,6 +11,8 @@ from fstep.compiler import gate
 from fstep.compiler.arguments import Kind, Plan, as_input
 from fstep.compiler.backend import lower
 from fstep.compiler.capture.trace import FromArgument, FromOutput, StateFromOutputs, Trace
+from fstep.compiler.cuda.graphed import Graphed, warn_uncaptured
+from fstep.compiler.cuda.split import Uncapturable, split
 from fstep.compiler.donation import claim, void
 from fstep.compiler.options import Options
 from fstep.compiler.passes import PASSES, chosen
@@ -31,7 +33,8 @@ class Executable:
             rewrite(graph, memory)
         outputs = list(graph.find_nodes(op="output")[0].args[0])
         self._wiring = wire(trace, memory, donate=donate, lend=lend)
-        self._code = lower(trace.module, memory, options.without)
+        graphed = options.cuda_graphs and self._graphed(trace, plan, memory, options)
+        self._code = graphed or lower(trace.module, memory, options.without)
 
         self.plan = plan
         self.closed_over = trace.closed_over if trace.closed_over.tensors else None
@@ -45,6 +48,21 @@ class Executable:
         env: Any = trace.fake_mode.shape_env
         self._guards = env.produce_guards_expression(trace.symbols) if trace.symbols else None
         self._env: Any = env if trace.symbols else None
+
+    def _graphed(
+        self, trace: Trace, plan: Plan, memory: Memory, options: Options
+    ) -> Graphed | None:
+        if plan.symbols or all(form.device.type == "cpu" for form in trace.layout.forms):
+            return None
+        try:
+            parts = split(trace.module, memory)
+        except Uncapturable as reason:
+            warn_uncaptured(str(reason))
+            return None
+        first = len(trace.layout.forms)
+        batch = range(first, first + len(plan.positions(Kind.TENSOR, Kind.ARRAY, Kind.FLOAT)))
+        lasting = frozenset(i for i, read in enumerate(self._wiring.reads) if read not in batch)
+        return Graphed(parts, lower(parts.remote, memory, options.without), lasting)
 
     def admits(self, sizes: Sequence[int]) -> bool:
         """Whether all that the trace assumed about its symbolic sizes holds for these."""

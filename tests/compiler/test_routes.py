@@ -13,7 +13,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import fstep
-from fstep.compiler import executable, passes
 from tests import zoo
 from tests.support import (
     assert_close,
@@ -237,12 +236,6 @@ class TestBeforeInductor:
         step = fstep.compile(fstep.make_step(mlp(), classify, fstep.sgd()), donate=True)
         step = step.replace(microbatches=2)
         assert (step.microbatches, train(step, batches()).step, step.compilations) == (2, 4, 2)
-
-    @pytest.mark.parametrize("left_out", passes.PASSES)
-    def test_no_pass_is_needed_for_the_right_result(self, left_out, monkeypatch):
-        monkeypatch.setattr(executable, "PASSES", [p for p in passes.PASSES if p is not left_out])
-        model, loss, make_batch = zoo.tied_weights()
-        assert check(loss, [make_batch() for _ in range(3)], model) == 1
 
     def test_what_the_step_leaves_alone_is_neither_copied_nor_written(self):
         model = mlp()

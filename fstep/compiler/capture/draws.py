@@ -60,7 +60,7 @@ class Draws:
             raise Untraceable("the loss seeds torch's generator itself")
         if isinstance(states, Key):
             key = [n if isinstance(n, Tensor) else torch.full((), n, device="cpu") for n in states]
-            states = _seed(key, self._devices)
+            states = seed(key, self._devices)
 
         leaves, structure = pytree.tree_flatten((args, kwargs))
         if any(isinstance(x, torch.Generator | torch.SymFloat | torch.SymBool) for x in leaves):
@@ -71,7 +71,7 @@ class Draws:
         name = f"{op}{structure.unflatten(holes)!r} on {self._devices}"
         call = _calls[name] = _Call(op, structure, holes, _parse(self._devices))
 
-        values = iter(_draw(states, tensors, sizes, name))
+        values = iter(draw(states, tensors, sizes, name))
         self._move_to([next(values) for _ in states])
         written = [old.copy_(next(values)) for old in written_arguments(op, args, kwargs)]
         results, structure = call.results
@@ -153,18 +153,26 @@ def _fake_draw(
     return [*map(torch.empty_like, states), *_calls[name](tensors, sizes)]
 
 
+def _next(turn: Tensor, tensors: list[Tensor], sizes: list[int], name: str) -> list[Tensor]:
+    return [turn.clone(), *_calls[name](tensors, sizes)]
+
+
 def _fake_seed(key: list[Tensor], devices: str) -> list[Tensor]:
     shapes = [torch.Generator(device).get_state().shape for device in _parse(devices)]
     return [torch.empty(shape, dtype=torch.uint8, device="cpu") for shape in shapes]
 
 
-_seed = define(
+seed = define(
     "seed(Tensor[] key, str devices) -> Tensor[]",
     lambda key, devices: states_for(Key(*key), _parse(devices)),
     _fake_seed,
 )
-_draw = define(
+draw = define(
     "draw(Tensor[] states, Tensor[] tensors, SymInt[] sizes, str call) -> Tensor[]",
     _real_draw,
     _fake_draw,
+)
+# From the generators as they are, which is all that a CUDA graph can do. `turn` keeps the order.
+draw_next = define(
+    "draw_next(Tensor turn, Tensor[] tensors, SymInt[] sizes, str call) -> Tensor[]", _next, _next
 )

@@ -39,7 +39,10 @@ def link(module: fx.GraphModule, memory: Memory, off: frozenset[str], threads: i
 
 
 def _record(recording: Recording, rolled: Rolled, off: frozenset[str], threads: int) -> None:
-    inputs = [recording.inputs[position] for position in rolled.reads]
+    # AOTAutograd turns the graph's literal tensors into its first inputs.
+    buffers = rolled.main.named_buffers(remove_duplicate=False)
+    inputs = [recording.constant(literal) for _, literal in buffers]
+    inputs += [recording.inputs[position] for position in rolled.reads]
     results = recording.run(_generate(rolled.main, off, threads), inputs)
     if len(results) != len(rolled.main.graph.output_node().args[0]):  # type: ignore[arg-type]
         raise Unrecordable("it leaves some of its work to AOTAutograd's wrappers")
@@ -74,7 +77,7 @@ def _record(recording: Recording, rolled: Rolled, off: frozenset[str], threads: 
 
 
 def _generate(module: fx.GraphModule, off: frozenset[str], threads: int) -> Any:
-    """Inductor's function for the graph, without AOTAutograd's wrappers and with no C++ compiled."""
+    """Inductor's function for the graph, without AOTAutograd's wrappers. No C++ is compiled."""
     generated = []
 
     def keeping(*args: Any, **kwargs: Any) -> Any:

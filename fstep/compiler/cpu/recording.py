@@ -67,6 +67,10 @@ class Recording:
             raise Unrecordable("it returns something other than tensors")
         return results
 
+    def constant(self, tensor: Tensor) -> Value:
+        self.constants[value := _value_like(tensor)] = tensor
+        return value
+
     def invoke(self, name: str, real: Any, args: Any, kwargs: Any) -> Value:
         if any(word in f"{name}." for word in _MOVES_MEMORY):
             raise Unrecordable(f"it calls {name}")
@@ -81,10 +85,7 @@ class Recording:
     def _stand_in(self, known: Any) -> Any:
         if isinstance(known, Generated):
             return functools.partial(self._launch, known.kernel)
-        if type(known) is Tensor:
-            self.constants[value := _value_like(known)] = known
-            return value
-        return None
+        return self.constant(known) if type(known) is Tensor else None
 
     def _launch(self, kernel: Kernel, *args: Value | int) -> None:
         for parameter, value in zip(kernel.parameters, args, strict=True):

@@ -1,5 +1,5 @@
 """oneDNN convolves channels-last tensors as they are, and rearranges any other at every call.
-Inductor lays the forward pass out that way, but converts back and forth around the backward pass."""
+Inductor lays the forward pass out that way, but converts to and fro around the backward pass."""
 
 import torch
 from torch import fx

@@ -1,0 +1,1 @@
+"""A donating step as one CUDA graph."""

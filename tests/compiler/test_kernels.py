@@ -1,0 +1,140 @@
+"""fstep's own kernels, beside torch's, with no Inductor in between."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fstep.compiler.cpu import build
+from fstep.compiler.cpu.kernels import FILES, products, substitute
+from fstep.compiler.cpu.processor import processor
+from fstep.compiler.cpu.recording import Recording
+from fstep.compiler.cpu.replay import Linked, Replay
+from fstep.compiler.cpu.script import write_script
+from fstep.compiler.cpu.steps import Launch, Value
+
+pytestmark = pytest.mark.skipif(not processor().has_own_kernels, reason="needs AVX2 or AVX-512")
+
+DTYPES = st.sampled_from([torch.float32, torch.float64])
+FLASH = "_scaled_dot_product_flash_attention_for_cpu"
+
+
+@pytest.fixture(scope="module")
+def library():
+    return build.own_library(*FILES)
+
+
+def check(library, name, args, kwargs=None, *, threads=2):
+    """One call of the function at this path, as a launch and as it is."""
+    kwargs, real = kwargs or {}, eval(name)
+    expected = real(*args, **kwargs)
+    tensors = [x for x in torch.utils._pytree.tree_leaves((args, kwargs)) if torch.is_tensor(x)]
+    recording = Recording(tensors)
+    values = iter(recording.inputs)
+    args, kwargs = torch.utils._pytree.tree_map_only(
+        torch.Tensor, lambda _: next(values), (args, kwargs)
+    )
+    if not name.startswith("torch.ops"):
+        kwargs["out"] = Value(expected.shape, expected.stride(), expected.dtype, is_placed=True)
+    result = recording.invoke(name, real, args, kwargs)
+    is_many = isinstance(expected, tuple)
+    expected = list(expected) if is_many else [expected]
+    recording.outputs = [
+        result[i] if is_many else kwargs.get("out", result) for i in range(len(expected))
+    ]
+    for value, tensor in zip(recording.outputs, expected, strict=True):
+        value.shape, value.stride, value.has_form = tuple(tensor.shape), tensor.stride(), True
+    substitute(recording, frozenset(), threads)
+    assert all(isinstance(step, Launch) for step in recording.steps)
+    script, kernels = write_script(recording)
+    replay = Replay(Linked(script, (library, "replay"), [(library, k.name) for k in kernels]))
+    tolerance = 1e-11 if expected[0].dtype == torch.float64 else 2e-4
+    torch.testing.assert_close(
+        replay(tensors), expected, rtol=tolerance, atol=tolerance, equal_nan=True
+    )
+
+
+def matrix(layout, *shape, dtype):
+    if layout == "transposed":
+        return torch.randn(*shape[:-2], shape[-1], shape[-2], dtype=dtype).mT
+    if layout == "sliced":
+        return torch.randn(*shape[:-2], shape[-2] + 1, shape[-1] + 3, dtype=dtype)[..., 1:, 3:]
+    if layout == "strided":
+        return torch.randn(*shape[:-1], 2 * shape[-1], dtype=dtype)[..., ::2]
+    if layout == "expanded":
+        return torch.randn(shape[-1], dtype=dtype).expand(shape)
+    return torch.randn(shape, dtype=dtype)
+
+
+LAYOUTS = st.sampled_from(["plain", "transposed", "transposed", "sliced", "strided", "expanded"])
+SIDES = st.integers(1, 40) | st.sampled_from([48, 64, 128, 257, 300, 530])
+
+
+@settings(max_examples=300)
+@given(
+    SIDES, SIDES, SIDES, LAYOUTS, LAYOUTS, DTYPES, st.integers(0, 3), st.integers(1, 6), st.data()
+)
+def test_products(library, m, n, k, left, right, dtype, batch, threads, data):
+    outer = (batch,) if batch else ()
+    args = [matrix(left, *outer, m, k, dtype=dtype), matrix(right, *outer, k, n, dtype=dtype)]
+    added = data.draw(st.sampled_from([None, (n,), (1, n), (*outer, m, n)]))
+    args = args if added is None else [torch.randn(added, dtype=dtype), *args]
+    name = [["mm", "addmm"], ["bmm", "baddbmm"]][bool(batch)][added is not None]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(products, "SMALL", 2**40)
+        check(library, f"torch.{name}", args, threads=threads)
+
+
+def test_a_nan_stays_in_its_row_and_an_infinity_in_its_column(library):
+    a, b = torch.randn(13, 21), torch.randn(21, 19)
+    a[3, 20], b[0, 18] = torch.nan, torch.inf
+    check(library, "torch.mm", [a, b])
+
+
+@settings(max_examples=100)
+@given(
+    st.integers(1, 70),
+    st.integers(1, 70),
+    st.sampled_from([1, 5, 8, 16, 36]),
+    st.sampled_from([None, "causal", (2, 1), (1, 3), ()]),
+    st.sampled_from([None, 0.3]),
+    DTYPES,
+)
+def test_attention(library, queries, keys, size, masking, scale, dtype):
+    q, k, v, out_grad = (
+        torch.randn(2, length, 3, size, dtype=dtype).transpose(1, 2)
+        for length in (queries, keys, keys, queries)
+    )
+    options = {"scale": scale}
+    if isinstance(masking, tuple):
+        mask = torch.randn(*masking, queries, keys, dtype=dtype)
+        mask[mask < 0] = mask[..., 0, :] = -torch.inf  # The first query sees nothing.
+        options["attn_mask"] = mask
+    settings = (0.0, masking == "causal")
+    check(library, f"torch.ops.aten.{FLASH}.default", [q, k, v, *settings], options)
+    results = getattr(torch.ops.aten, FLASH)(q, k, v, *settings, **options)
+    arguments = [out_grad, q, k, v, *results, *settings]
+    check(library, f"torch.ops.aten.{FLASH}_backward.default", arguments, options)
+
+
+@given(st.lists(st.integers(1, 100) | st.integers(16_000, 140_000), min_size=1, max_size=4), DTYPES)
+def test_norms(library, sizes, dtype):
+    tensors = [torch.randn(size, 2, dtype=dtype).T for size in sizes]
+    check(library, "torch.ops.fstep.norms.default", [tensors])
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e30])
+@pytest.mark.parametrize("place", [0, 99])
+def test_a_norm_is_not_finite_if_a_square_is_not(library, value, place):
+    tensor = torch.ones(100)
+    tensor[place] = value
+    check(library, "torch.ops.fstep.norms.default", [[tensor]])
+
+
+@given(st.integers(1, 9) | st.just(9000), st.integers(1, 20), st.sampled_from([-1, 0]), DTYPES)
+def test_rows(library, height, width, padding, dtype):
+    rows, indices = torch.randn(3, 7, width, dtype=dtype), torch.randint(height, (3, 7))
+    arguments = [rows, indices, height, padding, False]
+    check(library, "torch.ops.fstep.embedding_backward.default", arguments)
+    table = torch.randn(height, width, dtype=dtype)
+    check(library, "torch.ops.fstep.add_rows.default", [table, rows, indices, padding])
