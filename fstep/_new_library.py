@@ -1,3 +1,5 @@
 """Names waiting to move into `fstep/__init__.py`."""
 
-__all__: list[str] = []
+from fstep import testing
+
+__all__ = ["testing"]

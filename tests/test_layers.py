@@ -12,7 +12,9 @@ MAY_IMPORT = {
     "step": {"core"},
     "compiler": {"core", "step"},
     "checkpoint": {"core"},
-    "loop": {"core", "transforms", "step", "compiler", "checkpoint"},
+    "inspection": {"core", "transforms", "step", "compiler", "checkpoint"},
+    "loop": {"core", "transforms", "step", "compiler", "checkpoint", "inspection"},
+    "testing": {"core", "transforms", "step", "compiler", "checkpoint"},
     "demo": set(),
 }
 
@@ -48,4 +50,4 @@ def test_importing_fstep_loads_nothing_heavy():
     script = "import sys, fstep; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "fstep" in loaded
-    assert not {"jax", "orbax", "wandb", "tensorboard", "torch._dynamo"} & set(loaded)
+    assert not {"jax", "orbax", "wandb", "tensorboard", "pytest", "torch._dynamo"} & set(loaded)

@@ -1,0 +1,89 @@
+"""What every transform must do, as a check that anyone can run."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from fstep.core.messages import listing
+from fstep.core.transform import Transform, require_transform
+from fstep.step.losses import LossFunction
+from fstep.testing import clauses
+from fstep.testing.trial import Trial, default_problem
+
+_CHECKS: dict[str, Callable[[Trial], None]] = {
+    "pure": clauses.pure,
+    "rollback": clauses.rollback,
+    "unreached": clauses.unreached,
+    "meta": clauses.meta,
+    "vmap": clauses.vmap,
+    "half": clauses.half,
+    "checkpoint": clauses.checkpoint,
+    "compiled": clauses.compiled,
+}
+CLAUSES = tuple(_CHECKS)
+
+
+def check_transform(
+    transform: Transform,
+    *,
+    only: str | Iterable[str] = CLAUSES,
+    skip: str | Iterable[str] = (),
+    model: Any = None,
+    loss_fn: LossFunction | None = None,
+    batches: Iterable[Any] | None = None,
+) -> None:
+    """Train with `transform` in several ways, and raise `AssertionError` at a broken clause.
+
+        pure        It writes into nothing that it is given, and a repeated call gives the same bits.
+        rollback    A refused call leaves no trace, and stays refused.
+        unreached   A parameter without a gradient is left alone.
+        meta        It reads no value into Python, and keeps its state on the parameters' device.
+        vmap        Stacked states train as each does alone.
+        half        With bf16 or fp16 weights all stays finite, and its state is at least fp32.
+        checkpoint  A resumed run ends on the same bits.
+        compiled    It compiles once, as one graph, and equals eager code to rounding.
+
+    A transform without an optimizer in it is run between two steps of plain gradient descent.
+
+    Args:
+        only: The clauses to check. "compiled" takes some seconds, and the rest about one.
+        skip: Clauses to leave out.
+        model: For a transform with selectors. The default is
+            `Sequential(Linear(4, 8), Tanh(), BatchNorm1d(8), Linear(8, 3))` in float64.
+        loss_fn: The default is the cross-entropy of `model(x)` and `y`.
+        batches: Two or more of one shape. The default is six of `(x, y)` for that model.
+
+    >>> def update(flow, own):
+    ...     limit = max(g.abs().max().item() for g in flow.grads.values())
+    ...     return flow.replace(grads={k: g / limit for k, g in flow.grads.items()}), own
+    >>> rescale = Transform("rescale", lambda params, buffers: None, update, stage="gradients")
+    >>> check_transform(rescale, only=["pure", "rollback"])
+    >>> check_transform(rescale, only="meta")  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    AssertionError: rescale breaks the clause 'meta'. ...
+    """
+    require_transform(transform, "check_transform: transform")
+    chosen, left_out = _clauses(only, "only"), _clauses(skip, "skip")
+    if not (chosen := [name for name in CLAUSES if name in chosen and name not in left_out]):
+        raise ValueError("check_transform: `only` and `skip` leave no clause to check.")
+    given = (model, loss_fn, None if batches is None else list(batches))
+    problem = [d if g is None else g for g, d in zip(given, default_problem(), strict=True)]
+    trial = Trial(transform, *problem)
+    if len(trial.batches) < 2:
+        raise ValueError(f"check_transform needs two or more batches, not {len(trial.batches)}.")
+    trial.state(-1)  # What cannot train at all breaks no one clause, and raises as it is.
+    for name in chosen:
+        try:
+            _CHECKS[name](trial)
+        except Exception as error:
+            cause = error if isinstance(error, AssertionError) else f"It raised {error!r}."
+            raise AssertionError(f"{transform!r} breaks the clause {name!r}. {cause}") from error
+
+
+def _clauses(names: str | Iterable[str], role: str) -> list[str]:
+    names = [names] if isinstance(names, str) else list(names)
+    if unknown := [name for name in names if name not in CLAUSES]:
+        raise ValueError(
+            f"check_transform: {role}= names no clause with {listing(map(repr, unknown))}. The "
+            f"clauses are {', '.join(CLAUSES)}."
+        )
+    return names
