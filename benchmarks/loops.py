@@ -1,75 +1,170 @@
-"""One training step, written in each of the ways that are compared.
+"""One training step, written in each of the ways that PyTorch offers.
 
-The step is forward, backward, a finite check, a global-norm clip, AdamW and an EMA.
+The step is forward, backward, a finite check, a global-norm clip, AdamW and an EMA. A loop takes a
+workload, whose model it may change, and yields the loss of one step after another.
 """
 
-import copy
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from itertools import cycle
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import fstep
-from benchmarks.workloads import Batch, loss_fn
+from benchmarks.workloads import Batch, Workload, loss_fn
 
-LR, MAX_NORM, DECAY = 1e-3, 1.0, 0.999
+MAX_NORM, BETAS, EPS, WEIGHT_DECAY, DECAY = 1.0, (0.9, 0.999), 1e-8, 0.01, 0.999
 
-Loop = Callable[[Batch], Tensor]
-
-
-def torch_loop(model: nn.Module, *, fused: bool) -> Loop:
-    model = copy.deepcopy(model)
-    params = list(model.parameters())
-    averages = [p.detach().clone() for p in params]
-    optimizer = torch.optim.AdamW(params, lr=LR, fused=fused or None)
-
-    def step(batch: Batch) -> Tensor:
-        optimizer.zero_grad()
-        loss = loss_fn(model, batch)
-        loss.backward()
-        norm = nn.utils.clip_grad_norm_(params, MAX_NORM, foreach=fused or None)
-        if norm.isfinite():
-            optimizer.step()
-            with torch.no_grad():
-                if fused:
-                    torch._foreach_lerp_(averages, params, 1 - DECAY)
-                else:
-                    for average, p in zip(averages, params, strict=True):
-                        average.lerp_(p, 1 - DECAY)
-        return loss.detach()
-
-    return step
+Losses = Iterator[Any]
 
 
-def make_step(model: nn.Module) -> Callable:
+def make_step(model: nn.Module, lr: float = 1e-3, **options: Any) -> Callable:
     transform = fstep.chain(
         fstep.skip_nonfinite(),
         fstep.clip_by_global_norm(MAX_NORM),
-        fstep.adamw(LR),
+        fstep.adamw(lr),
         fstep.ema(DECAY),
     )
-    return fstep.make_step(model, loss_fn, transform)
+    return fstep.make_step(model, loss_fn, transform, **options)
 
 
-def fstep_loop(model: nn.Module, *, compiled: bool, donate: bool = False) -> Loop:
-    train_step = make_step(model)
-    state = train_step.init()
+def fstep_loop(work: Workload, *, compiled: bool, donate: bool = False) -> Losses:
+    step = make_step(work.model, work.lr, precision=work.precision, microbatches=work.microbatches)
+    state = step.init()
     if compiled:
-        train_step = fstep.compile(train_step, donate=donate, fullgraph=True)
-
-    def step(batch: Batch) -> Tensor:
-        nonlocal state
-        state, metrics = train_step(state, batch)
-        return metrics["loss"]
-
-    return step
+        step = fstep.compile(step, donate=donate, fullgraph=True)
+    for batch in cycle(work.batches):
+        state, metrics = step(state, batch)
+        yield metrics["loss"]
 
 
-BASELINE = "fused loop"
-LOOPS: dict[str, Callable[[nn.Module], Loop]] = {
-    "plain loop": lambda model: torch_loop(model, fused=False),
-    BASELINE: lambda model: torch_loop(model, fused=True),
-    "fstep eager": lambda model: fstep_loop(model, compiled=False),
-    "fstep compiled": lambda model: fstep_loop(model, compiled=True),
-    "fstep donated": lambda model: fstep_loop(model, compiled=True, donate=True),
-}
+def torch_loop(work: Workload, *, fused: bool, mode: str | None = None) -> Losses:
+    """With a `mode`, the model goes through `torch.compile`."""
+    model = torch.compile(work.model, mode=mode) if mode else work.model
+    params = list(model.parameters())
+    averages = [p.detach().clone() for p in params]
+    optimizer = torch.optim.AdamW(params, lr=work.lr, fused=fused or None)
+    n = work.microbatches
+    for parts in cycle([list(zip(x.chunk(n), y.chunk(n), strict=True)) for x, y in work.batches]):
+        optimizer.zero_grad()
+        losses = []
+        for part in parts:
+            with _autocast(work):
+                loss = loss_fn(model, part)
+            (loss if n == 1 else loss / n).backward()
+            losses.append(loss.detach())
+        if nn.utils.clip_grad_norm_(params, MAX_NORM, foreach=fused or None).isfinite():
+            optimizer.step()
+            _average(averages, params, foreach=fused)
+        yield losses[0] if n == 1 else sum(losses) / n
+
+
+def channels_last_loop(work: Workload) -> Losses:
+    return torch_loop(_channels_last(work), fused=True, mode="default")
+
+
+def func_loop(work: Workload) -> Losses:
+    """A pure step by hand, with all of it under `torch.compile`."""
+    model, lr = work.model, work.lr
+
+    def objective(params: dict, buffers: dict, batch: Batch) -> tuple[Tensor, dict]:
+        buffers = {name: buffer.clone() for name, buffer in buffers.items()}
+        with _autocast(work):
+            loss = loss_fn(lambda x: torch.func.functional_call(model, (params, buffers), x), batch)
+        return loss, buffers
+
+    @torch.compile
+    def step(params: dict, buffers: dict, slots: dict, count: Tensor, batch: Batch) -> tuple:
+        differentiate = torch.func.grad_and_value(objective, has_aux=True)
+        grads, (loss, new_buffers) = differentiate(params, buffers, batch)
+        norm = torch.stack([g.square().sum() for g in grads.values()]).sum().sqrt()
+        keep = functools.partial(torch.where, norm.isfinite())
+        scale = (MAX_NORM / (norm + 1e-6)).clamp(max=1)
+        first, second = (1 - beta ** (count + 1) for beta in BETAS)
+        new_params, new_slots = {}, {}
+        for name, p in params.items():
+            g, (m, v, average) = grads[name] * scale, slots[name]
+            new_m, new_v = m.lerp(g, 1 - BETAS[0]), v.lerp(g * g, 1 - BETAS[1])
+            new = p * (1 - lr * WEIGHT_DECAY) - lr / first * new_m / ((new_v / second).sqrt() + EPS)
+            new_average = average.lerp(new, 1 - DECAY)
+            new_params[name] = keep(new, p)
+            new_slots[name] = keep(new_m, m), keep(new_v, v), keep(new_average, average)
+        new_buffers = {name: keep(new_buffers[name], old) for name, old in buffers.items()}
+        return new_params, new_buffers, new_slots, keep(count + 1, count), loss
+
+    params = {name: p.detach() for name, p in model.named_parameters()}
+    buffers, count = dict(model.named_buffers()), torch.zeros((), device=work.device)
+    slots = {k: (torch.zeros_like(p), torch.zeros_like(p), p.clone()) for k, p in params.items()}
+    for batch in cycle(work.batches):
+        params, buffers, slots, count, loss = step(params, buffers, slots, count, batch)
+        yield loss
+
+
+def torchopt_loop(work: Workload) -> Losses:
+    """TorchOpt's functional API, in place and with its accelerated Adam."""
+    import torchopt
+
+    params = tuple(work.model.parameters())
+    averages = [p.detach().clone() for p in params]
+    is_accelerated = torchopt.accelerated_op_available(work.device)
+    optimizer = torchopt.adamw(work.lr, use_accelerated_op=is_accelerated)
+    state = optimizer.init(params)
+    for batch in cycle(work.batches):
+        with _autocast(work):
+            loss = loss_fn(work.model, batch)
+        grads = torch.autograd.grad(loss, params)
+        # TorchOpt's own clip does not give out the norm, which would then be taken twice.
+        norm = nn.utils.get_total_norm(grads, foreach=True)
+        if norm.isfinite():
+            with torch.no_grad():
+                torch._foreach_mul_(grads, (MAX_NORM / (norm + 1e-6)).clamp(max=1))
+                grads, state = optimizer.update(grads, state, params=params, inplace=True)
+                torchopt.apply_updates(params, grads, inplace=True)
+            _average(averages, params, foreach=True)
+        del grads
+        yield loss.detach()
+
+
+def fabric_loop(work: Workload) -> Losses:
+    """Fabric around a compiled model, channels-last if it has convolutions, and fused AdamW."""
+    from lightning_fabric import Fabric
+
+    work = _channels_last(work) if work.batches[0][0].ndim == 4 else work
+    precision = "bf16-mixed" if work.precision else "32-true"
+    fabric = Fabric(accelerator=work.device.type, devices=1, precision=precision)
+    params = list(work.model.parameters())
+    averages = [p.detach().clone() for p in params]
+    model, optimizer = fabric.setup(
+        torch.compile(work.model), torch.optim.AdamW(params, lr=work.lr, fused=True)
+    )
+    for batch in cycle(work.batches):
+        optimizer.zero_grad()
+        loss = loss_fn(model, batch)
+        fabric.backward(loss)
+        norm = fabric.clip_gradients(model, optimizer, max_norm=MAX_NORM, error_if_nonfinite=False)
+        if norm.isfinite():
+            optimizer.step()
+            _average(averages, params, foreach=True)
+        yield loss.detach()
+
+
+def _autocast(work: Workload) -> AbstractContextManager[Any]:
+    return torch.autocast(work.device.type, torch.bfloat16) if work.precision else nullcontext()
+
+
+def _channels_last(work: Workload) -> Workload:
+    batches = [(x.to(memory_format=torch.channels_last), y) for x, y in work.batches]
+    return replace(work, model=work.model.to(memory_format=torch.channels_last), batches=batches)
+
+
+@torch.no_grad()
+def _average(averages: list[Tensor], params: Any, *, foreach: bool) -> None:
+    if foreach:
+        torch._foreach_lerp_(averages, params, 1 - DECAY)
+    else:
+        for average, p in zip(averages, params, strict=True):
+            average.lerp_(p, 1 - DECAY)

@@ -1,11 +1,11 @@
 """Check that memory does not grow over a long run: `python -m benchmarks.memory`."""
 
 import argparse
+from itertools import islice
 
 import psutil
 
-from benchmarks.loops import LOOPS
-from benchmarks.speed import run
+from benchmarks.contenders import CONTENDERS
 from benchmarks.workloads import WORKLOADS
 
 WARM_UP, ALLOWED_MB = 500, 2.0
@@ -16,11 +16,11 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=10_000)
     steps = parser.parse_args().steps
     workload = WORKLOADS["small"]()
-    for label in (label for label in LOOPS if label.startswith("fstep")):
-        loop = LOOPS[label](workload.model)
-        run(loop, workload.batches, WARM_UP)
+    for label in (label for label in CONTENDERS if label.startswith("fstep")):
+        losses = CONTENDERS[label].loop(workload)
+        next(islice(losses, WARM_UP - 1, None))
         before = psutil.Process().memory_info().rss
-        run(loop, workload.batches, steps)
+        next(islice(losses, steps - 1, None))
         growth = (psutil.Process().memory_info().rss - before) / 1e6
         print(f"{label}: resident memory grew by {growth:.2f} MB over {steps:,} steps")
         if growth > ALLOWED_MB:

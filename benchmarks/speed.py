@@ -1,72 +1,78 @@
-"""Time fstep beside hand-written loops: `python -m benchmarks.speed [small deep wide gpt]`."""
+"""Time fstep beside its peers: `python -m benchmarks.speed [small deep ...]`.
+
+Results are written after each workload, and join those that are in --out already.
+"""
 
 import argparse
-import itertools
-import math
-import statistics
-import time
+import os
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
 
-import torch
-
-from benchmarks.loops import BASELINE, LOOPS, Loop
-from benchmarks.workloads import WORKLOADS, Batch
-
-CHECKED_STEPS = 20
-SECONDS_A_TURN = 0.25
-
-
-def run(loop: Loop, batches: list[Batch], steps: int) -> tuple[float, float]:
-    """Seconds a step, and the last loss."""
-    start = time.perf_counter()
-    for batch in itertools.islice(itertools.cycle(batches), steps):
-        loss = loop(batch)
-    value = float(loss)
-    return (time.perf_counter() - start) / steps, value
+from benchmarks import report
+from benchmarks.comparison import Plan, compare
+from benchmarks.contenders import BASELINES, CONTENDERS, applies, cache_name
+from benchmarks.worker import Job, Worker, WorkerFailed, preload
+from benchmarks.workloads import PRETRAINED, WORKLOADS
 
 
-def compare(name: str, labels: list[str], rounds: int, device: str) -> None:
-    torch.manual_seed(0)
-    workload = WORKLOADS[name]()
-    batches = [(x.to(device), y.to(device)) for x, y in workload.batches]
-    loops = {label: LOOPS[label](workload.model.to(device)) for label in labels}
-    first_call = {label: run(loop, batches, 1)[0] for label, loop in loops.items()}
-    warm = {label: run(loop, batches, CHECKED_STEPS) for label, loop in loops.items()}
-    for label, (_, loss) in warm.items():
-        if not math.isclose(loss, warm[BASELINE][1], rel_tol=1e-2, abs_tol=1e-4):
-            raise SystemExit(f"{name}: {label} reached {loss}, the {BASELINE} {warm[BASELINE][1]}.")
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
+    add("--loops", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), help="and `fused`")
+    add("--rounds", type=int, default=11)
+    add("--device", default="cpu")
+    add("--precision", choices=["fp32", "bf16"], default="fp32")
+    add("--out", type=Path, default=Path("runs/benchmark"))
+    add("--compile-limit", type=float, default=240, help="seconds until a loop is given up")
+    add("--cache", type=Path, help="keep compiled code here, and take no compile times")
+    add("--cold", action="store_true", help="with --cache: fill it anew, and take compile times")
+    options = parser.parse_args()
+    if unknown := set(options.workloads) - set(WORKLOADS):
+        parser.error(f"no workload called {', '.join(unknown)}; there are {', '.join(WORKLOADS)}")
+    if options.rounds < 1:
+        parser.error("--rounds must be 1 or more")
+    options.precision = None if options.precision == "fp32" else options.precision
+    return options
 
-    # Every loop takes as many steps, so that all are timed at the same point of training.
-    steps = math.ceil(SECONDS_A_TURN / warm[BASELINE][0])
-    times: dict[str, list[float]] = {label: [] for label in loops}
-    for turn in range(rounds):
-        for label in labels[turn % len(labels) :] + labels[: turn % len(labels)]:
-            times[label].append(run(loops[label], batches, steps)[0])
 
-    for label, own in times.items():
-        ratios = [theirs / ours for theirs, ours in zip(times[BASELINE], own, strict=True)]
-        low, median, high = statistics.quantiles(ratios, n=4)
-        print(
-            f"| {name} | {label} | {statistics.median(own) * 1e3:.3f} "
-            f"| {median:.2f} ({low:.2f} to {high:.2f}) | {first_call[label]:.1f} |",
-            flush=True,
-        )
+def prime(loops: list[str], scratch: Path, device: str, limit: float) -> None:
+    """torch precompiles its C++ headers once for a machine. No loop's cold time shall have that."""
+    for loop in {"compiled", "fstep-donated"} & set(loops):
+        job = Job(WORKLOADS["small"], loop, scratch / "primer", device)
+        with suppress(WorkerFailed), Worker(job, limit) as worker:
+            worker.ask("first_call")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--loops", nargs="+", choices=LOOPS, default=list(LOOPS))
-    parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--device", default="cpu")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.workloads) - set(WORKLOADS):
-        parser.error(f"no workload called {', '.join(unknown)}; there are {', '.join(WORKLOADS)}")
-    labels = list(dict.fromkeys([BASELINE, *arguments.loops]))
-    print(f"torch {torch.__version__}, {arguments.device}, {torch.get_num_threads()} threads\n")
-    print("| workload | loop | ms a step | speed-up (quartiles) | first call, s |")
-    print("| --- | --- | --- | --- | --- |")
-    for name in arguments.workloads:
-        compare(name, labels, arguments.rounds, arguments.device)
+    options = parse()
+    common = report.setting(options.device, options.precision)
+    results, measured = report.earlier(options.out, common), {}
+    loops = [loop for loop in CONTENDERS if loop in (BASELINES[0], *options.loops)]
+    plan = Plan(options.rounds, options.compile_limit, options.cold or options.cache is None)
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    preload(*["transformers.modeling_utils"] if set(options.workloads) & set(PRETRAINED) else [])
+    with tempfile.TemporaryDirectory() as scratch:
+        cache = (options.cache or Path(scratch)).resolve()
+        if plan.cold:
+            prime(loops, Path(scratch), options.device, plan.limit)
+        for name in options.workloads:
+            print(name, file=sys.stderr, flush=True)
+            folders = {loop: cache / name / cache_name(loop, name) for loop in loops}
+            jobs = {
+                loop: Job(WORKLOADS[name], loop, folder, options.device, options.precision)
+                for loop, folder in folders.items()
+                if applies(loop, name, options.device)
+            }
+            measured[name] = compare(jobs, plan)
+            results[name] = results.get(name, {}) | measured[name]
+            report.write(options.out, common, results)
+            print(report.table({name: measured[name]}), end="\n\n", flush=True)
+    rows = {f"{loop} on {k}": row for k, own in measured.items() for loop, row in own.items()}
+    if wrong := [label for label, row in rows.items() if row.get("same_loss") is False]:
+        raise SystemExit(f"These do not reach the fused loop's loss: {', '.join(wrong)}.")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 """The models and batches that are timed."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -12,33 +14,91 @@ from fstep.demo.model import Transformer
 
 Batch = tuple[Tensor, Tensor]
 
+BATCHES = 4
+FINE_TUNING_RATE = 2e-5
+CONVOLUTIONAL = ("conv", "resnet-50")
+PRETRAINED = ("distilgpt2", "resnet-50")
+
 
 @dataclass(frozen=True)
 class Workload:
     model: nn.Module
     batches: list[Batch]
+    lr: float = 1e-3
+    precision: str | None = None
+    microbatches: int = 1
+
+    @property
+    def device(self) -> torch.device:
+        return self.batches[0][0].device
 
 
-def loss_fn(model: nn.Module, batch: Batch) -> Tensor:
+def loss_fn(model: Callable[[Tensor], Tensor], batch: Batch) -> Tensor:
     inputs, targets = batch
     return F.cross_entropy(model(inputs).flatten(0, -2), targets.flatten())
 
 
 def mlp(*widths: int) -> Workload:
     layers = [layer for a, b in pairwise(widths) for layer in (nn.Linear(a, b), nn.ReLU())]
-    batches = [(torch.randn(32, widths[0]), torch.randint(widths[-1], (32,))) for _ in range(4)]
-    return Workload(nn.Sequential(*layers[:-1]), batches)
+    return Workload(nn.Sequential(*layers[:-1]), _labelled((32, widths[0]), widths[-1]))
 
 
-def gpt() -> Workload:
-    tokens = [torch.randint(256, (2, 8, 64)) for _ in range(4)]
-    model = Transformer(layers=4, width=128, heads=4, context=64)
-    return Workload(model, [(inputs, targets) for inputs, targets in tokens])
+def gpt(batch: int = 8) -> Workload:
+    return Workload(Transformer(layers=4, width=128, heads=4, context=64), _tokens(256, batch))
+
+
+def conv() -> Workload:
+    layers: list[nn.Module] = []
+    for index, (a, b) in enumerate(pairwise((3, 16, 32, 32, 64, 64))):
+        convolution = nn.Conv2d(a, b, 3, stride=1 + index % 2, padding=1, bias=False)
+        layers += [convolution, nn.BatchNorm2d(b), nn.ReLU()]
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
+    return Workload(model, _labelled((32, 3, 32, 32), 10))
+
+
+def distilgpt2() -> Workload:
+    from transformers import AutoModelForCausalLM
+
+    # Each loop draws differently, so with dropout their losses could not be compared.
+    model = AutoModelForCausalLM.from_pretrained(
+        "distilbert/distilgpt2", attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0, use_cache=False
+    )
+    return Workload(Logits(model), _tokens(model.config.vocab_size, 2), FINE_TUNING_RATE)
+
+
+def resnet50() -> Workload:
+    from transformers import AutoModelForImageClassification
+
+    model = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    return Workload(Logits(model), _labelled((4, 3, 224, 224), 1000), FINE_TUNING_RATE)
+
+
+class Logits(nn.Module):
+    """A Hugging Face model in training mode, from a tensor to a tensor."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = copy.deepcopy(model).train()  # Loaded weights may be pages of their file.
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.model(inputs).logits
+
+
+def _labelled(shape: tuple[int, ...], classes: int) -> list[Batch]:
+    return [(torch.randn(shape), torch.randint(classes, shape[:1])) for _ in range(BATCHES)]
+
+
+def _tokens(vocabulary: int, batch: int) -> list[Batch]:
+    draw = partial(torch.randint, vocabulary, (batch, 64))
+    return [(draw(), draw()) for _ in range(BATCHES)]
 
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
-    "small": lambda: mlp(64, 128, 128, 10),
-    "deep": lambda: mlp(*[64] * 25, 10),
-    "wide": lambda: mlp(1024, 2048, 2048, 2048, 10),
+    "small": partial(mlp, 64, 128, 128, 10),
+    "deep": partial(mlp, *[64] * 25, 10),
+    "wide": partial(mlp, 1024, 2048, 2048, 2048, 10),
     "gpt": gpt,
+    "conv": conv,
+    "distilgpt2": distilgpt2,
+    "resnet-50": resnet50,
 }
