@@ -1,3 +1,8 @@
 """Names waiting to move into `fstep/__init__.py`."""
 
-__all__: list[str] = []
+from fstep.step.per_example import clip_per_example
+from fstep.step.sam import sam
+from fstep.step.sweeps import member, stack, sweep
+from fstep.step.taps import tap
+
+__all__ = ["clip_per_example", "member", "sam", "stack", "sweep", "tap"]

@@ -49,6 +49,18 @@ def in_func_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def is_differentiated(tensor: Tensor) -> bool:
+    """Whether autograd follows the tensor, at any level of the `torch.func` transforms."""
+    while not tensor.requires_grad and torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch.func.debug_unwrap(tensor, recurse=False)
+    return tensor.requires_grad
+
+
+def varies_by_row(tensor: Tensor) -> bool:
+    """Whether the tensor depends on what the innermost transform, a `vmap`, maps over."""
+    return torch._C._functorch.maybe_get_level(tensor) == torch._C._functorch.current_level()
+
+
 def is_readable(tensor: Tensor) -> bool:
     """Whether Python may branch on this value: it is real, and no accelerator holds it."""
     return (

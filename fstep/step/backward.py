@@ -13,6 +13,8 @@ from fstep.core.internals import in_func_transform
 
 Result = TypeVar("Result")
 
+PROBE = "<probe>"  # Among the parameters: a tensor that the backward pass must only reach.
+
 
 def with_autograd() -> AbstractContextManager[Any]:
     """A step means the same under a caller's `no_grad` or `inference_mode`."""
@@ -60,7 +62,9 @@ def backward(
             loss, list(params.values()), allow_unused=True, create_graph=nested
         )
     reached = {
-        k: _laid_out(g, params[k]) for k, g in zip(params, grads, strict=True) if g is not None
+        name: _laid_out(grad, params[name])
+        for name, grad in zip(params, grads, strict=True)
+        if grad is not None and name != PROBE
     }
     if not reached:
         warnings.warn(

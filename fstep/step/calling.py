@@ -1,7 +1,8 @@
 """How a step is called: its checks, and what must stay outside Dynamo's graph."""
 
 import functools
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -47,6 +48,16 @@ class PureFunction:
             if "device" in str(error):
                 check_devices(batch, devices, strict=True)
             raise
+
+
+@hidden_from_dynamo
+def outside_dynamo(what: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """For what needs hooks, `vmap` or seeding in mid-step, none of which Dynamo keeps."""
+    warnings.warn(
+        f"torch.compile cannot trace {what}, so that part runs eagerly. fstep.compile can.",
+        stacklevel=1,
+    )
+    return function(*args, **kwargs)
 
 
 @functools.partial(hidden_from_dynamo, recursive=False)

@@ -1,7 +1,7 @@
 """One forward and backward pass."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -13,35 +13,68 @@ from fstep.core.internals import in_func_transform, write_count
 from fstep.core.metrics import Mean
 from fstep.core.numerics import cast, scalar, widen, without_history
 from fstep.core.state import TrainState, as_leaves, evolve
-from fstep.step.backward import backward, with_autograd, with_differentiable_copies
+from fstep.step.backward import PROBE, backward, with_autograd, with_differentiable_copies
 from fstep.step.batches import fresh_copy
 from fstep.step.binding import Binding
-from fstep.step.losses import LossFunction, Report, read_result, takes_state
+from fstep.step.losses import LossFunction, Report, read_metric, read_result, takes_state
 from fstep.step.precision import Precision, autocast, check_precision, no_autocast
 from fstep.step.randomness import Key, seeded
+from fstep.step.taps import Recording, Taps
 
 Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class Pass:
-    """What a batch yields. `params`, `buffers` and `carry` are as the forward pass left them."""
+    """What a batch yields. `params`, `buffers` and `carry` are as the forward pass left them.
+
+    `count` is what the gradients are a mean over, where that is not the loss's own count.
+    """
 
     grads: Mapping[str, Tensor]
     report: Report
     params: Mapping[str, Tensor]
     buffers: Mapping[str, Tensor]
     carry: Any
+    count: Tensor | None = None
+
+    @property
+    def loss(self) -> Tensor:
+        return self.report.loss_and_count()[0]
+
+    @property
+    def weight(self) -> Tensor:
+        """How much the gradients count beside those of another batch."""
+        return self.report.loss_and_count()[1] if self.count is None else self.count
+
+    def replace(
+        self, *, grads: Mapping[str, Tensor] | None = None, metrics: Mapping[str, Any] | None = None
+    ) -> "Pass":
+        """A pass with other gradients, or with more metrics."""
+        aux, device = dict(self.report.aux), self.report.examples.device
+        for name, value in (metrics or {}).items():
+            if name in self.report.metrics():
+                raise ValueError(f"The loss and `gradients` both report {name!r}. Rename one.")
+            aux[name] = read_metric(value, f"metrics[{name!r}]", device)
+        report = replace(self.report, aux=aux)
+        return replace(self, grads=self.grads if grads is None else dict(grads), report=report)
 
 
 class Objective:
     """A model and its loss, as a function of a state and a batch."""
 
-    def __init__(self, binding: Binding, loss_fn: LossFunction, precision: Precision) -> None:
+    def __init__(
+        self,
+        binding: Binding,
+        loss_fn: LossFunction,
+        precision: Precision,
+        taps: Taps | None = None,
+    ) -> None:
         check_precision(precision)
         self.binding = binding
         self.loss_fn = loss_fn
         self.precision = precision
+        self.taps = taps or Taps()
         self._takes_state = takes_state(loss_fn)
 
     def call(
@@ -88,15 +121,18 @@ class Objective:
         examples: int,
         microbatch: Tensor | int | None = None,
         counts: Mapping[str, Tensor] | None = None,
+        alone: bool = False,
     ) -> Pass:
         """The gradient of the loss with respect to the parameters in `trained`.
 
         With `counts`, each term is divided by its count there and not by its own. A microbatch
-        that cannot do without them skips its backward pass, and only reports its own.
+        that cannot do without them skips its backward pass, and only reports its own. One that
+        is `alone` is a batch of its own, and needs none.
         """
         device = state.applied.device
         weight = scalar(examples, device)
         scale = state.scaler["scale"] if self.precision == "fp16" and state.scaler else None
+        is_uncounted = microbatch is not None and counts is None and not alone
 
         def run(tracked: dict[str, Tensor]) -> Pass:
             for name, hooks in self.binding.hooks.items():
@@ -105,25 +141,37 @@ class Objective:
             params = {k: tracked[k] if k in tracked else p.clone() for k, p in state.params.items()}
             buffers = {name: buffer.clone() for name, buffer in state.buffers.items()}
             live = evolve(state, params=FrozenDict(params), buffers=FrozenDict(buffers))
+            recording = Recording(self.taps, tracked.get(PROBE), device) if self.taps.taps else None
 
             def both_ways(model: Any) -> tuple[dict[str, Tensor], Report, Any]:
                 report, carry = self.forward(model, live, batch, weight, needs_loss=True)
-                if microbatch is not None and counts is None and needs_counts(report):
+                if is_uncounted and (needs_counts(report) or self.taps.need_gradients):
                     return {}, report.detached(), carry
                 loss = _share_of_loss(report, counts)
+                if recording is not None:
+                    recording.turn_back(lambda grad: _finished({"": grad}, report, scale)[""])
                 with no_autocast(device):
                     scaled = loss if scale is None else loss * scale
                     grads = backward(scaled, tracked, self.binding.own.params)
+                if recording is not None:
+                    report = replace(report, aux=recording.added_to(report.aux))
                 return grads, report.detached(), carry
 
-            (grads, report, carry), after = self.call(live, both_ways)
+            if recording is None:
+                (grads, report, carry), after = self.call(live, both_ways)
+            else:
+                with recording.attached():
+                    (grads, report, carry), after = self.call(live, both_ways)
             params = {name: without_history(after[name]) for name in params}
             buffers = {k: self._kept(k, after[k], old) for k, old in state.buffers.items()}
             return Pass(_finished(grads, report, scale), report, params, buffers, carry)
 
         key = Key(state.rng, state.step, 0 if microbatch is None else microbatch)
+        inputs = {name: state.params[name] for name in trained}
+        if self.taps.need_gradients:
+            inputs[PROBE] = torch.zeros((), device=device)
         with seeded(key, state), with_autograd():
-            return with_differentiable_copies(run, {name: state.params[name] for name in trained})
+            return with_differentiable_copies(run, inputs)
 
     def _kept(self, name: str, new: Tensor, old: Tensor) -> Tensor:
         if new.shape != old.shape and name in self.binding.transient:

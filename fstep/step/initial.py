@@ -1,7 +1,7 @@
 """The first state of a run, and what a later step adds to it."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fstep.core import nest
 from fstep.core.frozen import FrozenDict
+from fstep.core.hyper import Hyper
 from fstep.core.numerics import device_of, scalar
 from fstep.core.state import TrainState, as_leaves, evolve, from_fields
 from fstep.core.transform import Transform, init_entries, walk
@@ -58,9 +59,9 @@ def initial_entries(
     return nest.map_tensors(lambda leaf: leaf.clone() if id(leaf) in taken else leaf, entries)
 
 
-def declared_hypers(transform: Transform) -> dict[str, float]:
+def declared_hypers(transform: Transform, others: Sequence[Hyper] = ()) -> dict[str, float]:
     values: dict[str, float] = {}
-    for hyper in (hyper for part in walk(transform) for hyper in part.hypers):
+    for hyper in [*(hyper for part in walk(transform) for hyper in part.hypers), *others]:
         if values.setdefault(hyper.name, hyper.value) != hyper.value:
             raise ValueError(
                 f"The hyper {hyper.name!r} is declared as both {values[hyper.name]} and "

@@ -111,7 +111,7 @@ def read_result(
                 "that the step reports itself: 'loss', 'examples', 'skipped' and the losses'."
             )
         if name != "carry":
-            metrics[name] = _read_metric(value, f"aux[{name!r}]", examples.device)
+            metrics[name] = read_metric(value, f"aux[{name!r}]", examples.device)
     return Report(terms, metrics, examples), {"carry": aux["carry"]} if "carry" in aux else {}
 
 
@@ -122,12 +122,12 @@ def _read_loss(value: Any, name: str, device: torch.device) -> Tensor | Mean:
             f"{describe(value)}. Return the tensor itself: `.item()` cuts off the gradient."
         )
     if isinstance(value, Mean):
-        return _read_metric(value, name, device)
+        return read_metric(value, name, device)
     hint = "Reduce it with `.mean()`, or return fstep.Mean(total=losses.sum(), count=n)."
     return _read_scalar(value, name, device, hint)
 
 
-def _read_metric(value: Any, name: str, device: torch.device) -> Any:
+def read_metric(value: Any, name: str, device: torch.device) -> Any:
     hint = "Reduce it to one number, or wrap it in fstep.Output(...) to get it back whole."
     if isinstance(value, Output):
         return value

@@ -15,6 +15,11 @@ from fstep.step.binding import Binding
 def check_weights(state: TrainState, binding: Binding) -> None:
     """Refuse a state whose weights are not those of this model."""
     require_state(state)
+    if state.step.ndim:
+        raise ValueError(
+            "This state is stacked. Run all its members with fstep.sweep(step), or take one out "
+            "with fstep.member(state, index)."
+        )
     own = binding.own
     wrong = _differences(state.params | state.frozen, own.params | own.frozen)
     wrong += _differences(state.buffers, own.buffers, shapes=False)

@@ -25,16 +25,18 @@ def accumulate(
     sizes: Sequence[int],
     *,
     in_order: bool,
+    count_first: bool = False,
 ) -> Pass:
     """`in_order` says that the parts are consecutive rows, so that a carry can be cut to match.
 
     A loss with one count takes one sweep, and its gradients are weighted afterwards. Terms with
     different counts need theirs before the backward pass, so a first sweep only collects them.
+    `count_first` says that the same holds for this loss, whatever its terms.
     """
 
     def sweep(counts: Mapping[str, Tensor] | None) -> tuple[Pass, list[Report]]:
         sums: dict[str, Tensor] = {}
-        reports, carries, current, start = [], [], state, 0
+        reports, carries, own_counts, current, start = [], [], [], state, 0
         for index, (part, size) in enumerate(zip(parts, sizes, strict=True)):
             carry = _cut(
                 state.carry, current.carry, slice(start, start + size), sum(sizes), in_order
@@ -42,7 +44,7 @@ def accumulate(
             result = differentiate(
                 evolve(current, carry=carry), part, examples=size, microbatch=index, counts=counts
             )
-            weight = result.report.loss_and_count()[1] if counts is None else None
+            weight = result.weight if counts is None else None
             for name, grad in result.grads.items():
                 grad = widen(grad) if weight is None else widen(grad) * weight
                 sums[name] = sums[name] + grad if name in sums else grad
@@ -50,20 +52,23 @@ def accumulate(
             current = evolve(state, params=params, buffers=buffers, carry=result.carry)
             reports.append(result.report)
             carries.append(result.carry)
+            own_counts += [] if result.count is None else [result.count]
             start += size
             del result  # Its gradients would outlive the next backward pass.
         report = _merge(reports)
+        own_count = torch.stack(own_counts).sum() if own_counts else None
         if counts is None:
-            count = report.loss_and_count()[1]
+            count = report.loss_and_count()[1] if own_count is None else own_count
             count = torch.where(count == 0, 1, count)
             sums = {name: sums.pop(name) / count for name in list(sums)}
         grads = {name: sums[name] for name in state.params if name in sums}
         carry = _join(state.carry, carries, sizes)
-        return Pass(grads, report, current.params, current.buffers, carry), reports
+        return Pass(grads, report, current.params, current.buffers, carry, own_count), reports
 
     whole, reports = sweep(None)
     report = whole.report
-    if needs_counts(report) or any(set(own.terms) != set(report.terms) for own in reports):
+    terms_vary = any(set(own.terms) != set(report.terms) for own in reports)
+    if whole.count is None and (count_first or needs_counts(report) or terms_vary):
         del whole
         whole, _ = sweep({name: report.weighted(term).count for name, term in report.terms.items()})
     return whole

@@ -11,7 +11,7 @@ from torch import Tensor
 from fstep.core.state import TrainState
 
 # Microbatches are streams 0, 1, 2 and so on.
-TRANSFORMS, EVALUATION, INIT, AROUND_STEPS = -1, -2, -3, -4
+TRANSFORMS, EVALUATION, INIT, AROUND_STEPS, NOISE = -1, -2, -3, -4, -5
 
 
 class Key(NamedTuple):

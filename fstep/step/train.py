@@ -3,6 +3,7 @@
 import functools
 import math
 import numbers
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fstep.core import nest
+from fstep.core.calls import Call
 from fstep.core.flow import Flow
 from fstep.core.frozen import FrozenDict
 from fstep.core.internals import in_func_transform
@@ -21,14 +23,18 @@ from fstep.core.transform import Transform, require_transform, update_entries
 from fstep.step import initial
 from fstep.step.batches import CountExamples, Split, count_examples, fresh_copy, split_batch
 from fstep.step.binding import Binding, Weights, binding_for
-from fstep.step.calling import PureFunction
+from fstep.step.calling import PureFunction, outside_dynamo
 from fstep.step.commit import commit
 from fstep.step.gradients import Objective, Pass
 from fstep.step.losses import LossFunction
 from fstep.step.matching import check_entries, check_weights
+from fstep.step.methods import Gradients, Method, as_method
 from fstep.step.microbatches import Differentiate, accumulate
 from fstep.step.precision import Precision, init_scaler, next_scaler, no_autocast
+from fstep.step.printing import Verbatim, render
 from fstep.step.randomness import TRANSFORMS, Key, seeded
+from fstep.step.refusals import depends_on_differentiated, shielded
+from fstep.step.taps import Tap, Taps
 
 Metrics = dict[str, Any]
 
@@ -43,6 +49,8 @@ def make_step(
     split: Split | None = None,
     examples: CountExamples | None = None,
     freeze: Selector = (),
+    gradients: Gradients | Method | None = None,
+    taps: Sequence[Tap] = (),
     carry: Any = None,
     allow_eval_mode: bool = False,
 ) -> "Step":
@@ -59,6 +67,9 @@ def make_step(
         split: `(batch, n) -> list of batches`, where dimension 0 does not count examples.
         examples: `batch -> int`, where the length of its first tensor is not its size.
         freeze: Selects parameters that this step leaves alone.
+        gradients: Another way to take them: `sam(...)`, `clip_per_example(...)`, or a function
+            `(differentiate, state, batch)` that returns what `differentiate(state, batch)` does.
+        taps: Each `tap(...)` reports some modules' activations, or their gradients, as metrics.
         carry: The initial `state.carry`.
         allow_eval_mode: Train a model whose root is in eval mode.
 
@@ -82,6 +93,8 @@ def make_step(
         split=split,
         examples=examples,
         freeze=freeze,
+        gradients=gradients,
+        taps=taps,
         carry=carry,
     )
 
@@ -99,6 +112,8 @@ class Step(PureFunction):
     split: Split | None
     examples: CountExamples | None
     freeze: Selector
+    gradients: Gradients | Method | None = None
+    taps: Sequence[Tap] = ()
     carry: Any
 
     def __post_init__(self) -> None:
@@ -109,8 +124,11 @@ class Step(PureFunction):
         for name in ("split", "examples"):
             if not (getattr(self, name) is None or callable(getattr(self, name))):
                 raise TypeError(f"{name} must be a function, not {getattr(self, name)!r}.")
-        self._objective = Objective(self.binding, self.loss_fn, self.precision)
-        self._hypers = initial.declared_hypers(self.transform)
+        taps = Taps(self.binding.model, self.taps)
+        self._objective = Objective(self.binding, self.loss_fn, self.precision, taps)
+        self._method = as_method(self.gradients)
+        self._method.check(self._objective)
+        self._hypers = initial.declared_hypers(self.transform, self._method.hypers)
         params = self.binding.own.params
         left_alone = set(selected(self.freeze, params, "freeze"))
         self._trained = [name for name in params if name not in left_alone]
@@ -152,10 +170,27 @@ class Step(PureFunction):
         return replace(self, **changes)
 
     def __repr__(self) -> str:
-        return f"Step({type(self.binding.model).__name__}, {self.transform!r})"
+        size = sum(self.binding.own.params[name].numel() for name in self._trained)
+        model = Verbatim(f"<{type(self.binding.model).__name__}, training {size:,} values>")
+        options = {
+            name: value
+            for name, default in (make_step.__kwdefaults__ or {}).items()
+            if name != "carry" and (value := getattr(self, name, default)) != default
+        }
+        return render(Call("Step", (model, self.loss_fn, self.transform), options))
 
     def _run(self, state: TrainState, batch: Any, seed: None) -> tuple[TrainState, Metrics]:
-        return self._update(state, self._gradients(state, batch, self._differentiate))
+        def run(state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
+            return self._update(state, self._gradients(state, batch, self._differentiate))
+
+        if torch.compiler.is_dynamo_compiling() or not in_func_transform():
+            return run(state, batch)
+        new, metrics, guarded = self._conclude(
+            state, self._gradients(state, batch, self._differentiate)
+        )
+        if guarded and depends_on_differentiated(state, batch):
+            return shielded(run, state, batch, metrics["skipped"])
+        return new, metrics
 
     def _key(self, state: TrainState, seed: None) -> Key:
         return Key(state.rng, state.step, 0)
@@ -173,15 +208,29 @@ class Step(PureFunction):
             )
 
     def _differentiate(self, state: TrainState, batch: Any, **options: Any) -> Pass:
-        return self._objective.differentiate(state, batch, trained=self._trained, **options)
+        return self._method.of_part(self._objective, state, batch, trained=self._trained, **options)
 
     def _gradients(self, state: TrainState, batch: Any, differentiate: Differentiate) -> Pass:
+        if torch.compiler.is_dynamo_compiling() and (self.gradients is not None or self.taps):
+            return outside_dynamo(
+                "taps or `gradients=`", self._gradients, state, batch, differentiate
+            )
+        return self._method.of_batch(functools.partial(self._whole, differentiate), state, batch)
+
+    def _whole(self, differentiate: Differentiate, state: TrainState, batch: Any) -> Pass:
         if self.microbatches == 1:
             return differentiate(state, batch, examples=(self.examples or count_examples)(batch))
         parts, sizes = split_batch(batch, self.microbatches, self.split, self.examples)
-        return accumulate(differentiate, state, parts, sizes, in_order=self.split is None)
+        in_order, count_first = self.split is None, self._objective.taps.need_gradients
+        return accumulate(
+            differentiate, state, parts, sizes, in_order=in_order, count_first=count_first
+        )
 
     def _update(self, state: TrainState, result: Pass) -> tuple[TrainState, Metrics]:
+        return self._conclude(state, result)[:2]
+
+    def _conclude(self, state: TrainState, result: Pass) -> tuple[TrainState, Metrics, bool]:
+        """The next state, the metrics, and whether anything could have refused the update."""
         device = state.applied.device
         loss, count = result.report.loss_and_count()
         unguarded = accept = torch.ones((), dtype=torch.bool, device=device)
@@ -195,7 +244,7 @@ class Step(PureFunction):
             buffers=state.buffers | result.buffers,
             carry=result.carry,
             loss=loss,
-            count=count,
+            count=count if result.count is None else result.count,
             metrics=FrozenDict(metrics),
             accept=accept,
             state=state,
@@ -206,10 +255,11 @@ class Step(PureFunction):
             _no_graph(),
         ):
             flow, opt_state = update_entries(self.transform, flow, state.opt_state)
-            state = commit(flow, result.params, opt_state, guarded=flow.accept is not unguarded)
+            guarded = flow.accept is not unguarded
+            state = commit(flow, result.params, opt_state, guarded=guarded)
         # A metric such as a hyper's value must outlive the donation of the state that it is from.
         reported = {k: v if metrics.get(k) is v else fresh_copy(v) for k, v in flow.metrics.items()}
-        return evolve(state, scaler=scaler), {**reported, "skipped": ~flow.accept}
+        return evolve(state, scaler=scaler), {**reported, "skipped": ~flow.accept}, guarded
 
     def _own_params(self, params: Any) -> FrozenDict[Tensor]:
         return FrozenDict({k: params[k] for k in self._trained}, self.binding.own.params.aliases)

@@ -33,7 +33,8 @@ def test_metrics_are_flat_and_a_mean_stays_a_mean():
     model, batch = mlp(), batch_of()
     step = fstep.make_step(model, loss, full_chain())
     metrics = step(step.init(), batch)[1]
-    assert set(metrics) == {"loss", "examples", "skipped", "grad_norm", "lr", "number", "out"}
+    reported = {"skipped/skip_nonfinite", "grad_norm", "lr"}
+    assert set(metrics) == {"loss", "examples", "skipped", "number", "out"} | reported
     assert isinstance(metrics["loss"], fstep.Mean)
     assert float(metrics["loss"]) == pytest.approx(classify(model, batch).item())
     assert (metrics["examples"], metrics["skipped"], metrics["number"]) == (6, False, 3)

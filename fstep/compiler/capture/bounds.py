@@ -70,7 +70,7 @@ class Bounds:
             safe = torch.where(index == allowed, index, safe)
         is_sound = (safe == index).all()
         if index.device.type == "cpu":
-            self.checks.append(is_sound)
+            self.checks.append(torch.func.debug_unwrap(is_sound))  # Under vmap, one a member.
         else:  # Reading it would wait for the device. This fails as eager code does there.
             torch._assert_async(is_sound, "index out of range")
         return safe

@@ -49,7 +49,9 @@ class Draws:
     def seeded(self, key: Key) -> Iterator[None]:
         before = torch.default_generator.get_state()
         try:
-            self._move_to(key)
+            # Under vmap the key has a row for each member, and the first serves all.
+            plain = (torch.func.debug_unwrap(n) if isinstance(n, Tensor) else n for n in key)
+            self._move_to(Key(*plain))
             yield
         finally:
             torch.default_generator.set_state(before)

@@ -109,7 +109,7 @@ class Functions(TorchFunctionMode):
 
         result = self._as_with_floats(function, args, kwargs)
         if function is torch.autograd.grad:
-            self.gradients = [grad for grad in result if grad is not None]
+            self.gradients = [torch.func.debug_unwrap(g) for g in result if g is not None]
         elif function == Tensor.grad.__get__ and isinstance(result, FakeTensor):  # type: ignore[union-attr]
             self.gradients.append(result)
         return result

@@ -118,7 +118,7 @@ def _trace(function: Callable[..., Any], call: Call, plan: Plan, looked_at: set[
         with _seeding_through(draws), draws.seeded(key), functions, operations:
             result = function(state, batch, **options)
         results.append(nest.map_leaves(functools.partial(_as_output, outputs), result))
-        gate.mark(functions.gradients, bounds.checks)
+        gate.mark(functions.gradients, [c.all() if c.ndim else c for c in bounds.checks])
         return outputs
 
     surroundings = Surroundings(function)
