@@ -14,6 +14,9 @@ from fstep.core import nest
 from fstep.core.frozen import FrozenDict
 from fstep.core.internals import register_pytree
 
+# A guard reports under this and its name. Such a metric adds up, in skipped steps too.
+REFUSALS = "skipped/"
+
 
 class Scalar:
     """A metric that reads as one number. Reading it waits for the device; merging does not."""

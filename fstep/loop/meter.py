@@ -21,7 +21,8 @@ class Meter:
     """Combines the metrics of many steps on their device, and reads them only when asked.
 
     The result is that of one big batch: a `Mean` weighs its count and a bare scalar its step's
-    `examples`. A skipped step adds to `skipped` and `examples`, and to no other metric.
+    `examples`. A skipped step adds to `examples`, `skipped` and the `skipped/<name>` of each
+    guard, and to no other metric.
 
     >>> meter = Meter()
     >>> meter.add({"loss": 1.0, "examples": 3, "skipped": False}, data_time=0.25)

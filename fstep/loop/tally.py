@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fstep.core.metrics import REFUSALS
 from fstep.core.numerics import cast, finest_float
 
 Number = Tensor | float
@@ -31,9 +32,15 @@ _dtype_and_place = operator.attrgetter("dtype", "is_cpu")
 
 def key_of(label: Label) -> Key:
     name, term, role, _ = label
-    if label in (EXAMPLES, SKIPPED):
+    if _counts_calls(label):
         return name, term, "sum"
     return name, term, "mean" if role in ("scalar", "total", "count") else role
+
+
+def _counts_calls(label: Label) -> bool:
+    """Whether a column adds up over all steps, the skipped ones too."""
+    is_refusal = str(label[0]).startswith(REFUSALS) and label[1:] == SKIPPED[1:]
+    return is_refusal or label in (EXAMPLES, SKIPPED)
 
 
 def fold(totals: Totals, tables: Tables, *, on_host: bool) -> Totals:
@@ -75,7 +82,7 @@ def _reduce(columns: Mapping[Label, Any], library: Any) -> Iterator[tuple[Key, A
         elif role == "scalar" and key[2] == "mean" and not is_own:
             weights = columns.get(EXAMPLES, ones)
             values = values * weights
-        if label not in (EXAMPLES, SKIPPED):
+        if not _counts_calls(label):
             # Time passes in a skipped step too.
             counts = accepted | library.isfinite(values) if is_own else accepted
             # Selection, unlike a product with 0, lets no NaN through.

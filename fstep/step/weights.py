@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fstep.core.frozen import FrozenDict
 from fstep.core.messages import listing
-from fstep.core.state import TrainState
+from fstep.core.state import TrainState, evolve
 from fstep.step.binding import binding_for
 from fstep.step.matching import check_weights
 
@@ -22,15 +23,38 @@ def bind(model: Any, state: TrainState, *, weights: str = "params") -> Iterator[
 
     Afterwards the model has its own weights and modes again, also after an exception. A model
     that is a pytree cannot be changed, so use the one that `with ... as bound` gives.
+
+    A loss that takes `state` can use it for a teacher. No gradient reaches the weights through it,
+    and what it does to its buffers is dropped.
+
+    >>> import fstep, torch
+    >>> def loss_fn(model, x, *, state):
+    ...     with bind(model, state, weights="ema") as teacher:
+    ...         target = teacher(x + 1)
+    ...     return (model(x) - target).square().mean()
+    >>> step = fstep.make_step(nn.Linear(2, 2), loss_fn, fstep.chain(fstep.sgd(), fstep.ema()))
+    >>> state, _ = step(step.init(), torch.ones(3, 2))
     """
     binding = binding_for(model)
     check_weights(state, binding)
-    params, buffers = copy_of_weights(state, weights)
-    params |= state.frozen
-    if isinstance(model, nn.Module):
-        params = {name: nn.Parameter(p, requires_grad=False) for name, p in params.items()}
+    constant = evolve(state, params=FrozenDict({k: p.detach() for k, p in state.params.items()}))
+    params, buffers = copy_of_weights(constant, weights)
+    tensors = params | state.frozen | buffers
+    if not isinstance(model, nn.Module):
+        yield binding.lend(tensors)
+        return
+    own = binding.own.params | binding.own.frozen | binding.own.buffers
+    for name, tensor in own.items():
+        if isinstance(tensor, nn.Parameter):  # Within a step, it has plain tensors.
+            tensors[name] = nn.Parameter(tensors[name], requires_grad=False)
+    modes = [(module, module.training) for module in model.modules()]
     with binding.preserved(set_modes=False):
-        yield binding.lend(params | buffers)
+        try:
+            yield binding.lend(tensors)
+        finally:  # Under Dynamo, `preserved` leaves this to the end of the step.
+            binding.lend(own)
+            for module, mode in modes:
+                module.training = mode
 
 
 def state_dict(model: Any, state: TrainState, *, weights: str = "params") -> dict[str, Any]:
@@ -61,6 +85,24 @@ def copy_of_weights(state: TrainState, weights: str) -> tuple[dict[str, Tensor],
         return {k: averaged.get(k, v).to(v.dtype, copy=True) for k, v in live.items()}
 
     return copies("params", state.params), copies("buffers", state.buffers)
+
+
+def with_buffers(state: TrainState, weights: str, buffers: Mapping[str, Tensor]) -> TrainState:
+    """The state in which these buffers go with `weights`."""
+    averages = [] if weights == "params" else _find(state.opt_state, weights)
+    holders = [average["buffers"] for average in averages if "buffers" in average]
+
+    def written(node: Any) -> Any:
+        if any(node is holder for holder in holders):
+            return node | {k: buffers[k].to(b.dtype) for k, b in node.items() if k in buffers}
+        if isinstance(node, Mapping):
+            return FrozenDict({key: written(child) for key, child in node.items()})
+        return node
+
+    if holders:
+        return evolve(state, opt_state=written(state.opt_state))
+    new = {key: b.to(state.buffers[key].dtype) for key, b in buffers.items()}
+    return evolve(state, buffers=state.buffers | new)
 
 
 def _find(entries: Mapping[str, Any], wanted: str) -> list[Mapping[str, Any]]:

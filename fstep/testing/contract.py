@@ -33,7 +33,7 @@ def check_transform(
 ) -> None:
     """Train with `transform` in several ways, and raise `AssertionError` at a broken clause.
 
-        pure        It writes into nothing that it is given, and a repeated call gives the same bits.
+        pure        It writes into nothing that it is given, and a call repeats to the bit.
         rollback    A refused call leaves no trace, and stays refused.
         unreached   A parameter without a gradient is left alone.
         meta        It reads no value into Python, and keeps its state on the parameters' device.

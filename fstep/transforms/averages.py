@@ -1,5 +1,6 @@
 """Running averages of the weights."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -9,59 +10,114 @@ from fstep.core.flow import Flow
 from fstep.core.hyper import Number, hypers_in
 from fstep.core.numerics import cast, finest_float, scalar, widen
 from fstep.core.transform import Tensors, Transform
+from fstep.transforms.choices import check_choice, check_whole
 from fstep.transforms.common import check_range, zero_count
+
+Buffers = Literal["live", "average"]
 
 
 def ema(
     decay: Number = 0.999,
     *,
+    every: int = 1,
     warmup: bool = False,
-    buffers: Literal["live", "average"] = "live",
+    buffers: Buffers = "live",
     name: str = "ema",
 ) -> Transform:
     """An exponential moving average of the weights, used with `weights=name`.
 
         average = decay * average + (1 - decay) * p
 
-    It starts at the initial weights, and is kept in at least fp32.
+    It starts at the initial weights, and is kept in at least fp32. For several, name each.
 
     Args:
+        every: Take in the weights at every so-manyth update only. `decay`, its schedule and the
+            warm-up go by those updates alone.
         warmup: Cap the decay at `(1 + n) / (10 + n)` after n updates, so that the initial
             weights do not dominate a short run.
         buffers: What goes with the averaged weights. "live" is the state's current buffers, as
             in `torch.optim.swa_utils`. "average" averages the floating-point ones too.
+
+    >>> import fstep
+    >>> transform = fstep.chain(fstep.sgd(1.0), ema(0.5, name="fast"), ema(0.9, name="slow"))
+    >>> step = fstep.make_step(model := {"w": torch.zeros(())}, lambda m, x: -m["w"], transform)
+    >>> state, _ = step(step.init(), None)
+    >>> [fstep.state_dict(model, state, weights=name)["w"] for name in ("fast", "slow")]
+    [tensor(0.5000), tensor(0.1000)]
     """
     check_range(name, lambda value: 0 <= value <= 1, "from 0 to 1", decay=decay)
-    if buffers not in ("live", "average"):
-        raise ValueError(f'{name}: buffers must be "live" or "average", not {buffers!r}.')
-    averages_buffers = buffers == "average"
+    check_whole(name, 1, every=every)
+
+    def update(flow: Flow, own: Any) -> tuple[Flow, Any]:
+        count, device = own["count"], own["count"].device
+        samples = count if every == 1 else count // every
+        kept = flow.resolve(decay, samples)
+        if warmup:
+            n = samples.to(finest_float(device))
+            kept = torch.minimum(scalar(kept, device), (1 + n) / (10 + n))
+        share = 1 - kept
+        if every > 1:
+            share = scalar(share, device) * ((count + 1) % every == 0)
+        return flow, {"count": count + 1, **_moved(own, flow, share)}
+
+    init = _init(name, buffers, "count")
+    return Transform(name, init, update, "average", hypers=hypers_in([decay]))
+
+
+def swa(
+    *, start: int = 0, every: int = 1, buffers: Buffers = "live", name: str = "swa"
+) -> Transform:
+    """Stochastic weight averaging (Izmailov et al., 2018): a plain mean, used with `weights=name`.
+
+    It takes in the weights after the updates `start + every`, `start + 2 * every` and so on, and
+    until the first of them equals the live weights. The n-th time,
+
+        average = average + (p - average) / n
+
+    `buffers` is as for `ema`.
+
+    >>> import fstep
+    >>> transform = fstep.chain(fstep.sgd(1.0), swa(start=2))
+    >>> step = fstep.make_step(model := {"w": torch.zeros(())}, lambda m, x: -m["w"], transform)
+    >>> state = fstep.fit(step, step.init(), [None], epochs=4)
+    >>> state.params["w"], fstep.state_dict(model, state, weights="swa")["w"]
+    (tensor(4.), tensor(3.5000))
+    """
+    check_whole(name, 0, start=start)
+    check_whole(name, 1, every=every)
+
+    def update(flow: Flow, own: Any) -> tuple[Flow, Any]:
+        count = own["count"] + 1
+        is_due = (count > start) & ((count - start) % every == 0)
+        samples = own["samples"] + is_due
+        share = (is_due | (samples == 0)) / samples.clamp_min(1).to(finest_float(count.device))
+        return flow, {"count": count, "samples": samples, **_moved(own, flow, share)}
+
+    return Transform(name, _init(name, buffers, "count", "samples"), update, "average")
+
+
+def _init(name: str, policy: Buffers, *counts: str) -> Callable[[Tensors, Tensors], Any]:
+    check_choice(name, ("live", "average"), buffers=policy)
 
     def init(params: Tensors, buffers: Tensors) -> dict[str, Any]:
-        own = {"count": zero_count(params), "params": _copy(params)}
-        if averages_buffers:
+        own = {**{key: zero_count(params) for key in counts}, "params": _copy(params)}
+        if policy == "average":
             own["buffers"] = _copy({key: b for key, b in buffers.items() if b.is_floating_point()})
         return own
 
-    def update(flow: Flow, own: Any) -> tuple[Flow, Any]:
-        count = own["count"]
-        kept = flow.resolve(decay, count)
-        if warmup:
-            n = count.to(finest_float(count.device))
-            kept = torch.minimum(scalar(kept, count.device), (1 + n) / (10 + n))
-        share = 1 - kept
-        params = {key: _toward(a, flow.params[key], share) for key, a in own["params"].items()}
-        new = {"count": count + 1, "params": params}
-        if averages_buffers:
-            # Interpolating between two equal infinities, as in a mask, would give NaN.
-            new["buffers"] = {
-                key: torch.where(
-                    a.isfinite(), _toward(a, flow.buffers[key], share), flow.buffers[key]
-                )
-                for key, a in own["buffers"].items()
-            }
-        return flow, new
+    return init
 
-    return Transform(name, init, update, "average", hypers=hypers_in([decay]))
+
+def _moved(own: Any, flow: Flow, share: Tensor | float) -> dict[str, Any]:
+    """The averages, `share` of the way to the flow's values."""
+    new = {"params": {k: _toward(a, flow.params[k], share) for k, a in own["params"].items()}}
+    if "buffers" in own:
+        # Interpolating between two equal infinities, as in a mask, would give NaN.
+        new["buffers"] = {
+            key: torch.where(a.isfinite(), _toward(a, flow.buffers[key], share), flow.buffers[key])
+            for key, a in own["buffers"].items()
+        }
+    return new
 
 
 def _copy(tensors: Tensors) -> dict[str, Tensor]:

@@ -8,6 +8,7 @@ from torch import Tensor
 from fstep.core.flow import Flow
 from fstep.core.hyper import Number, hypers_in
 from fstep.core.numerics import cast, global_norm, widen
+from fstep.core.selectors import Selector, selected
 from fstep.core.transform import Transform
 from fstep.transforms.common import check_range, report, schedule_count, tick
 
@@ -21,6 +22,13 @@ def clip_by_global_norm(
 
     `norm_type` is the order of the norm, `inf` included. Reports the norm before clipping as
     `grad_norm`, so `max_norm=float("inf")` only measures.
+
+    >>> import fstep
+    >>> transform = fstep.chain(clip_by_global_norm(1.0), fstep.sgd(1.0))
+    >>> step = fstep.make_step({"w": torch.zeros(2)}, lambda m, x: m["w"] @ x, transform)
+    >>> state, metrics = step(step.init(), torch.tensor([3.0, 4.0]))
+    >>> state.params["w"], metrics["grad_norm"]
+    (tensor([-0.6000, -0.8000]), tensor(5.))
     """
     order = float(norm_type)
     check_range(name, lambda value: value >= 0, "0 or more", max_norm=max_norm, norm_type=order)
@@ -40,7 +48,13 @@ def clip_by_global_norm(
 def clip_by_value(clip_value: Number, *, name: str = "clip_by_value") -> Transform:
     """Clamp each gradient entry, as `torch.nn.utils.clip_grad_value_` does.
 
-    g = min(max(g, -clip_value), clip_value)
+        g = min(max(g, -clip_value), clip_value)
+
+    >>> import fstep
+    >>> transform = fstep.chain(clip_by_value(2.0), fstep.sgd(1.0))
+    >>> step = fstep.make_step({"w": torch.zeros(2)}, lambda m, x: m["w"] @ x, transform)
+    >>> step(step.init(), torch.tensor([1.0, 4.0]))[0].params["w"]
+    tensor([-1., -2.])
     """
     check_range(name, lambda value: value >= 0, "0 or more", clip_value=clip_value)
 
@@ -52,3 +66,50 @@ def clip_by_value(clip_value: Number, *, name: str = "clip_by_value") -> Transfo
 
     init = schedule_count(clip_value)
     return Transform(name, init, update, "gradients", hypers=hypers_in([clip_value]))
+
+
+def clip_adaptive(
+    max_ratio: Number = 0.01,
+    *,
+    eps: Number = 1e-3,
+    select: Selector = "*",
+    name: str = "clip_adaptive",
+) -> Transform:
+    """Limit each unit's gradient by the size of its weights (Brock et al., 2021).
+
+        g = g * min(1, max_ratio * max(norm(p), eps) / norm(g))
+
+    A unit is one index of dimension 0, such as a row of a matrix or a filter of a convolution. A
+    vector is one unit. `eps` lets weights that start at 0 move.
+
+    >>> import fstep
+    >>> transform = fstep.chain(clip_adaptive(0.1), fstep.sgd(1.0))
+    >>> model = {"w": torch.tensor([[1.0], [100.0]])}
+    >>> step = fstep.make_step(model, lambda m, x: m["w"].sum(), transform)
+    >>> step(step.init(), None)[0].params["w"].flatten()
+    tensor([ 0.9000, 99.0000])
+    """
+    check_range(name, lambda value: value > 0, "above 0", max_ratio=max_ratio, eps=eps)
+
+    def update(flow: Flow, own: Any) -> tuple[Flow, Any]:
+        count, own = tick(own)
+        ratio, floor = flow.resolve(max_ratio, count), flow.resolve(eps, count)
+
+        def clipped(g: Tensor, p: Tensor) -> Tensor:
+            limit, norm = ratio * _unit_norms(p).clamp_min(floor), _unit_norms(g)
+            # Dividing by 1 where there is nothing to clip keeps 0/0 out of a meta-gradient.
+            is_within = norm <= limit
+            factor = torch.where(is_within, 1, limit / torch.where(is_within, 1, norm))
+            return cast(widen(g) * factor, g.dtype)
+
+        keys = [key for key in selected(select, flow.params, name) if key in flow.grads]
+        grads = {key: clipped(flow.grads[key], flow.params[key]) for key in keys}
+        return flow.replace(grads=flow.grads | grads), own
+
+    init = schedule_count(max_ratio, eps)
+    return Transform(name, init, update, "gradients", hypers=hypers_in([max_ratio, eps]))
+
+
+def _unit_norms(tensor: Tensor) -> Tensor:
+    dims = tuple(range(1, tensor.ndim)) or None
+    return torch.linalg.vector_norm(widen(tensor), dim=dims, keepdim=True)

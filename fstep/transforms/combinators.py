@@ -9,6 +9,7 @@ from torch import Tensor
 from fstep.core.flow import Flow
 from fstep.core.frozen import FrozenDict
 from fstep.core.messages import describe, listing
+from fstep.core.metrics import REFUSALS
 from fstep.core.numerics import scalar, select
 from fstep.core.selectors import Selector, selected
 from fstep.core.transform import (
@@ -108,6 +109,7 @@ def when(
 
     On other calls its state and its count stay as they are, and that is no refusal. To keep the
     host from waiting, `inner` is computed on every call, and reports its metrics on every call.
+    A guard in it neither refuses nor reports a refusal on those other calls.
     """
     if isinstance(predicate, Transform) or not callable(predicate):
         raise TypeError("when takes a function of the flow first, and then the transform.")
@@ -127,6 +129,11 @@ def when(
         chosen = {
             field: select(runs, getattr(after, field), getattr(flow, field), f"flow.{field}")
             for field in ("params", "grads", "buffers", "carry", "loss", "count", "accept")
+        }
+        chosen["metrics"] = after.metrics | {
+            key: refused & runs
+            for key, refused in after.metrics.items()
+            if key.startswith(REFUSALS) and key not in flow.metrics
         }
         return after.replace(**chosen), select(runs, new, own, "state.opt_state")
 
@@ -173,5 +180,6 @@ def _check_order(earlier: Transform, later: Transform) -> None:
             ):
                 raise ValueError(
                     f"chain: {second.name} comes after {first.name}, where it would be too late. "
-                    "The order is: changes to the gradients, the optimizer, then averages."
+                    "The order is: changes to the gradients, the optimizer, then averages and "
+                    "whatever else reads the update."
                 )

@@ -1,12 +1,22 @@
 """Transforms that refuse an update."""
 
+from typing import Any, Literal
+
 import torch
 from torch import Tensor
 
 from fstep.core import nest
 from fstep.core.flow import Flow
-from fstep.core.numerics import global_norm
-from fstep.core.transform import Transform
+from fstep.core.hyper import Number, hypers_in
+from fstep.core.metrics import REFUSALS
+from fstep.core.numerics import cast, device_of, finest_float, global_norm, scalar
+from fstep.core.transform import Tensors, Transform
+from fstep.transforms.choices import check_choice, check_whole
+from fstep.transforms.common import check_range, schedule_count, tick, zero_count
+
+
+class LearningGuard(Transform):
+    """A guard that compares each call with earlier ones, and so must see them all alike."""
 
 
 def skip_nonfinite(*, name: str = "skip_nonfinite") -> Transform:
@@ -14,19 +24,123 @@ def skip_nonfinite(*, name: str = "skip_nonfinite") -> Transform:
 
     Gradients whose squares overflow count as non-finite, since they would poison a second moment.
     An entry that was already non-finite, such as the `-inf` of an attention mask, does not count.
-    It never gives up: watch `state.skip_streak` to learn that a run is stuck.
+    It never gives up: watch `state.skip_streak` to learn that a run is stuck. Like every guard, it
+    reports `skipped/<name>`, which is true where it was the first to refuse the call.
+
+    >>> import fstep
+    >>> transform = fstep.chain(skip_nonfinite(), fstep.sgd(1.0))
+    >>> step = fstep.make_step({"w": torch.ones(())}, lambda m, x: m["w"] * x, transform)
+    >>> state, metrics = step(step.init(), torch.tensor(torch.nan))
+    >>> state.params["w"], metrics["skipped/skip_nonfinite"]
+    (tensor(1.), tensor(True))
     """
 
     def update(flow: Flow, own: None) -> tuple[Flow, None]:
         norm = global_norm(flow.grads.values(), 2.0, flow.loss.device)
-        accept = flow.accept & flow.loss.isfinite() & norm.square().isfinite()
+        is_sound = flow.loss.isfinite() & norm.square().isfinite()
         before = dict(nest.named_leaves((flow.state.buffers, flow.state.carry)))
         for key, new in nest.named_leaves((flow.buffers, flow.carry)):
             if new is not None and (new.is_floating_point() or new.is_complex()):
-                accept = accept & _stays_finite(new, before.get(key))
-        return flow.replace(accept=accept), own
+                is_sound = is_sound & _stays_finite(new, before.get(key))
+        return refuse_unless(is_sound, flow, name), own
 
     return Transform(name, lambda params, buffers: None, update)
+
+
+def skip_above_norm(
+    max_norm: Number, norm_type: float | str = 2.0, *, name: str = "skip_above_norm"
+) -> Transform:
+    """Refuse an update unless `norm(all gradients) <= max_norm`, which NaN is not.
+
+    It belongs before a clip. It never gives up, so set the limit far above the usual norm.
+
+    >>> import fstep
+    >>> transform = fstep.chain(skip_above_norm(10.0), fstep.sgd(1.0))
+    >>> step = fstep.make_step({"w": torch.ones(())}, lambda m, x: m["w"] * x, transform)
+    >>> [bool(step(step.init(), torch.tensor(x))[1]["skipped"]) for x in (10.0, -11.0)]
+    [False, True]
+    """
+    order = float(norm_type)
+    check_range(name, lambda value: value > 0, "above 0", max_norm=max_norm, norm_type=order)
+
+    def update(flow: Flow, own: Any) -> tuple[Flow, Any]:
+        count, own = tick(own)
+        norm = global_norm(flow.grads.values(), order, flow.loss.device)
+        is_sound = norm.isfinite() & (norm <= flow.resolve(max_norm, count))
+        return refuse_unless(is_sound, flow, name), own
+
+    return Transform(name, schedule_count(max_norm), update, hypers=hypers_in([max_norm]))
+
+
+def skip_spikes(
+    sigmas: Number = 6.0,
+    *,
+    of: Literal["grad_norm", "loss"] = "grad_norm",
+    decay: Number = 0.99,
+    warmup: int = 25,
+    patience: int = 10,
+    name: str = "skip_spikes",
+) -> Transform:
+    """Refuse an update whose gradient norm, or loss, is far above those accepted so far.
+
+        spike = x > mean + sigmas * max(sqrt(variance), 0.01 * |mean|)
+
+    The n-th accepted x then enters the statistics, with s = max(1 - decay, 1 / n):
+
+        variance = (1 - s) * (variance + s * (x - mean)**2)
+        mean = mean + s * (x - mean)
+
+    A non-finite x is always refused, and a batch with a count of 0 is passed over.
+
+    Args:
+        warmup: How many values it takes in before it calls one a spike.
+        patience: After so many refused calls in a row, by any guard, a spike is taken for a new
+            level. It is accepted, and the statistics start again from it, warm-up included.
+
+    >>> import fstep
+    >>> transform = fstep.chain(skip_spikes(warmup=3, patience=2), fstep.sgd(0.1))
+    >>> step = fstep.make_step({"w": torch.ones(())}, lambda m, x: m["w"] * x, transform)
+    >>> state = step.init()
+    >>> for x in [1.0, 1.2, 0.9, 50.0, 1.1, 9.0, 9.0, 9.0, 9.0]:
+    ...     state, metrics = step(state, torch.tensor(x))
+    ...     print("skip" if metrics["skipped"] else x, end=" ")  # doctest: +NORMALIZE_WHITESPACE
+    1.0 1.2 0.9 skip 1.1 skip skip 9.0 9.0
+    """
+    check_range(name, lambda value: value > 0, "above 0", sigmas=sigmas)
+    check_range(name, lambda value: 0 < value <= 1, "above 0 and at most 1", decay=decay)
+    check_choice(name, ("grad_norm", "loss"), of=of)
+    check_whole(name, 2, warmup=warmup)
+    check_whole(name, 1, patience=patience)
+
+    def init(params: Tensors, buffers: Tensors) -> dict[str, Tensor]:
+        counts = {key: zero_count(params) for key in ("count", "samples")}
+        return counts | {k: scalar(0.0, device_of(params.values())) for k in ("mean", "variance")}
+
+    def update(flow: Flow, own: Any) -> tuple[Flow, Any]:
+        device, count, mean = flow.loss.device, own["count"], own["mean"]
+        x = flow.loss if of == "loss" else global_norm(flow.grads.values(), 2.0, device)
+        x, counts = cast(x.detach(), finest_float(device)), flow.count != 0
+        # The floor is for a steady value, whose first small rise would be a spike.
+        spread = torch.maximum(own["variance"].sqrt(), 0.01 * mean.abs())
+        is_high = x > mean + flow.resolve(sigmas, count) * spread
+        is_spike = is_high & counts & (own["samples"] >= warmup)
+        is_new_level = is_spike & (flow.state.skip_streak >= patience)
+
+        samples = torch.where(is_new_level, 0, own["samples"]) + counts
+        least = scalar(1 - flow.resolve(decay, count), device)
+        share = torch.where(counts, torch.maximum(least, 1 / cast(samples, x.dtype)), 0).detach()
+        variance = (1 - share) * (own["variance"] + share * (x - mean) ** 2)
+        new = {"count": count + 1, "samples": samples, "mean": mean + share * (x - mean)}
+        is_sound = variance.isfinite() & (is_new_level | ~is_spike)
+        return refuse_unless(is_sound, flow, name), new | {"variance": variance}
+
+    return LearningGuard(name, init, update, hypers=hypers_in([sigmas, decay]))
+
+
+def refuse_unless(is_sound: Tensor, flow: Flow, guard: str) -> Flow:
+    """The refusal goes into the metrics: a count in the state would be rolled back with it."""
+    refusal = {REFUSALS + guard: flow.accept & ~is_sound}
+    return flow.replace(accept=flow.accept & is_sound, metrics=flow.metrics | refusal)
 
 
 def _stays_finite(new: Tensor, old: Tensor | None) -> Tensor:

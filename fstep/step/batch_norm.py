@@ -1,0 +1,112 @@
+"""BatchNorm statistics for weights that no forward pass has had."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fstep.core.frozen import FrozenDict
+from fstep.core.messages import describe
+from fstep.core.metrics import Mean
+from fstep.core.numerics import scalar, widen
+from fstep.core.state import TrainState, evolve
+from fstep.step.backward import with_autograd
+from fstep.step.batches import count_examples
+from fstep.step.gradients import Objective
+from fstep.step.matching import check_weights
+from fstep.step.randomness import EVALUATION, Key, seeded
+from fstep.step.train import Step
+from fstep.step.weights import copy_of_weights, with_buffers
+
+_KINDS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+def recompute_batch_norm(
+    train_step: Any, state: TrainState, batches: Iterable[Any], *, weights: str
+) -> TrainState:
+    """The state with BatchNorm statistics that are measured for `weights`, such as an average.
+
+    It runs the step's loss on each batch, eagerly, and each statistic becomes the mean of the
+    batches', weighted by their examples. Layers that the step keeps in eval mode, or that the loss
+    does not call, keep theirs.
+
+    An average made with `buffers="average"` gets the statistics for itself. Any other goes with
+    the live buffers, so those are replaced: use the result to evaluate or export, and go on
+    training with `state`.
+
+    >>> import fstep
+    >>> model, transform = nn.BatchNorm1d(1), fstep.chain(fstep.sgd(), fstep.swa())
+    >>> step = fstep.make_step(model, lambda m, x: m(x).sum(), transform)
+    >>> batches = [torch.tensor([[1.0], [3.0]]), torch.tensor([[4.0], [8.0]])]
+    >>> final = recompute_batch_norm(step, step.init(), batches, weights="swa")
+    >>> fstep.state_dict(model, final, weights="swa")["running_mean"]
+    tensor([4.])
+    """
+    step = getattr(train_step, "__wrapped__", train_step)  # What a compiled step was made from.
+    if not isinstance(step, Step):
+        raise TypeError(
+            "recompute_batch_norm takes the training step first, as make_step or compile gave it, "
+            f"not {describe(step)}."
+        )
+    check_weights(state, step.binding)
+    params, buffers = copy_of_weights(state, weights)
+    live = evolve(state, params=FrozenDict(params), buffers=FrozenDict(buffers))
+    if not (layers := _layers(step.binding.model)):
+        return state
+    totals: dict[str, Mean] = {}
+    number = -1
+    for number, batch in enumerate(batches):
+        examples = scalar((step.examples or count_examples)(batch), state.applied.device)
+        with seeded(Key(state.rng, number, EVALUATION), state), _cumulative(layers.values()):
+            after, carry = _forward(step, live, batch, examples, layers)
+        live = evolve(live, carry=carry)
+        for prefix, name in itertools.product(layers, ("running_mean", "running_var")):
+            count = examples * after[f"{prefix}num_batches_tracked"]
+            part, key = Mean(widen(after[prefix + name]) * count, count), prefix + name
+            totals[key] = totals[key].merge(part) if key in totals else part
+    if number < 0:
+        raise ValueError("recompute_batch_norm got no batch. A generator can be used only once.")
+    measured = {k: torch.where(m.count == 0, buffers[k], m.value) for k, m in totals.items()}
+    return with_buffers(state, weights, measured)
+
+
+def _layers(model: Any) -> dict[str, Any]:
+    """The layers that keep statistics, by what the names of their buffers begin with."""
+    modules = model.named_modules() if isinstance(model, nn.Module) else ()
+    return {
+        f"{path}.".lstrip("."): module
+        for path, module in modules
+        if isinstance(module, _KINDS) and module.running_mean is not None
+    }
+
+
+@contextmanager
+def _cumulative(layers: Iterable[Any]) -> Iterator[None]:
+    """Without a momentum, a layer takes the plain mean over the calls that it has counted."""
+    momenta = [(layer, layer.momentum) for layer in layers]
+    try:
+        for layer, _ in momenta:
+            layer.momentum = None
+        yield
+    finally:
+        for layer, momentum in momenta:
+            layer.momentum = momentum
+
+
+def _forward(
+    step: Step, state: TrainState, batch: Any, examples: Tensor, layers: Mapping[str, Any]
+) -> tuple[dict[str, Tensor], Any]:
+    """The model's tensors and the carry after one batch, which the layers take for their first."""
+    objective = Objective(step.binding, step.loss_fn, step.precision)
+    with with_autograd():
+        buffers = {name: buffer.clone() for name, buffer in state.buffers.items()}
+        for prefix in layers:
+            buffers[f"{prefix}num_batches_tracked"].zero_()
+        fresh = evolve(state, buffers=FrozenDict(buffers))
+        (_, carry), after = objective.call(
+            fresh, lambda model: objective.forward(model, fresh, batch, examples, needs_loss=False)
+        )
+    return {name: tensor.detach() for name, tensor in after.items()}, carry
