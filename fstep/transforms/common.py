@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fstep.core.flow import Flow
 from fstep.core.hyper import Hyper, Number, Schedule
-from fstep.core.numerics import device_of, scalar
+from fstep.core.numerics import cast, device_of, scalar
 from fstep.core.transform import Tensors
 
 
@@ -59,3 +59,37 @@ def schedule_count(*values: Number) -> Callable[[Tensors, Tensors], Mapping[str,
 def tick(own: Mapping[str, Tensor] | None) -> tuple[Tensor | None, Mapping[str, Tensor] | None]:
     """The count in a state made by `schedule_count`, and the next state."""
     return (None, None) if own is None else (own["count"], {"count": own["count"] + 1})
+
+
+def check_fraction(owner: str, **values: Number) -> None:
+    check_range(owner, lambda value: 0 <= value <= 1, "from 0 to 1", **values)
+
+
+def check_whole(owner: str, least: int, **values: Any) -> None:
+    """Refuse a count that is not a plain integer, or is too small."""
+    for name, value in values.items():
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+            raise ValueError(
+                f"{owner}: {name} must be a whole number, {least} or more, not {value!r}."
+            )
+
+
+def beta_pair(owner: str, betas: tuple[Number, Number]) -> dict[str, Number]:
+    """Two checked decays of moments, as "beta1" and "beta2"."""
+    if not isinstance(betas, tuple | list) or len(betas) != 2:
+        raise TypeError(f"{owner}: betas must be a pair such as (0.9, 0.999), not {betas!r}.")
+    named = {"betas[0]": betas[0], "betas[1]": betas[1]}
+    check_range(owner, lambda value: 0 <= value < 1, "at least 0 and below 1", **named)
+    return {"beta1": betas[0], "beta2": betas[1]}
+
+
+def stored_like(old: Tensor, new: Tensor) -> Tensor:
+    """The result of arithmetic on a widened or real view of `old`, back in the dtype of `old`."""
+    if new.dtype == old.dtype:
+        return new
+    if old.is_complex() and not new.is_complex():
+        new = torch.complex(new[..., 0], new[..., 1])
+    elif old.dtype == torch.float16:  # Its range is so small that a finite update can leave it.
+        limit = torch.finfo(old.dtype).max
+        new = torch.where(new.isinf(), new, new.clamp(-limit, limit))
+    return cast(new, old.dtype)

@@ -1,0 +1,149 @@
+"""The bookkeeping around a rule that updates one parameter."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fstep.core.flow import Flow
+from fstep.core.hyper import Number, hypers_in
+from fstep.core.numerics import cast, device_of, finest_float, scalar, widen
+from fstep.core.selectors import Selector, selected
+from fstep.core.transform import Tensors, Transform
+from fstep.transforms.common import check_non_negative, report, stored_like, zero_count
+from fstep.transforms.optimizers.layers import Layerwise, Rate
+
+Now = Mapping[str, Any]
+
+# From a parameter, in at least fp32, to the start of its moment. `None` if it has no such moment.
+Start = Callable[[Tensor], Tensor | None]
+
+
+class Update(NamedTuple):
+    """One update of some parameters. Vectors have an entry for each of them.
+
+    Attributes:
+        rule: `(p, g, moments, *its entry of each coefficient) -> (p, moments)`.
+        coefficients: Vectors.
+        tallies: The next value of each of the optimizer's tallies, as vectors.
+    """
+
+    rule: Callable[..., tuple[Tensor, Sequence[Tensor]]]
+    coefficients: Sequence[Tensor] = ()
+    tallies: Sequence[Tensor] = ()
+
+
+def optimizer(
+    name: str,
+    prepare: Callable[[Now, Tensor], Update],
+    *,
+    lr: Rate,
+    weight_decay: Number,
+    weight_decay_on: Selector | None,
+    maximize: bool,
+    numbers: Mapping[str, Number],
+    moments: Mapping[str, Start],
+    tallies: Mapping[str, float] | None = None,
+    check: Callable[[Tensors], None] | None = None,
+) -> Transform:
+    """An optimizer from its rule.
+
+    `prepare(now, t)` is called once for all the parameters that share a rate and a decay. `now`
+    has the current "lr", "weight_decay" and `numbers`, and a vector for each of `tallies`, which
+    are 0-d states by parameter. The vector `t` says which update this is for each, from 1.
+
+    torch counts updates by parameter, and the counts differ where the loss reaches a parameter
+    on some calls only. The state holds that difference as `missed`, which seldom needs writing.
+    """
+    rates = {"lr": lr.lr, "layer_decay": lr.decay} if isinstance(lr, Layerwise) else {"lr": lr}
+    check_non_negative(name, **rates, weight_decay=weight_decay)
+    numbers = {**rates, "weight_decay": weight_decay, **numbers}
+    starts = tallies or {}
+
+    def groups(params: Tensors, reached: Tensors) -> dict[tuple[int, bool], list[str]]:
+        """Names, by their layer's depth and by whether they decay."""
+        depths = lr.depths(params) if isinstance(lr, Layerwise) else {}
+        role = f"{name}: weight_decay_on"
+        decaying = set(
+            params if weight_decay_on is None else selected(weight_decay_on, params, role)
+        )
+        found: dict[tuple[int, bool], list[str]] = {}
+        for key in reached:
+            found.setdefault((depths.get(key, 0), key in decaying), []).append(key)
+        return found
+
+    def init(params: Tensors, buffers: Tensors) -> dict[str, Any]:
+        groups(params, params)  # A bad selector is an error now, not at the first update.
+        if check:
+            check(params)
+        own: dict[str, Any] = {"count": zero_count(params)}
+        if moments:
+            own["missed"] = {key: zero_count(params) for key in params}
+        for moment, start in moments.items():
+            if kept := {k: m for k, p in params.items() if (m := start(widen(p))) is not None}:
+                own[moment] = kept
+        for tally, value in starts.items():
+            own[tally] = {key: scalar(value, device_of(params.values())) for key in params}
+        return own
+
+    def update(flow: Flow, own: Any) -> tuple[Flow, Any]:
+        count = own["count"]
+        values = {key: flow.resolve(number, count) for key, number in numbers.items()}
+        params = dict(flow.params.items())
+        new = {key: dict(own[key].items()) for key in own if key != "count"}
+        for (depth, decays), keys in groups(flow.params, flow.grads).items():
+            now = values | {tally: _stacked(own[tally], keys) for tally in starts}
+            if depth:
+                now["lr"] = now["lr"] * now["layer_decay"] ** depth
+            if not decays:
+                now["weight_decay"] = 0.0
+            t = (count + 1).expand(len(keys))
+            if moments:
+                t = t - _stacked(own["missed"], keys)
+            rule, coefficients, tallied = prepare(now, t.to(finest_float(count.device)))
+            for key, *entries in zip(keys, *(c.unbind() for c in coefficients), strict=True):
+                tables = [new[moment] for moment in moments if key in new.get(moment, ())]
+                p, g = _real(widen(params[key])), flow.grads[key]
+                g = cast(_real(-g if maximize else g), p.dtype)
+                p, moved = rule(p, g, [_real(table[key]) for table in tables], *entries)
+                for table, value in zip((params, *tables), (p, *moved), strict=True):
+                    table[key] = stored_like(table[key], value)
+            for tally, vector in zip(starts, tallied, strict=True):
+                new[tally].update(zip(keys, vector.unbind(), strict=True))
+        if moments:
+            new["missed"] |= {k: own["missed"][k] + 1 for k in params if k not in flow.grads}
+        flow = report(flow.replace(params=params), name, "lr", values["lr"])
+        return flow, {"count": count + 1, **new}
+
+    return Transform(name, init, update, "optimizer", hypers=hypers_in(numbers.values()))
+
+
+def zeros(*moments: str) -> dict[str, Start]:
+    """Moments that have their parameter's shape and start at 0."""
+    return dict.fromkeys(moments, torch.zeros_like)
+
+
+def decay_rule(now: Now, *, decoupled: bool) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+    """`(p, g) -> (p, g)` with weight decay: taken off `p` if decoupled, or else added to `g`."""
+    decay = now["weight_decay"]
+    if not isinstance(decay, Tensor) and decay == 0:
+        return lambda p, g: (p, g)
+    if decoupled:
+        kept = 1 - now["lr"] * decay
+        return lambda p, g: (p * kept, g)
+    return lambda p, g: (p, cast(g + decay * p, g.dtype))
+
+
+def root(x: Tensor) -> Tensor:
+    """The square root. Its floor changes no update, but keeps the derivative finite at 0."""
+    return x.clamp_min(torch.finfo(x.dtype).tiny).sqrt()
+
+
+def _stacked(tensors: Tensors, keys: Sequence[str]) -> Tensor:
+    return torch.stack([tensors[key] for key in keys])
+
+
+def _real(tensor: Tensor) -> Tensor:
+    """torch's optimizers treat a complex number as two real ones."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor

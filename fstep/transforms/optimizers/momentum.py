@@ -1,0 +1,122 @@
+"""Optimizers that keep a momentum and nothing else."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fstep.core.hyper import Number
+from fstep.core.selectors import Selector
+from fstep.core.transform import Transform
+from fstep.transforms.common import (
+    beta_pair,
+    check_fraction,
+    check_non_negative,
+    is_zero,
+)
+from fstep.transforms.optimizers.driver import (
+    Now,
+    Update,
+    decay_rule,
+    optimizer,
+    zeros,
+)
+from fstep.transforms.optimizers.layers import Rate
+
+
+def sgd(
+    lr: Rate = 1e-3,
+    *,
+    momentum: Number = 0.0,
+    dampening: Number = 0.0,
+    weight_decay: Number = 0.0,
+    weight_decay_on: Selector | None = None,
+    nesterov: bool = False,
+    maximize: bool = False,
+    name: str = "sgd",
+) -> Transform:
+    """Stochastic gradient descent, as `torch.optim.SGD`. Reports `lr`.
+
+        g = g + weight_decay * p
+        b = momentum * b + (1 - dampening) * g        (b = g at the first update)
+        p = p - lr * (g + momentum * b if nesterov else b)
+
+    >>> import fstep
+    >>> step = fstep.make_step({"w": torch.ones(())}, lambda m, _: m["w"] ** 2, sgd(0.1))
+    >>> step(step.init(), None)[0].params["w"]
+    tensor(0.8000)
+    """
+    check_non_negative(name, momentum=momentum)
+    check_fraction(name, dampening=dampening)
+    if nesterov and (is_zero(momentum) or not is_zero(dampening)):
+        raise ValueError(f"{name}: nesterov=True needs a momentum and no dampening.")
+    moments = {} if is_zero(momentum) else zeros("momentum_buffer")
+
+    def prepare(now: Now, t: Tensor) -> Update:
+        decayed = decay_rule(now, decoupled=False)
+
+        def rule(p: Tensor, g: Tensor, old: Sequence[Tensor], *share: Tensor) -> Any:
+            p, g = decayed(p, g)
+            if not moments:
+                return p - now["lr"] * g, ()
+            b = now["momentum"] * old[0] + (share[0] * g if share else g)
+            return p - now["lr"] * (g + now["momentum"] * b if nesterov else b), (b,)
+
+        if is_zero(dampening):
+            return Update(rule)
+        return Update(rule, [1 - now["dampening"] * (t > 1).to(t.dtype)])
+
+    return optimizer(
+        name,
+        prepare,
+        lr=lr,
+        weight_decay=weight_decay,
+        weight_decay_on=weight_decay_on,
+        maximize=maximize,
+        numbers={"momentum": momentum, "dampening": dampening},
+        moments=moments,
+    )
+
+
+def lion(
+    lr: Rate = 1e-4,
+    *,
+    betas: tuple[Number, Number] = (0.9, 0.99),
+    weight_decay: Number = 0.0,
+    weight_decay_on: Selector | None = None,
+    maximize: bool = False,
+    name: str = "lion",
+) -> Transform:
+    """Lion (Chen et al., 2023): steps of one size along a momentum's sign. Reports `lr`.
+
+        p = p * (1 - lr * weight_decay) - lr * sign(beta1 * m + (1 - beta1) * g)
+        m = beta2 * m + (1 - beta2) * g
+
+    >>> import fstep
+    >>> step = fstep.make_step({"w": torch.ones(())}, lambda m, _: m["w"] ** 2, lion(0.1))
+    >>> step(step.init(), None)[0].params["w"]
+    tensor(0.9000)
+    """
+
+    def prepare(now: Now, t: Tensor) -> Update:
+        decayed = decay_rule(now, decoupled=True)
+        rest1, rest2 = 1 - now["beta1"], 1 - now["beta2"]
+
+        def rule(p: Tensor, g: Tensor, old: Sequence[Tensor]) -> Any:
+            p, g = decayed(p, g)
+            direction = torch.lerp(old[0], g, rest1).sign()
+            return p - now["lr"] * direction, (torch.lerp(old[0], g, rest2),)
+
+        return Update(rule)
+
+    return optimizer(
+        name,
+        prepare,
+        lr=lr,
+        weight_decay=weight_decay,
+        weight_decay_on=weight_decay_on,
+        maximize=maximize,
+        numbers=beta_pair(name, betas),
+        moments=zeros("exp_avg"),
+    )

@@ -1,0 +1,150 @@
+"""Schedules that go one way. In the equations, n is the number of updates so far, from 0."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fstep.core.hyper import Schedule
+from fstep.transforms.common import check_fraction
+from fstep.transforms.schedules.curves import (
+    Level,
+    between,
+    check_counts,
+    check_lengths,
+    curve,
+    progress,
+)
+
+
+def constant_schedule(value: Level) -> Schedule:
+    """`value` at every count.
+
+    >>> schedule = constant_schedule(0.5)
+    >>> [round(float(schedule(count)), 2) for count in range(2)]
+    [0.5, 0.5]
+    """
+    return curve("constant_schedule", lambda n, value: torch.zeros_like(n) + value, value=value)
+
+
+def linear_schedule(start: Level, *, total_steps: float, final: Level = 0.0) -> Schedule:
+    """A line from `start` to `final`, up or down, and then `final` for good.
+
+        start + (final - start) * min(1, n / total_steps)
+
+    >>> schedule = linear_schedule(1.0, total_steps=2, final=0.5)
+    >>> [round(float(schedule(count)), 2) for count in range(4)]
+    [1.0, 0.75, 0.5, 0.5]
+    """
+    check_lengths("linear_schedule", total_steps=total_steps)
+
+    def formula(n: Tensor, start: float, final: float) -> Tensor:
+        return between(start, final, progress(n, 0, total_steps))
+
+    return curve("linear_schedule", formula, start=start, final=final)
+
+
+def cosine_decay(start: Level, *, total_steps: float, final: Level = 0.0) -> Schedule:
+    """Half a cosine from `start` to `final`, which it holds where `CosineAnnealingLR` rises again.
+
+        final + (start - final) * (1 + cos(pi * min(1, n / total_steps))) / 2
+
+    >>> schedule = cosine_decay(1.0, total_steps=3)
+    >>> [round(float(schedule(count)), 2) for count in range(5)]
+    [1.0, 0.75, 0.25, 0.0, 0.0]
+    """
+    check_lengths("cosine_decay", total_steps=total_steps)
+
+    def formula(n: Tensor, start: float, final: float) -> Tensor:
+        return between(start, final, progress(n, 0, total_steps), "cosine")
+
+    return curve("cosine_decay", formula, start=start, final=final)
+
+
+def polynomial_decay(
+    start: Level, *, total_steps: float, power: Level, final: Level = 0.0
+) -> Schedule:
+    """`PolynomialLR`, with a `final` value that it holds.
+
+        final + (start - final) * (1 - min(1, n / total_steps))**power
+
+    >>> schedule = polynomial_decay(1.0, total_steps=2, power=2)
+    >>> [round(float(schedule(count)), 2) for count in range(4)]
+    [1.0, 0.25, 0.0, 0.0]
+    """
+    check_lengths("polynomial_decay", total_steps=total_steps)
+
+    def formula(n: Tensor, start: float, final: float, power: float) -> Tensor:
+        return final + (start - final) * (1 - progress(n, 0, total_steps)) ** power
+
+    return curve("polynomial_decay", formula, start=start, final=final, power=power)
+
+
+def step_decay(
+    start: Level,
+    *,
+    gamma: Level = 0.1,
+    every: float | None = None,
+    milestones: Sequence[float] | None = None,
+) -> Schedule:
+    """A drop by `gamma` every so many updates, as `StepLR`, or at `milestones`, as `MultiStepLR`.
+
+        start * gamma**(the number of drops up to and including n)
+
+    >>> schedule = step_decay(1.0, gamma=0.5, milestones=[1, 3])
+    >>> [round(float(schedule(count)), 2) for count in range(5)]
+    [1.0, 0.5, 0.5, 0.25, 0.25]
+    """
+    if (every is None) == (milestones is None):
+        raise TypeError("step_decay takes either every=... or milestones=[...].")
+    if milestones is None:
+        check_lengths("step_decay", every=every)
+    else:
+        check_counts("step_decay", "milestones", milestones)
+    marks = tuple(milestones or ())
+
+    def formula(n: Tensor, start: float, gamma: float) -> Tensor:
+        if every:
+            return start * gamma ** (n / every).floor()
+        return start * gamma ** sum((n >= mark for mark in marks), torch.zeros_like(n))
+
+    return curve("step_decay", formula, start=start, gamma=gamma)
+
+
+def exponential_decay(
+    start: Level, *, gamma: Level, every: float = 1, final: Level = 0.0
+) -> Schedule:
+    """A smooth fall by `gamma` in `every` updates, as `ExponentialLR`, that stops at `final`.
+
+        max(final, start * gamma**(n / every))
+
+    >>> schedule = exponential_decay(1.0, gamma=0.5, final=0.2)
+    >>> [round(float(schedule(count)), 2) for count in range(5)]
+    [1.0, 0.5, 0.25, 0.2, 0.2]
+    """
+    check_lengths("exponential_decay", every=every)
+    check_fraction("exponential_decay", gamma=gamma)
+
+    def formula(n: Tensor, start: float, gamma: float, final: float) -> Tensor:
+        return (start * gamma ** (n / every)).clamp_min(final)
+
+    return curve("exponential_decay", formula, start=start, gamma=gamma, final=final)
+
+
+def inverse_sqrt_decay(start: Level, *, timescale: float, final: Level = 0.0) -> Schedule:
+    """A fall with the root of the count, that stops at `final`.
+
+        max(final, start / sqrt(1 + n / timescale))
+
+    The Transformer's schedule is `warmup(inverse_sqrt_decay(peak, timescale=w), steps=w)`.
+
+    >>> schedule = inverse_sqrt_decay(1.0, timescale=1)
+    >>> [round(float(schedule(count)), 2) for count in range(4)]
+    [1.0, 0.71, 0.58, 0.5]
+    """
+    check_lengths("inverse_sqrt_decay", timescale=timescale)
+
+    def formula(n: Tensor, start: float, final: float) -> Tensor:
+        return (start * (1 + n / timescale).rsqrt()).clamp_min(final)
+
+    return curve("inverse_sqrt_decay", formula, start=start, final=final)
