@@ -11,6 +11,7 @@ from fstep.compiler.api import compile
 from fstep.core import nest, tree
 from fstep.core.flow import Flow
 from fstep.core.messages import listing
+from fstep.core.state import TrainState
 from fstep.testing.trial import Trial, copied, named, require_equal, stateless
 
 
@@ -103,16 +104,22 @@ def meta(trial: Trial) -> None:
 
 def vmap(trial: Trial) -> None:
     """Two states at different points of a run train side by side as each does alone."""
+
+    def together(step: Any, members: list[TrainState], batch: Any) -> Any:
+        return torch.func.vmap(step, (0, None), randomness="same")(_stacked(members), batch)
+
     step = trial.step()
-    together = torch.func.vmap(step, in_dims=(0, None), randomness="same")
     ahead = trial.state(1).replace(step=0)  # The members share their random draws.
     members = [trial.state(0), ahead]
     for batch in trial.batches[:4]:
-        both = together(tree.map(lambda *leaves: torch.stack(leaves), *members), batch)
+        both = together(step, members, batch)
         alone = [step(member, batch) for member in members]
-        wanted = tree.map(lambda *leaves: torch.stack(leaves), *alone)
-        require_equal(both, wanted, "Members differ from their own runs", exact=False)
+        require_equal(both, _stacked(alone), "Members differ from their own runs", exact=False)
         members = [state for state, _ in alone]
+    # A hyper is float64. Stacked, it is no scalar, and does not adapt to narrower weights.
+    narrow = trial.to(torch.float32)
+    step = narrow.step()
+    together(step, [step.init()] * 2, narrow.batches[0])
 
 
 def half(trial: Trial) -> None:
@@ -129,3 +136,7 @@ def half(trial: Trial) -> None:
                 f"{listing(wrong, 3)} is kept in {dtype}, where small increments are lost. Make "
                 "it fp32 in `init`."
             )
+
+
+def _stacked(trees: list[Any]) -> Any:
+    return tree.map(lambda *leaves: torch.stack(leaves), *trees)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fstep.core import nest
+from fstep.core.calls import factory
 from fstep.core.flow import Flow
 from fstep.core.metrics import REFUSALS, Max, Mean, Min, Sum
 from fstep.core.numerics import cast, device_of, global_norm, scalar, select, widen
@@ -18,6 +19,7 @@ from fstep.transforms.common import zero_count
 from fstep.transforms.guards import LearningGuard, refuse_unless
 
 
+@factory
 def accumulate(n: int, inner: Transform, *, name: str = "accumulate") -> Transform:
     """Let `inner` take effect on every n-th accepted call, as if on one batch made of all n.
 

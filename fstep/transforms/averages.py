@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from fstep.core.calls import factory
 from fstep.core.flow import Flow
 from fstep.core.hyper import Number, hypers_in
 from fstep.core.numerics import cast, finest_float, scalar, widen
@@ -16,6 +17,7 @@ from fstep.transforms.common import check_range, zero_count
 Buffers = Literal["live", "average"]
 
 
+@factory
 def ema(
     decay: Number = 0.999,
     *,
@@ -64,6 +66,7 @@ def ema(
     return Transform(name, init, update, "average", hypers=hypers_in([decay]))
 
 
+@factory
 def swa(
     *, start: int = 0, every: int = 1, buffers: Buffers = "live", name: str = "swa"
 ) -> Transform:
@@ -125,4 +128,6 @@ def _copy(tensors: Tensors) -> dict[str, Tensor]:
 
 
 def _toward(average: Tensor, value: Tensor, share: Tensor | float) -> Tensor:
-    return cast(torch.lerp(average, cast(value, average.dtype), share), average.dtype)
+    if isinstance(share, Tensor):  # Under vmap it is no scalar, and lerp would not convert it.
+        share = cast(share, average.dtype)
+    return torch.lerp(average, cast(value, average.dtype), share)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fstep.core.calls import factory
 from fstep.core.flow import Flow
 from fstep.core.hyper import Number, hypers_in
 from fstep.core.numerics import cast, global_norm, widen
@@ -13,6 +14,7 @@ from fstep.core.transform import Transform
 from fstep.transforms.common import check_range, report, schedule_count, tick
 
 
+@factory
 def clip_by_global_norm(
     max_norm: Number, norm_type: float | str = 2.0, *, name: str = "clip_by_global_norm"
 ) -> Transform:
@@ -45,6 +47,7 @@ def clip_by_global_norm(
     return Transform(name, init, update, "gradients", hypers=hypers_in([max_norm]))
 
 
+@factory
 def clip_by_value(clip_value: Number, *, name: str = "clip_by_value") -> Transform:
     """Clamp each gradient entry, as `torch.nn.utils.clip_grad_value_` does.
 
@@ -68,6 +71,7 @@ def clip_by_value(clip_value: Number, *, name: str = "clip_by_value") -> Transfo
     return Transform(name, init, update, "gradients", hypers=hypers_in([clip_value]))
 
 
+@factory
 def clip_adaptive(
     max_ratio: Number = 0.01,
     *,

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fstep.core.calls import factory
 from fstep.core.flow import Flow
 from fstep.core.frozen import FrozenDict
 from fstep.core.messages import describe, listing
@@ -26,11 +27,18 @@ from fstep.core.transform import (
 Entries = Mapping[str, Any] | None
 
 
+@factory
 def chain(*transforms: Transform, name: str | None = None) -> Transform:
     """Run transforms in order. Each keeps its state under its own name.
 
     An order that cannot be meant is refused: a clip after the optimizer, an average before it.
     With `name`, the entries are kept together under `opt_state[name]`.
+
+    >>> import fstep
+    >>> transform = chain(fstep.clip_by_value(1.0), fstep.adam(), fstep.ema())
+    >>> step = fstep.make_step({"w": torch.ones(())}, lambda m, x: m["w"], transform)
+    >>> list(step.init().opt_state)
+    ['adam', 'ema']
     """
     for position, transform in enumerate(transforms):
         require_transform(transform, f"chain: argument {position + 1}")
@@ -62,13 +70,19 @@ def _sequence(transforms: Sequence[Transform], name: str | None) -> Transform:
     return Transform(name, init, update, parts=transforms)
 
 
+@factory
 def partition(*, name: str | None = None, **groups: tuple[Selector, Transform]) -> Transform:
     """Give each parameter to the first group that selects it. None may be left over.
 
-        partition(body=("transformer.*", adamw(1e-5)), head=("*", adamw(1e-3)))
-
     A group's transform sees only its own parameters and gradients. Its label names its state and
     its metrics: `opt_state["body"]["adamw"]`, `lr/body`.
+
+    >>> import fstep
+    >>> transform = partition(body=("a", fstep.sgd(0.25)), head=("*", fstep.sgd(1.0)))
+    >>> model = {"a": torch.zeros(()), "b": torch.zeros(())}
+    >>> step = fstep.make_step(model, lambda m, x: m["a"] + m["b"], transform)
+    >>> dict(step(step.init(), None)[0].params)
+    {'a': tensor(-0.2500), 'b': tensor(-1.)}
     """
     for label, group in groups.items():
         if not isinstance(group, tuple | list) or len(group) != 2:
@@ -100,16 +114,21 @@ def partition(*, name: str | None = None, **groups: tuple[Selector, Transform]) 
     return _sequence(parts, name)
 
 
+@factory
 def when(
     predicate: Callable[[Flow], Tensor | bool], inner: Transform, *, name: str | None = None
 ) -> Transform:
     """Let `inner` take effect only on calls where `predicate(flow)`, a 0-d bool, holds.
 
-        when(lambda flow: flow.state.applied % 10 == 0, ema(0.99))
-
     On other calls its state and its count stay as they are, and that is no refusal. To keep the
     host from waiting, `inner` is computed on every call, and reports its metrics on every call.
     A guard in it neither refuses nor reports a refusal on those other calls.
+
+    >>> import fstep
+    >>> transform = when(lambda flow: flow.state.applied >= 3, fstep.sgd(1.0))
+    >>> step = fstep.make_step({"w": torch.zeros(())}, lambda m, x: m["w"], transform)
+    >>> fstep.fit(step, step.init(), [None], epochs=5).params["w"]
+    tensor(-2.)
     """
     if isinstance(predicate, Transform) or not callable(predicate):
         raise TypeError("when takes a function of the flow first, and then the transform.")

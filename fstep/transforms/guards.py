@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fstep.core import nest
+from fstep.core.calls import factory
 from fstep.core.flow import Flow
 from fstep.core.hyper import Number, hypers_in
 from fstep.core.metrics import REFUSALS
@@ -19,6 +20,7 @@ class LearningGuard(Transform):
     """A guard that compares each call with earlier ones, and so must see them all alike."""
 
 
+@factory
 def skip_nonfinite(*, name: str = "skip_nonfinite") -> Transform:
     """Refuse an update whose loss, gradients, new buffers or new carry hold a NaN or an infinity.
 
@@ -47,6 +49,7 @@ def skip_nonfinite(*, name: str = "skip_nonfinite") -> Transform:
     return Transform(name, lambda params, buffers: None, update)
 
 
+@factory
 def skip_above_norm(
     max_norm: Number, norm_type: float | str = 2.0, *, name: str = "skip_above_norm"
 ) -> Transform:
@@ -72,6 +75,7 @@ def skip_above_norm(
     return Transform(name, schedule_count(max_norm), update, hypers=hypers_in([max_norm]))
 
 
+@factory
 def skip_spikes(
     sigmas: Number = 6.0,
     *,
@@ -94,8 +98,9 @@ def skip_spikes(
 
     Args:
         warmup: How many values it takes in before it calls one a spike.
-        patience: After so many refused calls in a row, by any guard, a spike is taken for a new
-            level. It is accepted, and the statistics start again from it, warm-up included.
+        patience: Once any guards have refused so many calls since the last value that it took
+            in, a spike is taken for a new level. It is accepted, and the statistics start again
+            from it, warm-up included.
 
     >>> import fstep
     >>> transform = fstep.chain(skip_spikes(warmup=3, patience=2), fstep.sgd(0.1))
@@ -113,7 +118,7 @@ def skip_spikes(
     check_whole(name, 1, patience=patience)
 
     def init(params: Tensors, buffers: Tensors) -> dict[str, Tensor]:
-        counts = {key: zero_count(params) for key in ("count", "samples")}
+        counts = {key: zero_count(params) for key in ("count", "samples", "refusals")}
         return counts | {k: scalar(0.0, device_of(params.values())) for k in ("mean", "variance")}
 
     def update(flow: Flow, own: Any) -> tuple[Flow, Any]:
@@ -124,15 +129,18 @@ def skip_spikes(
         spread = torch.maximum(own["variance"].sqrt(), 0.01 * mean.abs())
         is_high = x > mean + flow.resolve(sigmas, count) * spread
         is_spike = is_high & counts & (own["samples"] >= warmup)
-        is_new_level = is_spike & (flow.state.skip_streak >= patience)
+        # `skip_streak` would not do: in a GAN, the other step's updates keep it at 0.
+        refusals = scalar(flow.state.step, device) - flow.state.applied
+        is_new_level = is_spike & (refusals - own["refusals"] >= patience)
 
         samples = torch.where(is_new_level, 0, own["samples"]) + counts
         least = scalar(1 - flow.resolve(decay, count), device)
         share = torch.where(counts, torch.maximum(least, 1 / cast(samples, x.dtype)), 0).detach()
         variance = (1 - share) * (own["variance"] + share * (x - mean) ** 2)
-        new = {"count": count + 1, "samples": samples, "mean": mean + share * (x - mean)}
+        new = {"count": count + 1, "samples": samples, "refusals": refusals}
+        new |= {"mean": mean + share * (x - mean), "variance": variance}
         is_sound = variance.isfinite() & (is_new_level | ~is_spike)
-        return refuse_unless(is_sound, flow, name), new | {"variance": variance}
+        return refuse_unless(is_sound, flow, name), new
 
     return LearningGuard(name, init, update, hypers=hypers_in([sigmas, decay]))
 

@@ -4,6 +4,7 @@ from typing import Literal
 
 from torch import Tensor
 
+from fstep.core.calls import factory
 from fstep.core.flow import Flow
 from fstep.core.numerics import global_norm, widen
 from fstep.core.selectors import Selector, selected
@@ -11,6 +12,7 @@ from fstep.core.transform import Transform
 from fstep.transforms.choices import check_choice
 
 
+@factory
 def monitor(
     of: Literal["grads", "updates", "params"],
     *,

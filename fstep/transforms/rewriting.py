@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fstep.core.calls import factory
 from fstep.core.flow import Flow
 from fstep.core.hyper import Number, hypers_in
 from fstep.core.metrics import Sum
@@ -15,6 +16,7 @@ from fstep.core.transform import Transform
 from fstep.transforms.common import check_range, schedule_count, tick
 
 
+@factory
 def zero_nonfinite(*, keep_nan: bool = False, name: str = "zero_nonfinite") -> Transform:
     """Set each infinite or NaN entry of the gradients to 0, and go on with the rest.
 
@@ -40,6 +42,7 @@ def zero_nonfinite(*, keep_nan: bool = False, name: str = "zero_nonfinite") -> T
     return Transform(name, lambda params, buffers: None, update, "gradients")
 
 
+@factory
 def scale_grads(factor: Number, *, select: Selector = "*", name: str = "scale_grads") -> Transform:
     """Multiply the selected gradients by `factor`, which may be negative.
 
@@ -66,6 +69,7 @@ def scale_grads(factor: Number, *, select: Selector = "*", name: str = "scale_gr
     return Transform(name, schedule_count(factor), update, "gradients", hypers=hypers_in([factor]))
 
 
+@factory
 def add_noise(std: Number, *, select: Selector = "*", name: str = "add_noise") -> Transform:
     """Add Gaussian noise to the selected gradients, drawn from the state's `rng` and `step`.
 

@@ -50,6 +50,11 @@ def indexing(flow):
     return flow.replace(grads={k: flow.grads[k] for k in flow.params})
 
 
+def interpolating(flow):
+    share = 1 / (flow.state.applied.double() + 2)
+    return flow.replace(grads={k: g.lerp(flow.params[k], share) for k, g in flow.grads.items()})
+
+
 def counting_on_the_cpu():
     return fstep.Transform("mine", lambda p, b: torch.zeros(()), lambda flow, n: (flow, n + 1))
 
@@ -71,6 +76,7 @@ BROKEN = [
     ("meta", counting_on_the_cpu, "not on the parameters' device"),
     ("vmap", lambda: rewriting(lambda g: g if g.sum() > 0 else -g), "control flow"),
     ("vmap", lambda: rewriting(unwrapping), "differ from their own runs"),
+    ("vmap", lambda: stateless(interpolating), "expected dtype float"),
     ("half", lambda: momentum(start=torch.zeros_like), "kept in torch.bfloat16"),
     ("half", lambda: rewriting(lambda g: g * 1e6 * 1e-6), "float16.*not finite"),
     ("checkpoint", counting_in_python, "ended elsewhere"),
