@@ -1,5 +1,6 @@
 """Names waiting to move into `fstep/__init__.py`."""
 
+from fstep.transforms.foreign.api import from_torch
 from fstep.transforms.optimizers import (
     adafactor,
     adagrad,
@@ -38,6 +39,7 @@ __all__ = [
     "cosine_decay",
     "cosine_restarts",
     "exponential_decay",
+    "from_torch",
     "in_epochs",
     "inverse_sqrt_decay",
     "join_schedules",

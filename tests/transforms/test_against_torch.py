@@ -1,5 +1,6 @@
 """Float64 parity with torch.optim and torch.nn.utils."""
 
+import inspect
 import math
 
 import pytest
@@ -18,10 +19,61 @@ OPTIMIZERS = [
     ("adam", {"lr": 0.02, "betas": (0.3, 0.7), "eps": 1e-3, "weight_decay": 0.1, "amsgrad": True}),
     ("adamw", {}),
     ("adamw", {"lr": 0.02, "weight_decay": 0.3, "maximize": True}),
+    (
+        "rmsprop",
+        {"alpha": 0.9, "eps": 1e-3, "weight_decay": 0.1, "momentum": 0.5, "centered": True},
+    ),
+    (
+        "adagrad",
+        {
+            "lr": 0.1,
+            "lr_decay": 0.1,
+            "weight_decay": 0.1,
+            "initial_accumulator_value": 0.3,
+            "eps": 1e-3,
+        },
+    ),
+    ("radam", {"lr": 0.02, "betas": (0.5, 0.9), "eps": 1e-3, "weight_decay": 0.1}),
+    ("nadam", {"betas": (0.5, 0.9), "eps": 1e-3, "weight_decay": 0.1, "momentum_decay": 0.3}),
+    ("rmsprop", {}),
+    ("rmsprop", {"lr": 0.001, "momentum": 0.9, "maximize": True}),
+    ("adagrad", {}),
+    ("radam", {}),
+    ("radam", {"betas": (0.5, 0.6), "weight_decay": 0.1, "decoupled_weight_decay": True}),
+    ("nadam", {}),
+    ("nadam", {"weight_decay": 0.1, "decoupled_weight_decay": True, "maximize": True}),
+    ("adafactor", {}),
+    (
+        "adafactor",
+        {
+            "lr": 0.3,
+            "beta2_decay": -0.5,
+            "eps": (0.01, 0.4),
+            "d": 1.2,
+            "weight_decay": 0.1,
+            "maximize": True,
+        },
+    ),
 ]
-CLASSES = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
+CLASSES = {name.lower(): getattr(torch.optim, name) for name in torch.optim.__all__}
 
 
+@pytest.fixture
+def _float64_by_default():
+    """torch keeps NAdam's product of momenta in the default dtype."""
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("name", [*dict(OPTIMIZERS), "muon"])
+def test_options_have_torchs_names_and_defaults(name):
+    ours, theirs = (inspect.signature(f).parameters for f in (getattr(fstep, name), CLASSES[name]))
+    for option in theirs.keys() - {"params", "foreach", "fused", "capturable", "differentiable"}:
+        assert ours[option].default == theirs[option].default, option
+
+
+@pytest.mark.usefixtures("_float64_by_default")
 @pytest.mark.parametrize(("name", "options"), OPTIMIZERS)
 def test_optimizers(name, options):
     model, data = mlp(), batches(60)
@@ -32,7 +84,8 @@ def test_optimizers(name, options):
     assert_matches(model, state, reference)
 
 
-@pytest.mark.parametrize(("name", "options"), [OPTIMIZERS[1], OPTIMIZERS[4]])
+@pytest.mark.usefixtures("_float64_by_default")
+@pytest.mark.parametrize(("name", "options"), [OPTIMIZERS[i] for i in (1, 4, 7, 8, 9, 10)])
 def test_complex_and_scalar_parameters_that_are_reached_late(name, options):
     model = nn.ParameterDict(
         {"z": torch.randn(3, dtype=torch.complex128), "s": torch.ones(()).double()}
@@ -46,6 +99,58 @@ def test_complex_and_scalar_parameters_that_are_reached_late(name, options):
     )
     state = train(fstep.make_step(model, loss, getattr(fstep, name)(**options)), range(12))
     assert_matches(model, state, reference)
+
+
+@pytest.mark.parametrize("shapes", [[(2, 3, 4), ()], [(3,)], [(1, 5)]])
+def test_adafactor_factors_the_last_two_dimensions(shapes):
+    model = nn.ParameterList(torch.randn(shape, dtype=torch.float64) for shape in shapes)
+
+    def loss(m, number):
+        return sum((p * (number + 1)).sin().sum() for p in m)
+
+    reference = torch_train(model, loss, range(5), lambda m: torch.optim.Adafactor(m.parameters()))
+    assert_matches(
+        model, train(fstep.make_step(model, loss, fstep.adafactor()), range(5)), reference
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"lr": 0.02, "momentum": 0.5, "nesterov": False, "adjust_lr_fn": "match_rms_adamw"},
+        {"weight_decay": 0, "ns_coefficients": (1.5, -0.5, 0.01), "ns_steps": 3, "eps": 0.3},
+    ],
+)
+def test_muon(options):
+    model, data = mlp(), batches(20)
+    model[0].bias = model[2].bias = None
+    reference = torch_train(
+        model, classify, data, lambda m: torch.optim.Muon(m.parameters(), **options)
+    )
+    state = train(fstep.make_step(model, classify, fstep.muon(**options)), data)
+    assert_matches(model, state, reference)
+
+
+@pytest.mark.parametrize("name", ["sgd", "adamw", "rmsprop", "adafactor"])
+def test_decay_by_selector_and_a_rate_by_layer_are_parameter_groups(name):
+    model, data = mlp(nn.Linear(8, 8)), batches(8)
+    rates = {"0": 0.04 * 0.5**2, "1": 0.04 * 0.5, "3": 0.04}
+
+    def groups(m):
+        return CLASSES[name](
+            {"params": p, "lr": rates[key[0]], "weight_decay": 0.3 if p.ndim > 1 else 0}
+            for key, p in m.named_parameters()
+        )
+
+    transform = getattr(fstep, name)(
+        fstep.layerwise_decay(fstep.hyper("lr", 0.04), decay=0.5, layers=["0.*", "[01].*"]),
+        weight_decay=0.3,
+        weight_decay_on="*.weight",
+    )
+    step = fstep.make_step(model, classify, transform)
+    assert_matches(model, train(step, data), torch_train(model, classify, data, groups))
+    assert step(step.init(), data[0])[1]["lr"] == 0.04
 
 
 @pytest.mark.parametrize("norm_type", [1, 2, 3.5, math.inf, "inf"])

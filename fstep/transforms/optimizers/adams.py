@@ -18,6 +18,7 @@ from fstep.transforms.optimizers.driver import (
     Now,
     Update,
     decay_rule,
+    lerp,
     optimizer,
     root,
     zeros,
@@ -60,7 +61,7 @@ def adam(
 
         def rule(p: Tensor, g: Tensor, old: Sequence[Tensor], size: Tensor, unbias: Tensor) -> Any:
             p, g = decayed(p, g)
-            m, v = torch.lerp(old[0], g, rest1), torch.lerp(old[1], g * g, rest2)
+            m, v = lerp(old[0], g, rest1), lerp(old[1], g * g, rest2)
             new = (m, v, torch.maximum(old[2], v)) if amsgrad else (m, v)
             return torch.addcmul(p, m / (root(new[-1]) * unbias + eps), size), new
 
@@ -146,7 +147,7 @@ def radam(
 
         def rule(p: Tensor, g: Tensor, old: Sequence[Tensor], late: Tensor, early: Tensor) -> Any:
             p, g = decayed(p, g)
-            m, v = torch.lerp(old[0], g, rest1), torch.lerp(old[1], g * g, rest2)
+            m, v = lerp(old[0], g, rest1), lerp(old[1], g * g, rest2)
             return p - m * (late / (root(v) + eps) + early), (m, v)
 
         limit = scalar(2 / rest2 - 1, t.device)
@@ -203,7 +204,7 @@ def nadam(
         def rule(p: Tensor, g: Tensor, old: Sequence[Tensor], *coefficients: Tensor) -> Any:
             of_m, of_g, unbias = coefficients
             p, g = decayed(p, g)
-            m, v = torch.lerp(old[0], g, rest1), torch.lerp(old[1], g * g, rest2)
+            m, v = lerp(old[0], g, rest1), lerp(old[1], g * g, rest2)
             return p - (of_m * m + of_g * g) / (root(v) * unbias + eps), (m, v)
 
         mu, next_mu = (beta1 * (1 - 0.96 ** (n * now["momentum_decay"]) / 2) for n in (t, t + 1))

@@ -23,6 +23,7 @@ from fstep.transforms.optimizers.driver import (
     Now,
     Update,
     decay_rule,
+    lerp,
     optimizer,
     root,
     zeros,
@@ -69,7 +70,7 @@ def schedule_free_adamw(
             is_first, rate, share, unbias = coefficients
             # The weights may have been replaced since `init`, or be what is differentiated.
             x, z = torch.where(is_first, p, old[0]), torch.where(is_first, p, old[1])
-            v = torch.lerp(old[2], g * g, rest2)
+            v = lerp(old[2], g * g, rest2)
             p, u = decayed(p, g / (root(v) * unbias + eps))
             z = z - rate * u
             x = x + share * (z - x)

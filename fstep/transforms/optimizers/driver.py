@@ -135,6 +135,11 @@ def decay_rule(now: Now, *, decoupled: bool) -> Callable[[Tensor, Tensor], tuple
     return lambda p, g: (p, cast(g + decay * p, g.dtype))
 
 
+def lerp(start: Tensor, end: Tensor, weight: Tensor | float) -> Tensor:
+    """`torch.lerp`, which under `vmap` takes no weight of another dtype, as a hyper's is."""
+    return torch.lerp(start, end, cast(weight, end.dtype) if isinstance(weight, Tensor) else weight)
+
+
 def root(x: Tensor) -> Tensor:
     """The square root. Its floor changes no update, but keeps the derivative finite at 0."""
     return x.clamp_min(torch.finfo(x.dtype).tiny).sqrt()

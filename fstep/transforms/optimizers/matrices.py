@@ -25,6 +25,7 @@ from fstep.transforms.optimizers.driver import (
     Start,
     Update,
     decay_rule,
+    lerp,
     optimizer,
     root,
     zeros,
@@ -74,12 +75,12 @@ def adafactor(
             p, g = decayed(p, g)
             squares = g * g
             if g.ndim > 1:
-                rows = torch.lerp(old[0], squares.mean(-1, keepdim=True), share)
-                columns = torch.lerp(old[1], squares.mean(-2, keepdim=True), share)
+                rows = lerp(old[0], squares.mean(-1, keepdim=True), share)
+                columns = lerp(old[1], squares.mean(-2, keepdim=True), share)
                 v = rows / rows.mean(-2, keepdim=True).clamp_min(floor) * columns
                 new = [rows, columns]
             else:
-                new = [v := torch.lerp(old[0], squares, share)]
+                new = [v := lerp(old[0], squares, share)]
             u = g / root(v).clamp_min(floor)
             return p - size / (_rms(u) / now["d"]).clamp_min(1) * u, new
 
@@ -163,8 +164,8 @@ def muon(
 
         def rule(p: Tensor, g: Tensor, old: Sequence[Tensor]) -> Any:
             p, g = decayed(p, g)
-            m = torch.lerp(old[0], g, rest)
-            x = cast(torch.lerp(g, m, now["momentum"]) if nesterov else m, ns_dtype or m.dtype)
+            m = lerp(old[0], g, rest)
+            x = cast(lerp(g, m, now["momentum"]) if nesterov else m, ns_dtype or m.dtype)
             x = x / vector_norm(x).clamp_min(now["eps"])
             x = _newton_schulz(x, ns_steps, *(now[key] for key in polynomial))
             rows, columns = p.shape

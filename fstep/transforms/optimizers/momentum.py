@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fstep.core.hyper import Number
@@ -19,6 +18,7 @@ from fstep.transforms.optimizers.driver import (
     Now,
     Update,
     decay_rule,
+    lerp,
     optimizer,
     zeros,
 )
@@ -105,8 +105,8 @@ def lion(
 
         def rule(p: Tensor, g: Tensor, old: Sequence[Tensor]) -> Any:
             p, g = decayed(p, g)
-            direction = torch.lerp(old[0], g, rest1).sign()
-            return p - now["lr"] * direction, (torch.lerp(old[0], g, rest2),)
+            direction = lerp(old[0], g, rest1).sign()
+            return p - now["lr"] * direction, (lerp(old[0], g, rest2),)
 
         return Update(rule)
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fstep.core.hyper import Number
@@ -18,6 +17,7 @@ from fstep.transforms.optimizers.driver import (
     Now,
     Update,
     decay_rule,
+    lerp,
     optimizer,
     root,
     zeros,
@@ -63,10 +63,10 @@ def rmsprop(
 
         def rule(p: Tensor, g: Tensor, old: Sequence[Tensor]) -> Any:
             p, g = decayed(p, g)
-            variance = torch.lerp(old[0], g * g, rest)
+            variance = lerp(old[0], g * g, rest)
             new = [variance]
             if centered:
-                new.append(m := torch.lerp(old[1], g, rest))
+                new.append(m := lerp(old[1], g, rest))
                 variance = variance - m * m
             b = g / (root(variance) + now["eps"])
             if not is_zero(momentum):

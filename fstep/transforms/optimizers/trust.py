@@ -18,6 +18,7 @@ from fstep.transforms.optimizers.driver import (
     Now,
     Update,
     decay_rule,
+    lerp,
     optimizer,
     root,
     zeros,
@@ -102,7 +103,7 @@ def lamb(
         rest1, rest2 = 1 - beta1, 1 - beta2
 
         def rule(p: Tensor, g: Tensor, old: Sequence[Tensor], *unbias: Tensor) -> Any:
-            m, v = torch.lerp(old[0], g, rest1), torch.lerp(old[1], g * g, rest2)
+            m, v = lerp(old[0], g, rest1), lerp(old[1], g * g, rest2)
             p, u = decayed(p, m * unbias[0] / (root(v) * unbias[1] + eps))
             return p - now["lr"] * _trust(vector_norm(p), vector_norm(u), 1.0) * u, (m, v)
 

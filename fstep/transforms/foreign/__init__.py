@@ -1,0 +1,1 @@
+"""`from_torch`: any `torch.optim.Optimizer` class as a pure transform."""

@@ -1,0 +1,90 @@
+"""The transform around a torch optimizer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from fstep.core.flow import Flow
+from fstep.core.hyper import hypers_in
+from fstep.core.internals import is_readable
+from fstep.core.numerics import cast, finest_float, scalar, widen
+from fstep.core.transform import Tensors, Transform
+from fstep.transforms.common import report, stored_like
+from fstep.transforms.foreign.opaque import Opaque
+from fstep.transforms.foreign.recipe import Recipe
+from fstep.transforms.foreign.replay import Inputs, Own
+from fstep.transforms.foreign.survey import survey
+
+
+def from_torch(cls: type[Optimizer], /, *, name: str | None = None, **options: Any) -> Transform:
+    """A pure transform that computes what `cls(parameters, **options)` does. Reports `lr`.
+
+    A number among the options may be a hyper or a schedule. `name` is by default the class's, in
+    lower case. `make_step` tries the class on random data, to learn what state it keeps.
+
+    A class that branches on a tensor's value cannot be traced. A compiled step then calls it
+    between its kernels, with one warning, and differentiating through it is an error. A class
+    that needs a closure is refused.
+
+    >>> import fstep
+    >>> transform = from_torch(torch.optim.Rprop, lr=0.25)
+    >>> step = fstep.make_step({"w": torch.ones(())}, lambda m, _: m["w"] ** 2, transform)
+    >>> state, _ = step(step.init(), None)
+    >>> state.params["w"], state.opt_state["rprop"]["state"]["w"]["step_size"]
+    (tensor(0.7500), tensor(0.2500))
+    """
+    recipe = Recipe(cls, options)
+    owner = recipe.name.lower() if name is None else name
+    prepared: dict[Any, _Routes] = {}
+
+    def routes(params: Tensors) -> "_Routes":
+        key = tuple((name, tuple(p.shape), p.dtype) for name, p in params.items())
+        if key not in prepared:
+            prepared[key] = _Routes(recipe, params)
+        return prepared[key]
+
+    def init(params: Tensors, buffers: Tensors) -> Own:
+        wide = {key: widen(p) for key, p in params.items()}
+        return routes(wide).replay.init(wide)
+
+    def update(flow: Flow, own: Any) -> tuple[Flow, Own]:
+        count, wide = own["count"], {key: widen(p) for key, p in flow.params.items()}
+        grads = {key: cast(g, wide[key].dtype) for key, g in flow.grads.items()}
+        now = {
+            place: cast(
+                scalar(flow.resolve(number, count), count.device), finest_float(count.device)
+            )
+            for place, number in recipe.changing.items()
+        }
+        inputs, way = Inputs(wide, grads, own, list(now.values())), routes(wide)
+        new, own = way.choose(inputs)(inputs)
+        flow = flow.replace(params={k: stored_like(p, new[k]) for k, p in flow.params.items()})
+        lr = now.get(("lr", None), recipe.lr)
+        return flow if lr is None else report(flow, owner, "lr", lr), own
+
+    return Transform(owner, init, update, "optimizer", hypers=hypers_in(recipe.changing.values()))
+
+
+class _Routes:
+    """The ways to make an update of one set of parameters."""
+
+    def __init__(self, recipe: Recipe, params: Tensors) -> None:
+        self.replay, self._obstacle = survey(recipe, params)
+        reason = self._obstacle or "torch.compile cannot follow it, where fstep.compile can"
+        self._opaque = Opaque(self.replay, params, reason)
+
+    def choose(self, inputs: Inputs) -> Callable[[Inputs], tuple[Tensors, Own]]:
+        if torch.compiler.is_dynamo_compiling():
+            return self._opaque
+        if is_readable(inputs.own["count"]):
+            return self.replay.with_numbers
+        if self._obstacle is None:
+            return self.replay.with_tensors
+        if inputs.are_differentiated():
+            raise RuntimeError(
+                f"Cannot differentiate through {self.replay.recipe.name}, since it cannot be "
+                f"traced ({self._obstacle}). Use one of fstep's own optimizers, such as fstep.adam."
+            )
+        return self._opaque
