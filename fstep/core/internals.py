@@ -61,6 +61,17 @@ def varies_by_row(tensor: Tensor) -> bool:
     return torch._C._functorch.maybe_get_level(tensor) == torch._C._functorch.current_level()
 
 
+@contextmanager
+def requires_grad_allowed() -> Iterator[None]:
+    """Directly inside `torch.func.vjp`, let `requires_grad_()` turn on that level's autograd."""
+    before = torch._C._functorch.get_inplace_requires_grad_allowed()
+    torch._C._functorch.set_inplace_requires_grad_allowed(True)
+    try:
+        yield
+    finally:
+        torch._C._functorch.set_inplace_requires_grad_allowed(before)
+
+
 def is_readable(tensor: Tensor) -> bool:
     """Whether Python may branch on this value: it is real, and no accelerator holds it."""
     return (

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fstep.core import nest
-from fstep.core.internals import in_func_transform
+from fstep.core.internals import in_func_transform, requires_grad_allowed
 
 Result = TypeVar("Result")
 
@@ -37,7 +37,8 @@ def with_differentiable_copies(
     results = []
 
     def scoped(tracked: dict[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
-        results.append(function({name: p.clone() for name, p in tracked.items()}))
+        with requires_grad_allowed():  # For a loss that takes a gradient by its input.
+            results.append(function({name: p.clone() for name, p in tracked.items()}))
         leaves = [leaf for _, leaf in nest.named_leaves(results[0]) if isinstance(leaf, Tensor)]
         return torch.zeros(()), leaves
 

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from fstep.core import nest
-from fstep.core.internals import in_func_transform
 from fstep.core.messages import describe
 from fstep.core.numerics import without_history
 
@@ -25,7 +24,7 @@ def fresh_copy(batch: Any, *, keep_requires_grad: bool = False) -> Any:
         if isinstance(leaf, Tensor):
             fresh = without_history(leaf).clone()
             is_lost = keep_requires_grad and leaf.requires_grad and not fresh.requires_grad
-            return fresh.requires_grad_() if is_lost and not in_func_transform() else fresh
+            return fresh.requires_grad_() if is_lost else fresh
         return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
     return nest.map_leaves(copy, batch)

@@ -130,11 +130,12 @@ class Objective:
         is `alone` is a batch of its own, and needs none.
         """
         device = state.applied.device
-        weight = scalar(examples, device)
         scale = state.scaler["scale"] if self.precision == "fp16" and state.scaler else None
         is_uncounted = microbatch is not None and counts is None and not alone
 
         def run(tracked: dict[str, Tensor]) -> Pass:
+            # Made here, since autograd cannot keep a tensor from a caller's inference mode.
+            weight, divisors = scalar(examples, device), fresh_copy(counts)
             for name, hooks in self.binding.hooks.items():
                 for hook in hooks if name in tracked else ():
                     tracked[name].register_hook(hook)
@@ -147,7 +148,7 @@ class Objective:
                 report, carry = self.forward(model, live, batch, weight, needs_loss=True)
                 if is_uncounted and (needs_counts(report) or self.taps.need_gradients):
                     return {}, report.detached(), carry
-                loss = _share_of_loss(report, counts)
+                loss = _share_of_loss(report, divisors)
                 if recording is not None:
                     recording.turn_back(lambda grad: _finished({"": grad}, report, scale)[""])
                 with no_autocast(device):

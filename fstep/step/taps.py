@@ -55,9 +55,8 @@ def tap(
 
     >>> import fstep
     >>> taps = [tap("1", fstep.Output), tap("1", of="gradients")]
-    >>> step = fstep.make_step(
-    ...     nn.Sequential(nn.PReLU(), nn.ReLU()), lambda m, x: 3 * m(x).sum(), fstep.sgd(), taps=taps
-    ... )
+    >>> model = nn.Sequential(nn.PReLU(), nn.ReLU())
+    >>> step = fstep.make_step(model, lambda m, x: 3 * m(x).sum(), fstep.sgd(), taps=taps)
     >>> _, metrics = step(step.init(), torch.tensor([-1.0, 2.0]))
     >>> metrics["activations/1"].tree, float(metrics["gradients/1"])
     (tensor([0., 2.]), 3.0)

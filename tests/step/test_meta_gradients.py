@@ -36,7 +36,7 @@ def chain():
 
 
 def after_training(model, step, data):
-    """A held-out loss as a function of hypers, initial weights and first inputs, and their values."""
+    """A held-out loss as a function of hypers, initial weights and data, and their values."""
     state, held_out = step.init(), batch_of()
     eval_step = fstep.make_eval_step(model, classify, weights="ema")
 
@@ -72,6 +72,16 @@ def test_through_adam_where_a_gradient_is_exactly_zero():
     step = fstep.make_step(model, blind_to_one_input, chain())
     assert not train(step, data).opt_state["adamw"]["exp_avg_sq"]["0.weight"][:, 0].any()
     check(*after_training(model, step, data))
+
+
+def test_through_a_gradient_penalty():
+    def penalized(model, batch):
+        x = batch["x"].requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+        return classify(model, batch) + slope.square().mean()
+
+    model = mlp()
+    check(*after_training(model, fstep.make_step(model, penalized, chain()), batches(2)))
 
 
 def test_through_a_refused_step():

@@ -19,6 +19,7 @@ from tests.support import (
     classify,
     mlp,
     poisoned,
+    snapshot,
     train,
 )
 
@@ -32,7 +33,7 @@ def masked(model, batch):
 def update_of(step, batch, state=None):
     """The gradients, read off a step whose optimizer is `sgd(1.0)`."""
     state = step.init() if state is None else state
-    before = fstep.tree.map(torch.clone, state.params)
+    before = snapshot(state.params)
     return fstep.tree.map(torch.sub, before, step(state, batch)[0].params)
 
 
@@ -86,15 +87,15 @@ METHODS = {"sam": lambda: fstep.sam(0.5), "clip": lambda: fstep.clip_per_example
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_fp16_is_unscaled_first_and_an_overflow_skips(method):
+def test_fp16_is_unscaled_first_and_an_overflow_skips(method, route):
     exact = fstep.make_step(mlp().float(), classify, fstep.sgd(1.0), gradients=METHODS[method]())
-    step, batch = exact.replace(precision="fp16"), batch_of()
+    step, batch = route(exact.replace(precision="fp16")), batch_of()
     batch["x"] = batch["x"].float()
     low, high = (
         step.init().replace(scaler={"scale": scale, "growth_tracker": 0}) for scale in (256, 2**30)
     )
     assert_close(update_of(step, batch, low), update_of(exact, batch), 2e-3)
-    after, _ = step(high, batch)
+    after, _ = step(snapshot(high), batch)
     assert_refused(after, high)
     assert after.scaler["scale"] == 2**29
 

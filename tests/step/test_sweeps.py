@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fstep
+from tests import zoo
 from tests.support import (
     assert_close,
     assert_refused,
@@ -153,6 +154,14 @@ def test_a_sweep_resumes_exactly(tmp_path):
         checkpoints.save(train(sweep, data[:2], first))
     with fstep.Checkpointer(tmp_path) as checkpoints:
         assert_same(train(sweep, data[2:], checkpoints.resume(first)), train(sweep, data, first))
+
+
+def test_a_loss_may_take_a_gradient_by_its_input(route):
+    model, loss, make_batch = zoo.gradient_penalty()
+    step, batch = fstep.make_step(model, loss, chain()), make_batch()
+    solos = members(step)
+    states, _ = route(fstep.sweep(step))(fstep.stack(solos), batch)
+    assert_close(fstep.member(states, 1), step(solos[1], batch)[0])
 
 
 def test_a_closed_over_teacher_leaves_no_history():

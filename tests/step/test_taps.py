@@ -67,7 +67,9 @@ def test_the_default_is_the_mean_magnitude_also_of_uneven_parts():
     model, batch = Net().double(), batch_of(7)
     taps = [fstep.tap("stem"), fstep.tap(lambda name, _: name == "stem", of="gradients")]
     step = fstep.make_step(model, loss_fn, fstep.sgd(), taps=taps, microbatches=3)
-    metrics, reference = step(step.init(), batch)[1], expected(model, batch)
+    state, reference = step.init(), expected(model, batch)
+    with torch.inference_mode():
+        _, metrics = step(state, batch)
     for name in ("activations/stem", "gradients/stem"):
         assert_close(metrics[name].value, reference[name].abs().mean())
 
