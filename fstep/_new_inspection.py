@@ -1,3 +1,7 @@
 """Names waiting to move into `fstep/__init__.py`."""
 
-__all__: list[str] = []
+from fstep.inspection.explaining import Explanation, explain, rewind
+from fstep.inspection.profiling import Profile, profile
+from fstep.loop.bad_steps import BadSteps
+
+__all__ = ["BadSteps", "Explanation", "Profile", "explain", "profile", "rewind"]

@@ -7,6 +7,7 @@ from typing import Any
 
 from fstep.checkpoint.checkpointer import Checkpointer
 from fstep.core.state import TrainState
+from fstep.loop.bad_steps import BadSteps, check_bad_steps
 from fstep.loop.callbacks import Callback, Callbacks, Evaluator, numbers_in, scores_of
 from fstep.loop.data.feed import Feed
 from fstep.loop.interrupts import Interrupts
@@ -34,6 +35,7 @@ def fit(
     on_evaluation: Callback | Iterable[Callback] = (),
     max_skip_streak: int | None = 100,
     max_microbatches: int | None = None,
+    bad_steps: BadSteps | None = None,
 ) -> TrainState:
     """Train until `state.step` reaches `steps` or the loader has run `epochs` times.
 
@@ -50,6 +52,7 @@ def fit(
         on_evaluation: The same, as `f(state, scores)`. `EarlyStopping` is one.
         max_skip_streak: See `SkipLimit`.
         max_microbatches: See `RetryOutOfMemory`.
+        bad_steps: Saves the state and the batch of skipped steps, for `explain`.
 
     >>> import fstep, torch
     >>> model, loss_fn = {"w": torch.zeros(())}, lambda m, x: (m["w"] - x) ** 2
@@ -58,6 +61,7 @@ def fit(
     tensor(7.)
     """
     check_arguments(state, steps, epochs, checkpoints, evaluate, evaluate_every, on_evaluation)
+    check_bad_steps(bad_steps)
     state, saved = resume(checkpoints, state)
     step = RetryOutOfMemory(train_step, max_microbatches=max_microbatches)
     skips = None if max_skip_streak is None else SkipLimit(max_skip_streak, step=step)
@@ -119,6 +123,8 @@ def fit(
             state, metrics = step(state, batch)
             meter.add(metrics, data_time=loaded - began, step_time=time.perf_counter() - loaded)
             log.progress(int(state.step), total=total)
+            if bad_steps is not None:
+                bad_steps.check(state, metrics, batch)
             if skips is not None:
                 skips.check(state, metrics, batch)
             state = after_step(state, metrics)

@@ -1,0 +1,1 @@
+"""Looking into a step: why it went wrong, and what its parts cost."""
