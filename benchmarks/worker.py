@@ -69,6 +69,8 @@ class Worker:
         return self._answer(self.limit)
 
     def close(self) -> None:
+        self._pipe.close()  # An idle worker takes that as its end.
+        self._process.join(3)
         if self._process.is_alive():
             with suppress(psutil.NoSuchProcess):
                 process = psutil.Process(self._process.pid)
@@ -76,7 +78,6 @@ class Worker:
                     with suppress(psutil.NoSuchProcess):
                         own.kill()
         self._process.join()
-        self._pipe.close()
 
     def __enter__(self) -> "Worker":
         return self
@@ -179,7 +180,7 @@ def _serve(job: Job, pipe: Connection) -> None:
         while True:
             method, arguments = pipe.recv()
             pipe.send((None, getattr(runner, method)(*arguments)))
-    except (EOFError, KeyboardInterrupt):
+    except (EOFError, BrokenPipeError, KeyboardInterrupt):
         return
     except Exception as error:
         traceback.print_exc(limit=-3)
