@@ -7,7 +7,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fstep
-from fstep.core.calls import factory
 from tests.support import assert_close, batch_of, classify, mlp
 
 
@@ -122,13 +121,13 @@ def test_mistakes_are_named():
 
 
 def test_a_step_prints_as_the_calls_that_made_it():
-    schedule = factory(fstep.warmup_cosine)(fstep.hyper("lr", 0.01), warmup_steps=2, total_steps=50)
+    schedule = fstep.warmup_cosine(fstep.hyper("lr", 0.01), warmup_steps=2, total_steps=50)
     by_hand = fstep.Transform("mine", lambda params, buffers: None, lambda flow, own: (flow, own))
-    groups = factory(fstep.partition)(
-        body=("0.*", factory(fstep.adamw)(schedule, betas=(0.9, 0.95))),
-        head=("*", factory(fstep.sgd)(0.1)),
+    groups = fstep.partition(
+        body=("0.*", fstep.adamw(schedule, betas=(0.9, 0.95))),
+        head=("*", fstep.sgd(0.1)),
     )
-    transform = fstep.chain(by_hand, factory(fstep.clip_by_global_norm)(1.0), groups)
+    transform = fstep.chain(by_hand, fstep.clip_by_global_norm(1.0), groups)
     step = fstep.make_step(mlp(), classify, transform, microbatches=2, gradients=fstep.sam(0.1))
     assert repr(step) == PRINTED
 
