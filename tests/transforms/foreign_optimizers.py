@@ -112,6 +112,28 @@ class Secretive(ThroughData):
             p.data.sub_(rate * p.grad)
 
 
+class OwnRate(ThroughData):
+    def __init__(self, params, lr):
+        super().__init__(params, lr)
+        self.lr = lr
+
+    def step(self, closure=None):
+        for _, p in reached(self):
+            p.data.sub_(self.lr * p.grad)
+
+
+class SelfDecaying(ThroughData):
+    def step(self, closure=None):
+        for group, p in reached(self):
+            p.data.sub_(group["lr"] * p.grad)
+        self.param_groups[0]["lr"] *= 0.5
+
+
+class Subclass(torch.optim.Adam):
+    def __init__(self, params, lr=0.05):
+        super().__init__(params, lr, betas=(0.5, 0.9))
+
+
 class LineSearch(ThroughData):
     def step(self, closure=None):
         closure()

@@ -32,6 +32,7 @@ TRACED = [
     (optim.RMSprop, {"centered": True}),
     (optim.Rprop, {}),
     (foreign.ThroughData, {}),
+    (foreign.Subclass, {}),
 ]
 UNTRACED = [
     (optim.SGD, {"momentum": 0.9, "nesterov": True, "foreach": True}),
@@ -129,6 +130,20 @@ def test_an_optimizers_own_noise_is_new_at_each_call_and_repeats():
     assert torch.equal(torch.get_rng_state(), before)
 
 
+@pytest.mark.parametrize(("lr", "moved"), [(1.0, 1.75), (lambda count: count + 1.0, 6)])
+def test_a_class_may_change_its_own_rate_unless_a_schedule_sets_it(lr, moved):
+    transform = fstep.from_torch(foreign.SelfDecaying, lr=lr)
+    step = fstep.make_step({"w": torch.zeros(())}, lambda m, _: -m["w"], transform)
+    assert train(step, range(3)).params["w"] == moved
+
+
+def test_a_hyper_reaches_a_wrapped_optimizer():
+    model, loss = late_problem()
+    step = fstep.make_step(model, loss, fstep.from_torch(foreign.Wrapper, lr=fstep.hyper("lr", 1)))
+    state = train(step, range(4), step.init().replace(hypers={"lr": 0.2}))
+    assert_matches(model, state, plain(foreign.Wrapper, {"lr": 0.2}, model, loss, range(4)), 0)
+
+
 def test_schedules_are_written_into_the_groups():
     model, data = mlp(), batches(8)
     rate, beta = fstep.warmup_cosine(0.1, warmup_steps=2, total_steps=9), fstep.hyper("beta", 0.5)
@@ -206,6 +221,8 @@ def test_the_operations_name_depends_on_the_class_and_its_options_only():
         (fstep.adam, {}, "takes a subclass"),
         (optim.Adam, {"lr": -1}, "Invalid learning rate"),
         (optim.Adam, {"rate": 1}, "unexpected keyword argument 'rate'"),
+        (foreign.OwnRate, {"lr": fstep.hyper("lr", 0.1)}, "ignores the lr in its param_groups"),
+        (optim.SGD, {"lr": fstep.layerwise_decay(1, decay=1, layers=["*"])}, "fstep.partition"),
         (foreign.Growing, {}, "history.1.* after some updates only"),
         (foreign.LateState, {}, "average after some updates only"),
         (foreign.Windowed, {}, "window is a deque"),

@@ -138,6 +138,11 @@ def test_the_last_value_is_held(schedule):
     assert [float(schedule(count)) for count in (9, 10, 14, 10**12)] == [0.1] * 4
 
 
+def test_a_fractional_boundary_loses_no_digits():
+    joined = fstep.join_schedules(1, lambda count: count, boundaries=[0.1])
+    assert joined(torch.tensor(10**9 + 1)) == 10**9 + 1 - 0.1
+
+
 def test_epochs():
     cosine = fstep.warmup_cosine(0.5, warmup_steps=0.5, total_steps=3)
     by_update = fstep.warmup_cosine(0.5, warmup_steps=3, total_steps=18)

@@ -1,11 +1,11 @@
 """The transform around a torch optimizer."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from fstep.core.calls import factory
 from fstep.core.flow import Flow
 from fstep.core.hyper import hypers_in
 from fstep.core.internals import is_readable
@@ -14,10 +14,11 @@ from fstep.core.transform import Tensors, Transform
 from fstep.transforms.common import report, stored_like
 from fstep.transforms.foreign.opaque import Opaque
 from fstep.transforms.foreign.recipe import Recipe
-from fstep.transforms.foreign.replay import Inputs, Own
+from fstep.transforms.foreign.replay import Inputs, Own, Route
 from fstep.transforms.foreign.survey import survey
 
 
+@factory
 def from_torch(cls: type[Optimizer], /, *, name: str | None = None, **options: Any) -> Transform:
     """A pure transform that computes what `cls(parameters, **options)` does. Reports `lr`.
 
@@ -75,7 +76,7 @@ class _Routes:
         reason = self._obstacle or "torch.compile cannot follow it, where fstep.compile can"
         self._opaque = Opaque(self.replay, params, reason)
 
-    def choose(self, inputs: Inputs) -> Callable[[Inputs], tuple[Tensors, Own]]:
+    def choose(self, inputs: Inputs) -> Route:
         if torch.compiler.is_dynamo_compiling():
             return self._opaque
         if is_readable(inputs.own["count"]):

@@ -41,21 +41,13 @@ class Memory:
     def __init__(self, optimizer: Optimizer) -> None:
         self._states: dict[str, Table] = {}
         self._tables: dict[str, Table] = {}
-        self._add("", optimizer)
-
-    def _add(self, prefix: str, optimizer: Optimizer) -> None:
-        groups = {f"param_groups.{i}.": group for i, group in enumerate(optimizer.param_groups)}
-        for name, table in {"": vars(optimizer), "state.": optimizer.state, **groups}.items():
-            if not self._has(table):
-                self._tables[prefix + name] = table
-                if table is optimizer.state:
-                    self._states[prefix] = table
-        for name, value in vars(optimizer).items():
-            if isinstance(value, Optimizer) and not self._has(vars(value)):
-                self._add(f"{prefix}{name}.", value)
-
-    def _has(self, table: Table) -> bool:
-        return any(table is known for known in self._tables.values())
+        for prefix, part in parts_of(optimizer).items():
+            groups = {f"param_groups.{i}.": group for i, group in enumerate(part.param_groups)}
+            for name, table in {"": vars(part), "state.": part.state, **groups}.items():
+                if not any(table is known for known in self._tables.values()):
+                    self._tables[prefix + name] = table
+                    if table is part.state:
+                        self._states[prefix] = table
 
     def of(self, p: Tensor) -> dict[tuple[str, Any], Any]:
         """One parameter's entries, by (table, key)."""
@@ -144,6 +136,16 @@ class Form:
             return type(old)(value) if value.is_integer() else value
 
         return nest.map_leaves(leaf, self._outline)
+
+
+def parts_of(optimizer: Optimizer) -> dict[str, Optimizer]:
+    """An optimizer and those that it wraps, by the prefixes of their entries' names."""
+    found = [("", optimizer)]
+    for prefix, part in found:  # The list grows as it is walked.
+        for name, value in vars(part).items():
+            if isinstance(value, Optimizer) and all(value is not known for _, known in found):
+                found.append((f"{prefix}{name}.", value))
+    return dict(found)
 
 
 def named(entries: Mapping[tuple[str, Any], Any]) -> dict[str, Any]:

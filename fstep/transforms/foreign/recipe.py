@@ -3,7 +3,7 @@
 import inspect
 import numbers
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from torch.optim import Optimizer
 
 from fstep.core.hyper import Hyper, Number, Schedule, resolve
 from fstep.core.messages import describe
+from fstep.transforms.foreign.memory import parts_of
+from fstep.transforms.optimizers.layers import Layerwise
 
 Place = tuple[str, int | None]  # An option, and a position in it if it is a tuple.
 
@@ -28,19 +30,21 @@ class Recipe:
 
     def __init__(self, cls: type[Optimizer], options: Mapping[str, Any]) -> None:
         _require_optimizer_class(cls)
+        if any(isinstance(option, Layerwise) for option in options.values()):
+            raise TypeError(
+                "from_torch takes no layerwise_decay. Give each layer its own from_torch, with "
+                "fstep.partition."
+            )
         defaults = {
             name: parameter.default
-            for base in reversed(cls.__mro__)
-            for name, parameter in inspect.signature(
-                vars(base).get("__init__", len)
-            ).parameters.items()
+            for base in reversed(cls.__mro__[:-1])
+            for name, parameter in inspect.signature(base).parameters.items()
         }
         self.cls, self.name = cls, cls.__name__
         self.known = {*defaults, *options}
         lr = options.get("lr", defaults.get("lr"))
         self.lr = float(lr) if isinstance(lr, numbers.Real) else None
-        # A loop over the parameters can be traced, and the compiler fuses it anyway.
-        self.options = {"foreach": False, **options} if "foreach" in defaults else dict(options)
+        self.options = dict(options)
         self.changing: dict[Place, Number] = {
             (name, index): value
             for name, option in options.items()
@@ -54,22 +58,30 @@ class Recipe:
         options = dict(self.options)
         for place, sample in zip(self.changing, self.samples, strict=True):
             _write(options, place, sample)
-        return self.cls(list(params), **options)
+        optimizer = self.cls(list(params), **options)
+        for group in _groups(optimizer):
+            if group.get("foreach", False) is None:  # torch's choice on a GPU cannot be traced.
+                group["foreach"] = False
+        return optimizer
 
-    def set_numbers(self, optimizer: Optimizer, values: Sequence[Any]) -> None:
-        """Write the current values into a new optimizer's groups, as torch's schedulers do."""
-        for place, sample, value in zip(self.changing, self.samples, values, strict=True):
-            name, index = place
-            groups = [
-                g for g in optimizer.param_groups if dict(_items(g.get(name))).get(index) == sample
-            ]
+    def setter(self, optimizer: Optimizer) -> Callable[[Sequence[Any]], None]:
+        """For a new optimizer, what writes values into its groups, as torch's schedulers do."""
+        holders = []
+        for (name, index), sample in zip(self.changing, self.samples, strict=True):
+            groups = [g for g in _groups(optimizer) if (index, sample) in _items(g.get(name))]
             if not groups:
                 raise ValueError(
                     f"{self.name} does not keep {name} in its param_groups as it was given, so it "
                     "cannot be a hyper or a schedule. Give a plain number."
                 )
-            for group in groups:
-                _write(group, place, value)
+            holders.append(groups)
+
+        def set_numbers(values: Sequence[Any]) -> None:
+            for place, groups, value in zip(self.changing, holders, values, strict=True):
+                for group in groups:
+                    _write(group, place, value)
+
+        return set_numbers
 
     def __repr__(self) -> str:
         """The same in every process."""
@@ -98,6 +110,10 @@ def _require_optimizer_class(cls: Any) -> None:
     closure = inspect.signature(cls.step).parameters.get("closure")
     if closure is not None and closure.default is closure.empty:
         raise closure_error(cls.__name__)
+
+
+def _groups(optimizer: Optimizer) -> list[dict[str, Any]]:
+    return [group for part in parts_of(optimizer).values() for group in part.param_groups]
 
 
 def _items(option: Any) -> Iterator[tuple[int | None, Any]]:

@@ -5,7 +5,7 @@ last. That memory is made lazily, and zeros are often the wrong start. So it is 
 parameters that have `started`, and the class makes it for the others.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -39,6 +39,9 @@ class Inputs(NamedTuple):
                     return True
                 tensor = inner
         return False
+
+
+Route = Callable[[Inputs], tuple[Tensors, Own]]
 
 
 class Result(NamedTuple):
@@ -110,13 +113,13 @@ class Replay:
         self, params: Tensors, inputs: Inputs, started: Sequence[str], *, is_first: bool, read: bool
     ) -> Result:
         optimizer = self.recipe.build(list(params.values()))
-        values = [float(x) if read else x.clone() for x in inputs.numbers]
-        self.recipe.set_numbers(optimizer, values)
+        set_numbers = self.recipe.setter(optimizer)
         memory, kept = Memory(optimizer), self.shared.keys()
         for key in started:
             memory.restore(params[key], self.forms[key].unpack(inputs.own["state"][key], read=read))
         if not is_first:
             memory.restore_shared(self.shared.unpack(inputs.own["shared"], read=read))
+        set_numbers([float(x) if read else x.clone() for x in inputs.numbers])
         before = named({key: x for key, x in memory.shared().items() if key not in kept})
 
         take_step(optimizer, params, inputs.grads)

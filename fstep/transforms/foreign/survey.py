@@ -1,7 +1,7 @@
 """Finding out what a class remembers and whether it can be traced, by trying it on random data."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ from fstep.transforms.foreign.memory import (
     named,
 )
 from fstep.transforms.foreign.recipe import Recipe, closure_error
-from fstep.transforms.foreign.replay import Inputs, Own, Replay, take_step
+from fstep.transforms.foreign.replay import Inputs, Replay, Route, take_step
 from fstep.transforms.foreign.tensors_only import TensorsOnly
 
 _UPDATES = 4
@@ -54,12 +54,14 @@ def survey(recipe: Recipe, params: Tensors) -> Survey:
 
 
 def _survey(recipe: Recipe, params: Tensors, tried: Tensors) -> Survey:
-    obstacle = _obstacle(_trial(recipe, tried, keep_all=False))
+    trial = _trial(recipe, tried, keep_all=False)
+    _check_rate(trial)
+    obstacle = _obstacle(trial)
     if obstacle is None:
         try:
             trial = _updates(recipe, params, "meta", keep_all=False, late=False)
-            trial.replay.with_tensors(
-                _inputs(trial, trial.start, trial.replay.init(trial.start), 0)
+            _replayed(
+                trial._replace(grads=trial.grads[:1]), trial.replay.with_tensors, recipe.samples
             )
             return Survey(trial.replay, None)
         except Exception as error:
@@ -70,6 +72,24 @@ def _survey(recipe: Recipe, params: Tensors, tried: Tensors) -> Survey:
     if tried is not params:
         trial = _trial(recipe, params, keep_all=True)
     return Survey(trial.replay, obstacle)
+
+
+def _check_rate(trial: Trial) -> None:
+    """A class that works from its own copy of the rate would ignore a schedule."""
+    recipe = trial.replay.recipe
+    if ("lr", None) not in recipe.changing:
+        return
+    halved = [
+        x / 2 if at == ("lr", None) else x
+        for at, x in zip(recipe.changing, recipe.samples, strict=True)
+    ]
+    end = _replayed(trial, trial.replay.with_numbers, halved)
+    has_moved = not all(torch.equal(p, trial.start[key]) for key, p in end.items())
+    if has_moved and all(torch.equal(p, trial.end[key]) for key, p in end.items()):
+        raise ValueError(
+            f"{recipe.name} ignores the lr in its param_groups, so lr cannot be a hyper or a "
+            "schedule. Give a plain number."
+        )
 
 
 def _obstacle(trial: Trial) -> str | None:
@@ -111,9 +131,9 @@ def _updates(recipe: Recipe, like: Tensors, device: str, *, keep_all: bool, late
     with torch.no_grad(), mode:
         with _seeded(0):
             optimizer = recipe.build(list(params.values()))
-        recipe.set_numbers(optimizer, recipe.samples)
-        memory = Memory(optimizer)
+        memory, set_numbers = Memory(optimizer), recipe.setter(optimizer)
         for number, gradients in enumerate(grads):
+            set_numbers(recipe.samples)
             before = {key: named({key: x}) for key, x in memory.shared().items()}
             with _seeded(number + 1):
                 take_step(optimizer, params, gradients)
@@ -137,22 +157,23 @@ def _updates(recipe: Recipe, like: Tensors, device: str, *, keep_all: bool, late
     )
 
 
-def _repeats(trial: Trial, update: Callable[[Inputs], tuple[Tensors, Own]]) -> bool:
-    """Whether a new optimizer for each update ends where the trial's did."""
+def _replayed(trial: Trial, update: Route, numbers: Sequence[float]) -> Tensors:
+    """Where the trial's gradients lead with a new optimizer for each update."""
     params, own = trial.start, trial.replay.init(trial.start)
-    for number in range(len(trial.grads)):
-        with torch.no_grad(), _seeded(number + 1):
-            params, own = update(_inputs(trial, params, own, number))
+    values = [scalar(number, own["count"].device) for number in numbers]
+    for seed, grads in enumerate(trial.grads, 1):
+        with torch.no_grad(), _seeded(seed):
+            params, own = update(Inputs(params, grads, own, values))
+    return params
+
+
+def _repeats(trial: Trial, update: Route) -> bool:
+    params = _replayed(trial, update, trial.replay.recipe.samples)
     for key, end in trial.end.items():
         error, moved = ((x - end).nan_to_num().norm() for x in (params[key], trial.start[key]))
         if error > 1e-4 * moved + 4 * torch.finfo(end.dtype).eps * end.nan_to_num().norm():
             return False
     return True
-
-
-def _inputs(trial: Trial, params: Tensors, own: Own, number: int) -> Inputs:
-    numbers = [scalar(x, own["count"].device) for x in trial.replay.recipe.samples]
-    return Inputs(params, trial.grads[number], own, numbers)
 
 
 @contextlib.contextmanager

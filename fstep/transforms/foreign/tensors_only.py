@@ -80,7 +80,10 @@ class TensorsOnly(TorchFunctionMode):
             return _cleared(args[0])
         factor = _SCALED.get(name.removesuffix("_"))
         if factor and isinstance(kwargs.get(factor), Tensor):
-            args = (args[0], args[1] * kwargs.pop(factor), *args[2:])
+            term = args[1]
+            if isinstance(term, Tensor):  # torch promotes it before it scales it.
+                term = term.to(torch.result_type(args[0], term))
+            args = (args[0], term * kwargs.pop(factor), *args[2:])
         if name == "full_like" and len(args) == 2 and isinstance(args[1], Tensor):
             return torch.zeros_like(args[0], **kwargs).add_(args[1])
         if name in ("lerp", "lerp_") and len(args) == 3 and isinstance(args[2], Tensor):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fstep.core.calls import factory
 from fstep.core.hyper import Number
 from fstep.core.numerics import scalar
 from fstep.core.selectors import Selector
@@ -26,6 +27,7 @@ from fstep.transforms.optimizers.driver import (
 from fstep.transforms.optimizers.layers import Rate
 
 
+@factory
 def adam(
     lr: Rate = 1e-3,
     *,
@@ -79,6 +81,7 @@ def adam(
     )
 
 
+@factory
 def adamw(
     lr: Rate = 1e-3,
     *,
@@ -114,6 +117,7 @@ def adamw(
     )
 
 
+@factory
 def radam(
     lr: Rate = 1e-3,
     *,
@@ -170,6 +174,7 @@ def radam(
     )
 
 
+@factory
 def nadam(
     lr: Rate = 2e-3,
     *,

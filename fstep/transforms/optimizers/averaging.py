@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fstep.core.calls import factory
 from fstep.core.flow import Flow
 from fstep.core.hyper import Number, hypers_in
 from fstep.core.numerics import cast, widen
@@ -31,6 +32,7 @@ from fstep.transforms.optimizers.driver import (
 from fstep.transforms.optimizers.layers import Rate
 
 
+@factory
 def schedule_free_adamw(
     lr: Rate = 2.5e-3,
     *,
@@ -94,6 +96,7 @@ def schedule_free_adamw(
     )
 
 
+@factory
 def lookahead(
     inner: Transform, *, every: int = 5, alpha: Number = 0.5, name: str = "lookahead"
 ) -> Transform:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from fstep.core.calls import factory
 from fstep.core.hyper import Number
 from fstep.core.selectors import Selector, selected
 from fstep.core.transform import Tensors
@@ -34,6 +35,7 @@ class Layerwise:
 Rate = Number | Layerwise
 
 
+@factory
 def layerwise_decay(lr: Number, *, decay: Number, layers: Sequence[Selector]) -> Layerwise:
     """An optimizer's `lr` that shrinks by `decay` with each layer down, for fine-tuning.
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from fstep.core.calls import factory
 from fstep.core.hyper import Number
 from fstep.core.messages import describe, listing
 from fstep.core.numerics import cast
@@ -33,6 +34,7 @@ from fstep.transforms.optimizers.driver import (
 from fstep.transforms.optimizers.layers import Rate
 
 
+@factory
 def adafactor(
     lr: Rate = 1e-2,
     *,
@@ -104,6 +106,7 @@ def adafactor(
     )
 
 
+@factory
 def muon(
     lr: Rate = 1e-3,
     *,

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fstep.core.calls import factory
 from fstep.core.hyper import Number
 from fstep.core.selectors import Selector
 from fstep.core.transform import Transform
@@ -25,6 +26,7 @@ from fstep.transforms.optimizers.driver import (
 from fstep.transforms.optimizers.layers import Rate
 
 
+@factory
 def sgd(
     lr: Rate = 1e-3,
     *,
@@ -42,7 +44,7 @@ def sgd(
         b = momentum * b + (1 - dampening) * g        (b = g at the first update)
         p = p - lr * (g + momentum * b if nesterov else b)
 
-    >>> import fstep
+    >>> import fstep, torch
     >>> step = fstep.make_step({"w": torch.ones(())}, lambda m, _: m["w"] ** 2, sgd(0.1))
     >>> step(step.init(), None)[0].params["w"]
     tensor(0.8000)
@@ -79,6 +81,7 @@ def sgd(
     )
 
 
+@factory
 def lion(
     lr: Rate = 1e-4,
     *,
@@ -93,7 +96,7 @@ def lion(
         p = p * (1 - lr * weight_decay) - lr * sign(beta1 * m + (1 - beta1) * g)
         m = beta2 * m + (1 - beta2) * g
 
-    >>> import fstep
+    >>> import fstep, torch
     >>> step = fstep.make_step({"w": torch.ones(())}, lambda m, _: m["w"] ** 2, lion(0.1))
     >>> step(step.init(), None)[0].params["w"]
     tensor(0.9000)

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fstep.core.calls import factory
 from fstep.core.hyper import Number
 from fstep.core.selectors import Selector
 from fstep.core.transform import Transform
@@ -25,6 +26,7 @@ from fstep.transforms.optimizers.driver import (
 from fstep.transforms.optimizers.layers import Rate
 
 
+@factory
 def rmsprop(
     lr: Rate = 1e-2,
     *,
@@ -45,7 +47,7 @@ def rmsprop(
         b = momentum * b + g / (sqrt(v - m**2) + eps)
         p = p - lr * b
 
-    >>> import fstep
+    >>> import fstep, torch
     >>> step = fstep.make_step({"w": torch.ones(())}, lambda m, _: m["w"] ** 2, rmsprop(0.01))
     >>> step(step.init(), None)[0].params["w"]
     tensor(0.9000)
@@ -87,6 +89,7 @@ def rmsprop(
     )
 
 
+@factory
 def adagrad(
     lr: Rate = 1e-2,
     *,
@@ -104,7 +107,7 @@ def adagrad(
         s = s + g**2                                  (s starts at initial_accumulator_value)
         p = p - lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)
 
-    >>> import fstep
+    >>> import fstep, torch
     >>> step = fstep.make_step({"w": torch.ones(())}, lambda m, _: m["w"] ** 2, adagrad(0.1))
     >>> step(step.init(), None)[0].params["w"]
     tensor(0.9000)

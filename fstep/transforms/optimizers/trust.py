@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from fstep.core.calls import factory
 from fstep.core.hyper import Number
 from fstep.core.selectors import Selector
 from fstep.core.transform import Transform
@@ -26,6 +27,7 @@ from fstep.transforms.optimizers.driver import (
 from fstep.transforms.optimizers.layers import Rate
 
 
+@factory
 def lars(
     lr: Rate = 1.0,
     *,
@@ -75,6 +77,7 @@ def lars(
     )
 
 
+@factory
 def lamb(
     lr: Rate = 1e-3,
     *,

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from fstep.core.calls import factory
 from fstep.core.hyper import Schedule
 from fstep.transforms.common import check_fraction, check_range, check_whole
 from fstep.transforms.schedules.curves import (
@@ -18,6 +19,7 @@ from fstep.transforms.schedules.curves import (
 )
 
 
+@factory
 def warmup_cosine(
     peak: Level, *, warmup_steps: float, total_steps: float, start: Level = 0.0, final: Level = 0.0
 ) -> Schedule:
@@ -39,6 +41,7 @@ def warmup_cosine(
     return curve("warmup_cosine", formula, start=start, peak=peak, final=final)
 
 
+@factory
 def warmup_stable_decay(
     peak: Level,
     *,
@@ -69,6 +72,7 @@ def warmup_stable_decay(
     return curve(owner, formula, start=start, peak=peak, final=final)
 
 
+@factory
 def one_cycle(
     peak: Level,
     *,
@@ -103,6 +107,7 @@ def one_cycle(
     return curve("one_cycle", formula, peak=peak, start=start or 0.0, final=final or 0.0)
 
 
+@factory
 def cosine_restarts(
     peak: Level,
     *,

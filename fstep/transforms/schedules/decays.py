@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fstep.core.calls import factory
 from fstep.core.hyper import Schedule
 from fstep.transforms.common import check_fraction
 from fstep.transforms.schedules.curves import (
@@ -17,6 +18,7 @@ from fstep.transforms.schedules.curves import (
 )
 
 
+@factory
 def constant_schedule(value: Level) -> Schedule:
     """`value` at every count.
 
@@ -27,6 +29,7 @@ def constant_schedule(value: Level) -> Schedule:
     return curve("constant_schedule", lambda n, value: torch.zeros_like(n) + value, value=value)
 
 
+@factory
 def linear_schedule(start: Level, *, total_steps: float, final: Level = 0.0) -> Schedule:
     """A line from `start` to `final`, up or down, and then `final` for good.
 
@@ -44,6 +47,7 @@ def linear_schedule(start: Level, *, total_steps: float, final: Level = 0.0) -> 
     return curve("linear_schedule", formula, start=start, final=final)
 
 
+@factory
 def cosine_decay(start: Level, *, total_steps: float, final: Level = 0.0) -> Schedule:
     """Half a cosine from `start` to `final`, which it holds where `CosineAnnealingLR` rises again.
 
@@ -61,6 +65,7 @@ def cosine_decay(start: Level, *, total_steps: float, final: Level = 0.0) -> Sch
     return curve("cosine_decay", formula, start=start, final=final)
 
 
+@factory
 def polynomial_decay(
     start: Level, *, total_steps: float, power: Level, final: Level = 0.0
 ) -> Schedule:
@@ -80,6 +85,7 @@ def polynomial_decay(
     return curve("polynomial_decay", formula, start=start, final=final, power=power)
 
 
+@factory
 def step_decay(
     start: Level,
     *,
@@ -111,6 +117,7 @@ def step_decay(
     return curve("step_decay", formula, start=start, gamma=gamma)
 
 
+@factory
 def exponential_decay(
     start: Level, *, gamma: Level, every: float = 1, final: Level = 0.0
 ) -> Schedule:
@@ -131,6 +138,7 @@ def exponential_decay(
     return curve("exponential_decay", formula, start=start, gamma=gamma, final=final)
 
 
+@factory
 def inverse_sqrt_decay(start: Level, *, timescale: float, final: Level = 0.0) -> Schedule:
     """A fall with the root of the count, that stops at `final`.
 

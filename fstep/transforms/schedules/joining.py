@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fstep.core.calls import factory
 from fstep.core.hyper import Number, Schedule, hypers_in, resolve
 from fstep.core.numerics import scalar
 from fstep.transforms.common import check_range
@@ -22,6 +23,7 @@ from fstep.transforms.schedules.curves import (
 Part = Callable[[Tensor], Tensor]
 
 
+@factory
 def warmup(schedule: Number, *, steps: float, start: Level = 0.0) -> Schedule:
     """A line from `start` to the first value of `schedule`, which then begins.
 
@@ -35,12 +37,13 @@ def warmup(schedule: Number, *, steps: float, start: Level = 0.0) -> Schedule:
     check_lengths("warmup", may_be_zero=True, steps=steps)
 
     def formula(count: Tensor, start: Part, schedule: Part) -> Tensor:
-        after = schedule((count - steps).clamp_min(0))
+        after = schedule(_since(steps, count))
         return between(start(count), after, progress(as_float(count), 0, steps))
 
     return _composed("warmup", formula, start=start, schedule=schedule)
 
 
+@factory
 def join_schedules(*schedules: Number, boundaries: Sequence[float]) -> Schedule:
     """One schedule after another, as `SequentialLR`. Each counts from 0 at its boundary.
 
@@ -58,7 +61,7 @@ def join_schedules(*schedules: Number, boundaries: Sequence[float]) -> Schedule:
     def formula(count: Tensor, first: Part, *rest: Part) -> Tensor:
         value = first(count)
         for mark, part in zip(marks, rest, strict=True):
-            value = torch.where(count >= mark, part((count - mark).clamp_min(0)), value)
+            value = torch.where(as_float(count) >= mark, part(_since(mark, count)), value)
         return value
 
     joined = _composed("join_schedules", formula, **parts)
@@ -70,6 +73,7 @@ def join_schedules(*schedules: Number, boundaries: Sequence[float]) -> Schedule:
     return joined
 
 
+@factory
 def in_epochs(schedule: Number, *, steps_per_epoch: float, staircase: bool = False) -> Schedule:
     """`schedule`, with all its lengths counted in epochs of `steps_per_epoch` updates.
 
@@ -89,6 +93,11 @@ def in_epochs(schedule: Number, *, steps_per_epoch: float, staircase: bool = Fal
         return schedule(epochs.floor() if staircase else epochs)
 
     return _composed("in_epochs", formula, schedule=schedule)
+
+
+def _since(mark: float, count: Tensor) -> Tensor:
+    """The count from `mark` on. An integer tensor less a float would be only a float32."""
+    return (count - int(mark) if mark == int(mark) else as_float(count) - mark).clamp_min(0)
 
 
 def _composed(owner: str, formula: Callable[..., Tensor], **parts: Number) -> Schedule:

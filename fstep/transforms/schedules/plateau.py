@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from fstep.core.calls import factory
 from fstep.core.flow import Flow
 from fstep.core.hyper import Number, hypers_in, resolve
 from fstep.core.messages import describe, listing
@@ -35,6 +36,7 @@ class Plateau(Transform):
     observe: Callable[[TrainState, Any], TrainState] = field(kw_only=True)
 
 
+@factory
 def reduce_on_plateau(
     inner: Transform,
     *,
