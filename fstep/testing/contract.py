@@ -65,9 +65,13 @@ def check_transform(
     chosen, left_out = _clauses(only, "only"), _clauses(skip, "skip")
     if not (chosen := [name for name in CLAUSES if name in chosen and name not in left_out]):
         raise ValueError("check_transform: `only` and `skip` leave no clause to check.")
-    given = (model, loss_fn, None if batches is None else list(batches))
-    problem = [d if g is None else g for g, d in zip(given, default_problem(), strict=True)]
-    trial = Trial(transform, *problem)
+    own_model, own_loss_fn, own_batches = default_problem()
+    trial = Trial(
+        transform,
+        own_model if model is None else model,
+        own_loss_fn if loss_fn is None else loss_fn,
+        own_batches if batches is None else list(batches),
+    )
     if len(trial.batches) < 2:
         raise ValueError(f"check_transform needs two or more batches, not {len(trial.batches)}.")
     trial.state(-1)  # What cannot train at all breaks no one clause, and raises as it is.

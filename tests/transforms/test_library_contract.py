@@ -18,23 +18,23 @@ def on_even_calls(flow):
 
 
 TRANSFORMS = [
-    fstep.skip_nonfinite(),
-    fstep.skip_above_norm(fstep.hyper("limit", 1.2)),
+    fstep.chain(fstep.skip_nonfinite(), fstep.skip_above_norm(fstep.hyper("limit", 1.7))),
     fstep.skip_spikes(0.1, warmup=2, patience=1),
     fstep.skip_spikes(0.1, of="loss", decay=falling, warmup=2, name="loss_spikes"),
-    fstep.clip_by_global_norm(falling),
-    fstep.clip_by_value(fstep.hyper("limit", 0.05)),
+    fstep.chain(fstep.clip_by_global_norm(falling), fstep.clip_by_value(fstep.hyper("top", 0.05))),
     fstep.clip_adaptive(falling, select="0.*"),
-    fstep.zero_nonfinite(),
-    fstep.scale_grads(falling, select="*.bias"),
-    fstep.add_noise(falling),
+    fstep.chain(
+        fstep.zero_nonfinite(), fstep.scale_grads(falling, select="0.*"), fstep.add_noise(falling)
+    ),
     fstep.chain(
         fstep.monitor("grads", each=True), fstep.monitor("params"), fstep.monitor("updates")
     ),
-    fstep.ema(0.5, warmup=True, buffers="average"),
-    fstep.ema(falling, every=2, name="sparse_ema"),
+    fstep.chain(
+        fstep.ema(fstep.hyper("decay", 0.5), warmup=True, buffers="average"),
+        fstep.ema(falling, every=2, name="seldom"),
+    ),
     fstep.swa(start=1, every=2, buffers="average"),
-    fstep.when(on_even_calls, fstep.chain(fstep.skip_above_norm(1.2), fstep.sgd(0.1))),
+    fstep.when(on_even_calls, fstep.chain(fstep.skip_above_norm(1.7), fstep.sgd(0.1))),
     fstep.partition(body=("0.*", fstep.accumulate(2, fstep.sgd(0.1))), rest=("*", fstep.sgd())),
     fstep.accumulate(
         2,
