@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from fstep.core import nest
-from fstep.core.internals import in_func_transform
+from fstep.core.internals import in_func_transform, requires_grad_allowed
 
 Result = TypeVar("Result")
+
+PROBE = "<probe>"  # Among the parameters: a tensor that the backward pass must only reach.
 
 
 def with_autograd() -> AbstractContextManager[Any]:
@@ -35,7 +37,8 @@ def with_differentiable_copies(
     results = []
 
     def scoped(tracked: dict[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
-        results.append(function({name: p.clone() for name, p in tracked.items()}))
+        with requires_grad_allowed():  # For a loss that takes a gradient by its input.
+            results.append(function({name: p.clone() for name, p in tracked.items()}))
         leaves = [leaf for _, leaf in nest.named_leaves(results[0]) if isinstance(leaf, Tensor)]
         return torch.zeros(()), leaves
 
@@ -60,7 +63,9 @@ def backward(
             loss, list(params.values()), allow_unused=True, create_graph=nested
         )
     reached = {
-        k: _laid_out(g, params[k]) for k, g in zip(params, grads, strict=True) if g is not None
+        name: _laid_out(grad, params[name])
+        for name, grad in zip(params, grads, strict=True)
+        if grad is not None and name != PROBE
     }
     if not reached:
         warnings.warn(
