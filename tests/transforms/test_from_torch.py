@@ -83,17 +83,20 @@ def test_muon_and_sparse_adam():
         assert_matches(model, state, plain(cls, {}, model, loss, data, before=before), 0)
 
 
+def check_briefly(cls):
+    transform = fstep.from_torch(cls, lr=fstep.hyper("lr", 0.01))
+    check_transform(transform, model=nn.Linear(4, 3).double(), loss_fn=classify, batches=batches(3))
+
+
 @pytest.mark.parametrize("cls", [optim.Adam, foreign.ThroughData])
 def test_the_contract_without_a_warning(cls, without_inductor):
-    model = nn.Linear(4, 3).double()
-    check_transform(fstep.from_torch(cls, lr=fstep.hyper("lr", 0.01)), model=model)
+    check_briefly(cls)
 
 
 @pytest.mark.parametrize("cls", [optim.RAdam, foreign.Bookkeeper, foreign.Aliasing])
 def test_the_contract_with_one_warning(cls, without_inductor):
-    transform = fstep.from_torch(cls, lr=fstep.hyper("lr", 0.01))
     with pytest.warns(UserWarning, match=f"{cls.__name__} cannot be traced") as caught:
-        check_transform(transform, model=nn.Linear(4, 3).double())
+        check_briefly(cls)
     assert len(caught) == 1
 
 

@@ -7,7 +7,7 @@ from numpy.linalg import norm
 
 import fstep
 from fstep.testing import check_transform
-from tests.support import assert_close, train
+from tests.support import assert_close, batches, classify, train
 
 START = np.array([[0.5, -1.0, 2.0], [0.25, 1.5, -0.75]])
 UPDATES = range(1, 13)
@@ -108,11 +108,11 @@ def is_matrix(name, p):
     return p.ndim == 2
 
 
-# Each optimizer, with `n` around every number that it has.
 def adams(n):
     return {"betas": (n(0.6), n(0.9)), "eps": n(0.01), "weight_decay": n(0.2)}
 
 
+# Each optimizer, with `n` around every number that it has.
 FACTORIES = {
     "sgd": lambda n: fstep.sgd(
         fstep.layerwise_decay(n(0.05), decay=n(0.7), layers=[is_matrix]),
@@ -177,7 +177,8 @@ def awkward_step(transform, dtype=torch.float64):
 
 @pytest.mark.parametrize("name", FACTORIES)
 def test_the_contract(name, without_inductor):
-    check_transform(FACTORIES[name](as_hyper), model=torch.nn.Linear(4, 3).double())
+    model, data = torch.nn.Linear(4, 3).double(), batches(3)
+    check_transform(FACTORIES[name](as_hyper), model=model, loss_fn=classify, batches=data)
 
 
 @pytest.mark.parametrize("name", FACTORIES)

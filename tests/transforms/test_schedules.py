@@ -260,7 +260,8 @@ def test_the_contract(without_inductor):
     cycles = fstep.cosine_restarts(fstep.hyper("lr", 0.1), period=1, growth=2)
     rate = fstep.warmup(fstep.in_epochs(cycles, steps_per_epoch=2), steps=1, start=0.01)
     check_transform(
-        fstep.reduce_on_plateau(fstep.sgd(rate), metric="loss", every=2, patience=0, threshold=0.5)
+        fstep.reduce_on_plateau(fstep.sgd(rate), metric="loss", every=2, patience=0, threshold=0.5),
+        model=torch.nn.Linear(4, 3).double(),
     )
 
 

@@ -43,7 +43,8 @@ class Memory:
         self._tables: dict[str, Table] = {}
         for prefix, part in parts_of(optimizer).items():
             groups = {f"param_groups.{i}.": group for i, group in enumerate(part.param_groups)}
-            for name, table in {"": vars(part), "state.": part.state, **groups}.items():
+            tables: dict[str, Table] = {"": vars(part), "state.": part.state, **groups}
+            for name, table in tables.items():
                 if not any(table is known for known in self._tables.values()):
                     self._tables[prefix + name] = table
                     if table is part.state:

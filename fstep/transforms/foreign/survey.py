@@ -170,6 +170,8 @@ def _replayed(trial: Trial, update: Route, numbers: Sequence[float]) -> Tensors:
 def _repeats(trial: Trial, update: Route) -> bool:
     params = _replayed(trial, update, trial.replay.recipe.samples)
     for key, end in trial.end.items():
+        if not torch.equal(params[key].isfinite(), end.isfinite()):
+            return False
         error, moved = ((x - end).nan_to_num().norm() for x in (params[key], trial.start[key]))
         if error > 1e-4 * moved + 4 * torch.finfo(end.dtype).eps * end.nan_to_num().norm():
             return False

@@ -63,7 +63,7 @@ def adafactor(
     """
     if not isinstance(eps, tuple | list) or len(eps) != 2:
         raise TypeError(f"{name}: eps must be a pair such as (None, 1e-3), not {eps!r}.")
-    floors = {f"eps[{i}]": eps[i] for i in (0, 1) if i or eps[i] is not None}
+    floors = {"eps[1]": eps[1]} if eps[0] is None else {"eps[0]": eps[0], "eps[1]": eps[1]}
     check_non_negative(name, **floors)
     check_range(name, lambda value: value <= 0, "0 or less", beta2_decay=beta2_decay)
     check_range(name, lambda value: value >= 1, "1 or more", d=d)
