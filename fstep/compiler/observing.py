@@ -17,10 +17,10 @@ class Node(NamedTuple):
 
 def running_node() -> Node | None:
     """The node whose backward is running now."""
-    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    node = torch._C._current_autograd_node()
     return None if node is None else Node(node.name(), node._sequence_nr())
 
 
 def latest_node_number() -> int:
     """Inside a dispatch mode, that of the operation at hand, if it has a node."""
-    return torch.autograd._get_sequence_nr() - 1  # type: ignore[attr-defined]
+    return torch.autograd._get_sequence_nr() - 1

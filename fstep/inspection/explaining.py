@@ -158,10 +158,10 @@ class _Replay:
         before = _leaves("the new ", {k: getattr(self.state, k) for k in fields})
         for label, new in _leaves("the new ", {k: getattr(holder, k) for k in fields}).items():
             old = before.get(label)
-            if kinds_in(new):
-                is_comparable = old is not None and old.shape == new.shape
-                if not is_comparable or (old.isfinite() & ~new.isfinite()).any():
-                    yield label, new
+            if kinds_in(new) and (
+                old is None or old.shape != new.shape or (old.isfinite() & ~new.isfinite()).any()
+            ):
+                yield label, new
 
     def _blame(self, origin: Origin, label: str, loss: Tensor, skipped: bool) -> Explanation:
         site = origin.site

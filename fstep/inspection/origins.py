@@ -47,16 +47,17 @@ def kinds_in(value: Any) -> Kinds:
     """Which of "nan", "inf" and "-inf" a tensor, array or number holds, in that order."""
     if isinstance(value, float | np.floating):
         return () if math.isfinite(value) else (str(float(value)),)
+    library: Any
     if isinstance(value, np.ndarray) and value.dtype.kind in "fc":
-        parts, library = np.stack([value.real, value.imag]), np
+        value, library = np.stack([value.real, value.imag]), np
     elif isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()):
-        parts, library = _real_values(value), torch  # type: ignore[assignment]
+        value, library = _real_values(value), torch
     else:
         return ()
-    if library.isfinite(parts).all():
+    if library.isfinite(value).all():
         return ()
     tests = {"nan": library.isnan, "inf": library.isposinf, "-inf": library.isneginf}
-    return tuple(kind for kind, test in tests.items() if test(parts).any())
+    return tuple(kind for kind, test in tests.items() if test(value).any())
 
 
 def _real_values(tensor: Tensor) -> Tensor:
