@@ -21,7 +21,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmark: $(VENV)/.runtime
+benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 # torch goes in first, so that no other package chooses its version.
@@ -33,4 +33,8 @@ $(VENV)/.runtime: pyproject.toml
 
 $(VENV)/.dev: $(VENV)/.runtime
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+$(VENV)/.benchmark: $(VENV)/.runtime
+	$(BIN)/python -m pip install --quiet --editable ".[benchmark]"
 	touch $@

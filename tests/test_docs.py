@@ -6,7 +6,11 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", "docs/step.md", "docs/transforms.md", "docs/evaluation.md"]
+TOPICS = (
+    *("step", "transforms", "optimizers", "schedules", "gradients", "sweeps", "several-models"),
+    *("evaluation", "debugging"),
+)
+PAGES = ["README.md", *(f"docs/{topic}.md" for topic in TOPICS)]
 
 
 @pytest.mark.parametrize("page", PAGES)

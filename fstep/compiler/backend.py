@@ -12,10 +12,10 @@ from torch import Tensor, fx
 from fstep.compiler.cpu import cache
 from fstep.compiler.cpu.replay import Replay
 from fstep.compiler.cpu.steps import Unrecordable
-from fstep.compiler.errors import FallbackWarning
 from fstep.compiler.ops import Kernels
 from fstep.compiler.passes.memory import Memory
 from fstep.compiler.threads import is_small, with_serial_products
+from fstep.core.messages import FallbackWarning
 
 logger = logging.getLogger("fstep")
 

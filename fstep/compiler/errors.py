@@ -15,10 +15,6 @@ class CompileError(RuntimeError):
     """Raised under `fullgraph=True` where `fstep.compile` would otherwise fall back."""
 
 
-class FallbackWarning(UserWarning):
-    """Part of a compiled function runs eagerly. The results are the same, but slower."""
-
-
 class Untraceable(Exception):
     """The function does something that a graph would get wrong."""
 

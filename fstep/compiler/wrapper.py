@@ -4,9 +4,10 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from fstep.compiler.errors import CompileError, FallbackWarning
+from fstep.compiler.errors import CompileError
 from fstep.compiler.options import Options
 from fstep.core import nest
+from fstep.core.messages import FallbackWarning
 from fstep.core.state import TrainState, require_state, store_of
 
 

@@ -1,4 +1,4 @@
-"""Pieces of error messages."""
+"""Pieces of error messages and warnings."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,6 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from fstep.core import nest
+
+
+class FallbackWarning(UserWarning):
+    """Part of a compiled function takes a slower route. The results are the same."""
 
 
 def describe(value: Any) -> str:

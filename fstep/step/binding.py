@@ -36,7 +36,7 @@ class Binding:
         self.model = model
         self.own = self.read()
         self.transient: set[str] = set()
-        self.hooks = {k: hooks for k, p in self.own.params.items() if (hooks := gradient_hooks(p))}
+        self.hooks = {k: gradient_hooks(p) for k, p in self.own.params.items() if gradient_hooks(p)}
 
     def read(self) -> Weights:
         """The tensors that the model has now."""
@@ -89,7 +89,7 @@ class ModuleBinding(Binding):
         params = _once_each(self.model.named_parameters(remove_duplicate=False))
         buffers = _once_each(self.model.named_buffers(remove_duplicate=False))
         for name, tensor in [*params.items(), *buffers.items()]:
-            if nn.parameter.is_lazy(tensor):
+            if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
                 raise ValueError(
                     f"{name} belongs to a lazy module and has no shape yet. Run the model on one "
                     "batch before making a step."

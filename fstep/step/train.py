@@ -180,17 +180,17 @@ class Step(PureFunction):
         return render(Call("Step", (model, self.loss_fn, self.transform), options))
 
     def _run(self, state: TrainState, batch: Any, seed: None) -> tuple[TrainState, Metrics]:
-        def run(state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
-            return self._update(state, self._gradients(state, batch, self._differentiate))
-
         if torch.compiler.is_dynamo_compiling() or not in_func_transform():
-            return run(state, batch)
+            return self._run_once(state, batch)
         new, metrics, guarded = self._conclude(
             state, self._gradients(state, batch, self._differentiate)
         )
         if guarded and depends_on_differentiated(state, batch):
-            return shielded(run, state, batch, metrics["skipped"])
+            return shielded(self._run_once, state, batch, metrics["skipped"])
         return new, metrics
+
+    def _run_once(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
+        return self._update(state, self._gradients(state, batch, self._differentiate))
 
     def _key(self, state: TrainState, seed: None) -> Key:
         return Key(state.rng, state.step, 0)

@@ -149,7 +149,6 @@ ROUTES = {
 
 
 # Dynamo causes this warning itself at a graph break, and hides it unless it is an error.
-@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
 @pytest.mark.parametrize("route", ROUTES)
 def test_an_average_as_the_teacher(route, without_inductor):
     model, data = mlp(nn.BatchNorm1d(8)), batches()

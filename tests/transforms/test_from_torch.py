@@ -95,7 +95,7 @@ def test_the_contract_without_a_warning(cls, without_inductor):
 
 @pytest.mark.parametrize("cls", [optim.RAdam, foreign.Bookkeeper, foreign.Aliasing])
 def test_the_contract_with_one_warning(cls, without_inductor):
-    with pytest.warns(UserWarning, match=f"{cls.__name__} cannot be traced") as caught:
+    with pytest.warns(fstep.FallbackWarning, match=f"{cls.__name__} cannot be traced") as caught:
         check_briefly(cls)
     assert len(caught) == 1
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from fstep.compiler import gate
 from fstep.compiler.cuda.runtime import Run, Runtime
 from fstep.compiler.cuda.split import Split
-from fstep.compiler.errors import FallbackWarning
 from fstep.compiler.ops import Kernels
+from fstep.core.messages import FallbackWarning
 from fstep.step.randomness import generators_at
 
 MOST_CAPTURES = 8

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fstep.core.messages import FallbackWarning
 from fstep.core.transform import Tensors
 from fstep.transforms.foreign.replay import Inputs, Own, Replay
 
@@ -74,6 +75,7 @@ def _traced(name: str, reached: list[int], state: list[Tensor], *rest: Any) -> l
         warnings.warn(
             f"{opaque.replay.recipe.name} cannot be traced ({opaque.reason}), so it runs outside "
             "the compiled kernels and waits for the device. The rest of the step is compiled.",
+            FallbackWarning,
             stacklevel=2,
         )
     return [torch.empty_like(tensor) for tensor in state]
