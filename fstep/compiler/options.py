@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 SWITCHES = (
     *("copies", "duplicates", "scalars", "stacks", "rows", "channels_last", "serial"),
-    *("replay", "leaves", "products", "attention"),
+    *("replay", "leaves", "products", "attention", "functions"),
 )
 
 

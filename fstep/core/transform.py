@@ -66,7 +66,7 @@ def require_transform(value: Any, role: str) -> None:
     if isinstance(value, Transform):
         return
     if hasattr(value, "param_groups"):
-        hint = "Use an optimizer such as fstep.adamw(1e-3), or fstep.from_torch(cls, ...)."
+        hint = "Use fstep's own optimizer, such as fstep.adamw(1e-3), or fstep.from_torch."
     elif callable(value):
         hint = f"Call the factory: {getattr(value, '__name__', 'factory')}(...)."
     else:

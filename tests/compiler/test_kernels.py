@@ -1,17 +1,20 @@
 """fstep's own kernels, beside torch's, with no Inductor in between."""
 
+import ctypes
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import fstep.compiler.passes  # noqa: F401 (It defines some of the operations.)
 from fstep.compiler.cpu import build
-from fstep.compiler.cpu.kernels import FILES, products, substitute
+from fstep.compiler.cpu.kernels import FILES, functions, products, substitute
 from fstep.compiler.cpu.processor import processor
 from fstep.compiler.cpu.recording import Recording
 from fstep.compiler.cpu.replay import Linked, Replay
 from fstep.compiler.cpu.script import write_script
-from fstep.compiler.cpu.steps import Launch, Value
+from fstep.compiler.cpu.steps import Kernel, Launch, Value
 
 pytestmark = pytest.mark.skipif(not processor().has_own_kernels, reason="needs AVX2 or AVX-512")
 
@@ -138,3 +141,27 @@ def test_rows(library, height, width, padding, dtype):
     check(library, "torch.ops.fstep.embedding_backward.default", arguments)
     table = torch.randn(height, width, dtype=dtype)
     check(library, "torch.ops.fstep.add_rows.default", [table, rows, indices, padding])
+
+
+@pytest.mark.parametrize("name", ["exp", "tanh", "erf"])
+def test_inlined_functions_are_within_three_units_in_the_last_place(name):
+    source = f"""extern "C" void kernel(const float* x, float* y, int64_t size) {{
+        for (int64_t i = 0; i < size; i += at::vec::Vectorized<float>::size()) {{
+            auto tmp0 = at::vec::Vectorized<float>::loadu(x + i);
+            tmp0.{name}().store(y + i);
+        }}
+    }}"""
+    launch = Launch(Kernel("", ("const float*", "float*", "int64_t"), source), ())
+    kernel = functions.inline_functions(launch).kernel
+    assert f"inlined::{name}" in kernel.source
+    path, symbol = build.generated_libraries([kernel])[kernel]
+    every_4096th = torch.arange(-(2**31), 2**31, 4096).int().view(torch.float32)  # NaN and inf too.
+    x = torch.cat([every_4096th, torch.linspace(-110, 95, 2**20), torch.randn(2**20)])
+    y = torch.empty_like(x)
+    ctypes.CDLL(path)[symbol]((ctypes.c_int64 * 3)(x.data_ptr(), y.data_ptr(), len(x)))
+    exact = getattr(torch, name)(x.double())
+    size = exact.float().abs()
+    unit = (size.nextafter(torch.tensor(torch.inf)) - size).double()
+    is_finite = size.isfinite()
+    assert ((y - exact).abs() / unit)[is_finite].max() <= 3
+    torch.testing.assert_close(y[~is_finite], exact.float()[~is_finite], equal_nan=True)

@@ -29,8 +29,7 @@ class _Library(CppCodeCache):
 
 def own_library(*names: str) -> Path:
     """Files of `kernels/`, compiled as one."""
-    folder = Path(__file__).with_name("kernels")
-    return _compile("".join((folder / f"{name}.h").read_text() for name in names))
+    return _compile("".join(map(_header, names)))
 
 
 def generated_libraries(kernels: Sequence[Kernel]) -> dict[Kernel, Symbol]:
@@ -40,6 +39,7 @@ def generated_libraries(kernels: Sequence[Kernel]) -> dict[Kernel, Symbol]:
     for kernel in sorted(kernels, key=lambda kernel: -len(kernel.source)):
         min(files, key=lambda own: sum(len(other.source) for other in own)).append(kernel)
     sources = ["".join(_exported(f"kernel{i}", k) for i, k in enumerate(own)) for own in files]
+    sources = [_header("functions") + own if "inlined::" in own else own for own in sources]
     with ThreadPoolExecutor(max(count, 1)) as pool:
         paths = list(pool.map(_compile, sources))
     return {
@@ -59,6 +59,10 @@ def _exported(name: str, kernel: Kernel) -> str:
         f"namespace in_{name} {{\n{source}\n}}\n"
         f'extern "C" void {name}(const int64_t* words) {{ in_{name}::run({words}); }}\n'
     )
+
+
+def _header(name: str) -> str:
+    return (Path(__file__).parent / "kernels" / f"{name}.h").read_text()
 
 
 def _compile(source: str) -> Path:

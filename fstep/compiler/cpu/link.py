@@ -29,7 +29,8 @@ def link(module: fx.GraphModule, memory: Memory, off: frozenset[str], threads: i
         files = FILES if processor().has_own_kernels else ["replay"]
         library = background.submit(build.own_library, *files)
         recording = Recording([n.meta["val"] for n in module.graph.find_nodes(op="placeholder")])
-        _record(recording, roll_leaves(module, memory, "leaves" not in off), off, threads)
+        rolled = roll_leaves(module, memory, threads, enabled="leaves" not in off)
+        _record(recording, rolled, off, threads)
         substitute(recording, off, threads)
         script, kernels = write_script(recording)
         library.result()  # The others wait for the header that it precompiles.

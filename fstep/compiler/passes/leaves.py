@@ -34,8 +34,8 @@ class Operand(NamedTuple):
 class Body:
     """A chain as a graph over vectors, whose first input is their length."""
 
-    def __init__(self, chain: Chain) -> None:
-        self.is_large, self.outputs = chain.size >= LARGE, len(chain.results)
+    def __init__(self, chain: Chain, is_large: bool) -> None:
+        self.is_large, self.outputs = is_large, len(chain.results)
         self._env: Any = ShapeEnv()
         hint, source = 2**20 if self.is_large else 2**10, ConstantSource("size")
         symbol = self._env.create_symbol(hint, source, DimDynamic.DYNAMIC)
@@ -79,16 +79,16 @@ class Rolled:
     outputs: list[int] = field(default_factory=list)
 
 
-def roll_leaves(module: fx.GraphModule, memory: Memory, enabled: bool = True) -> Rolled:
+def roll_leaves(module: fx.GraphModule, memory: Memory, threads: int, *, enabled: bool) -> Rolled:
     """Works on a copy of the graph."""
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     rolled = Rolled(fx.GraphModule(module, graph))
     alike: dict[Any, list[Chain]] = defaultdict(list)
     for chain in final_chains(graph, memory) if enabled else ():
-        alike[chain.signature(), chain.size >= LARGE].append(chain)
-    groups = [chains for chains in alike.values() if len(chains) >= FEWEST]
-    chains = [chain for group in groups for chain in group]
+        alike[chain.signature(), threads > 1 and chain.size >= LARGE].append(chain)
+    groups = {key: chains for key, chains in alike.items() if len(chains) >= FEWEST}
+    chains = [chain for group in groups.values() for chain in group]
 
     inputs, end = graph.find_nodes(op="placeholder"), graph.output_node()
     returned: Any = end.args[0]
@@ -114,8 +114,8 @@ def roll_leaves(module: fx.GraphModule, memory: Memory, enabled: bool = True) ->
                     kept.append(graph.call_function(force_stride_order, (source, strides)))
         return Operand(exported[source], strides, entry)
 
-    for group in groups:
-        rolled.bodies.append(body := Body(group[0]))
+    for (_, is_large), group in groups.items():
+        rolled.bodies.append(body := Body(group[0], is_large))
         for chain in group:
             leaf, operands = chain.nodes[0].meta["val"], list(map(operand, chain.operands))
             rolled.loops.append(Loop(body, operands, chain.size, tuple(leaf.shape), leaf.stride()))

@@ -6,13 +6,13 @@ The C++ is in the header of the same name.
 
 from collections.abc import Callable, Sequence
 
-from fstep.compiler.cpu.kernels import attention, norms, products, rows
+from fstep.compiler.cpu.kernels import attention, functions, norms, products, rows
 from fstep.compiler.cpu.kernels.common import Place
 from fstep.compiler.cpu.processor import processor
 from fstep.compiler.cpu.recording import Recording
-from fstep.compiler.cpu.steps import Invoke, Step, lifetimes
+from fstep.compiler.cpu.steps import Invoke, Launch, Step, lifetimes
 
-FILES = ("replay", "common", "products", "attention", "norms", "rows")
+FILES = ("replay", "common", "functions", "products", "attention", "norms", "rows")
 
 Substitute = Callable[[Invoke, Place], Sequence[Step] | None]
 
@@ -34,6 +34,8 @@ def substitute(recording: Recording, off: frozenset[str], threads: int) -> None:
     steps: list[Step] = []
     for time, step in enumerate(recording.steps):
         launches = None
+        if isinstance(step, Launch) and "functions" not in off and processor().has_own_kernels:
+            launches = [functions.inline_functions(step)]
         if isinstance(step, Invoke) and step.function in _SUBSTITUTES:
             switch, function = _SUBSTITUTES[step.function]
             if switch not in off and processor().has_own_kernels:

@@ -52,7 +52,7 @@ void for_each_part(int64_t parts, int64_t threads, const Work& work) {
     for (int64_t part = 0; part < parts; part++) work(part);
     return;
   }
-#pragma omp parallel for num_threads(threads) schedule(dynamic)
+#pragma omp parallel for num_threads(threads) schedule(static)
   for (int64_t part = 0; part < parts; part++) work(part);
 }
 

@@ -7,23 +7,47 @@ constexpr int VECTORS = 4;  // A tile's sums fill three quarters of the register
 constexpr int VECTORS = 2;
 #endif
 constexpr int ROWS = 6;
-constexpr int64_t DEPTH = 256, WIDTH = 256, HEIGHT = 8 * ROWS;  // Of the blocks that stay in L2.
+constexpr int64_t DEPTH = 128, WIDTH = 256, HEIGHT = 8 * ROWS;  // Of the blocks that stay in L2.
 
 template <typename T>
 constexpr int64_t PANEL = VECTORS * LANES<T>;
 
+// Fetches the next block into the cache, a line at a time, while this one is multiplied.
+struct Ahead {
+  const char* run = nullptr;
+  int64_t runs = 0, length = 0, stride = 0, at = 0;
+
+  Ahead() = default;
+  template <typename T>
+  Ahead(int64_t height, int64_t width, Matrix<T> block) {
+    if (block.column != 1) std::swap(height, width), block = block.transposed();
+    if (block.column != 1 || width <= 0) return;
+    const int64_t slack = reinterpret_cast<uintptr_t>(block.data) % 64;
+    run = reinterpret_cast<const char*>(block.data) - slack;
+    runs = height, length = width * sizeof(T) + slack, stride = block.row * sizeof(T);
+  }
+
+  void fetch() {
+    if (runs <= 0) return;
+    __builtin_prefetch(run + at, 0, 2);
+    __builtin_prefetch(run + at + 64, 0, 2);
+    if ((at += 128) >= length) at = 0, run += stride, runs--;
+  }
+};
+
 // R rows of `columns` entries. `b` can be read to the end of the last vector.
 template <typename T, int R, int V>
 void tile(int64_t depth, int64_t columns, const Matrix<T>& a, const Matrix<T>& b,
-          const Matrix<T>& start, const Matrix<T>& c) {
+          const Matrix<T>& start, const Matrix<T>& c, Ahead& ahead) {
   constexpr int64_t L = LANES<T>;
   Vec<T> sums[R][V];
 #pragma GCC unroll 24
   for (int i = 0; i < R * V; i++) sums[i / V][i % V] = Vec<T>(0);
   const T *left = a.data, *right = b.data;
   const int64_t row = a.row, left_step = a.column, right_step = b.row;
-#pragma GCC unroll 2
-  for (int64_t k = 0; k < depth; k++, left += left_step, right += right_step) {
+#pragma GCC unroll 24
+  for (int i = 0; i < R * V; i += 2) __builtin_prefetch(c.data + i / V * c.row + i % V * L, 1);
+  auto add_product = [&]() __attribute__((always_inline)) {
     Vec<T> across[V];
 #pragma GCC unroll 4
     for (int v = 0; v < V; v++) across[v] = Vec<T>::loadu(right + v * L);
@@ -33,7 +57,15 @@ void tile(int64_t depth, int64_t columns, const Matrix<T>& a, const Matrix<T>& b
 #pragma GCC unroll 4
       for (int v = 0; v < V; v++) sums[r][v] = at::vec::fmadd(factor, across[v], sums[r][v]);
     }
+    left += left_step, right += right_step;
+  };
+  for (; depth >= 8; depth -= 8) {
+    ahead.fetch();
+#pragma GCC unroll 2
+    for (int k = 0; k < 8; k++) add_product();
   }
+#pragma GCC unroll 1
+  for (; depth > 0; depth--) add_product();
   const bool is_whole = columns == V * L;
   T edge[R * V * L];
   const Matrix<T> to = is_whole ? c : Matrix<T>{edge, V * L, 1}, from = start;
@@ -118,10 +150,15 @@ void multiply(int64_t m, int64_t n, int64_t k, Matrix<T> a, Matrix<T> b, Matrix<
     for (int64_t k0 = 0; k0 < k; k0 += DEPTH) {
       const int64_t depth = std::min(DEPTH, k - k0);
       if (packs_right) pack_right(depth, width, b.from(k0, j0), right);
+      const int64_t k1 = k0 + DEPTH < k ? k0 + DEPTH : 0, j1 = k1 ? j0 : j0 + WIDTH;
+      Ahead next_right(std::min(DEPTH, k - k1), std::min(WIDTH, n - j1), b.from(k1, j1));
       for (int64_t i0 = 0; i0 < m; i0 += HEIGHT) {
         const int64_t height = std::min(HEIGHT, m - i0);
         Matrix<T> left = a.from(i0, k0);
         if (packs_left) left = pack_left(height, depth, left, right + DEPTH * WIDTH);
+        const int64_t i1 = i0 + HEIGHT < m ? i0 + HEIGHT : 0, k2 = i1 ? k0 : k1;
+        Ahead next_left;
+        if (i1 || j1 < n) next_left = {std::min(HEIGHT, m - i1), std::min(DEPTH, k - k2), a.from(i1, k2)};
         for (int64_t i = 0, rows; i < height; i += rows) {
           // A tile of one or two rows has too few sums to keep the multipliers busy.
           rows = height - i > ROWS && height - i <= 8 ? 4 : std::min<int64_t>(ROWS, height - i);
@@ -131,7 +168,7 @@ void multiply(int64_t m, int64_t n, int64_t k, Matrix<T> a, Matrix<T> b, Matrix<
             TILES<T>[(rows - 1) * VECTORS + (columns - 1) / L](
                 depth, columns, left.from(i, 0),
                 packs_right ? Matrix<T>{right + j * depth, P, 1} : b.from(k0, j0 + j),
-                k0 ? to : start.from(i0 + i, j0 + j), to);
+                k0 ? to : start.from(i0 + i, j0 + j), to, next_left.runs > 0 ? next_left : next_right);
           }
         }
       }

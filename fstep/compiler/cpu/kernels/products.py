@@ -25,13 +25,18 @@ def product(call: Invoke, place: Place) -> Sequence[Step] | None:
     batch, k = batches[0] if batches else 1, a.shape[-1]
     if start is not None and not (start.shape[-1:] == (n,) and has_rows(start)):
         return None
-    if m * n * k > SMALL and not (processor().is_amd and min(m, n) >= 4):
+    if m * n * k > SMALL and not _beats_mkl(m, n, k):
         return None
     threads = place.threads_for(batch * m * n * k, _LEAST_FOR_A_THREAD)
     height, width = _part(m, n, -(-threads // batch))
     sizes = (threads, batch, m, n, k, height, width)
     operands = [word for value in (a, b, start, out) for word in stack_of(value)]
     return [launch("product", dtype, *sizes, *operands)]
+
+
+def _beats_mkl(m: int, n: int, k: int) -> bool:
+    cpu = processor()
+    return cpu.is_amd and min(m, n) >= 4 and (cpu.vectors == "AVX512" or min(m, n, k) <= 512)
 
 
 def _part(m: int, n: int, parts: int) -> tuple[int, int]:
