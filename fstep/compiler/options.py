@@ -3,8 +3,17 @@
 from dataclasses import dataclass
 
 SWITCHES = (
-    *("copies", "duplicates", "scalars", "stacks", "rows", "channels_last", "serial"),
-    *("replay", "leaves", "products", "attention", "functions"),
+    *(
+        "copies",
+        "duplicates",
+        "scalars",
+        "stacks",
+        "rows",
+        "cross_entropy",
+        "channels_last",
+        "serial",
+    ),
+    *("replay", "leaves", "products", "attention", "convolutions", "functions"),
 )
 
 

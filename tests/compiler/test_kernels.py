@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import fstep.compiler.passes  # noqa: F401 (It defines some of the operations.)
 from fstep.compiler.cpu import build
-from fstep.compiler.cpu.kernels import FILES, functions, products, substitute
+from fstep.compiler.cpu.kernels import FILES, convolutions, functions, products, substitute
 from fstep.compiler.cpu.processor import processor
 from fstep.compiler.cpu.recording import Recording
 from fstep.compiler.cpu.replay import Linked, Replay
@@ -27,17 +27,17 @@ def library():
     return build.own_library(*FILES)
 
 
-def check(library, name, args, kwargs=None, *, threads=2):
+def check(library, name, args, kwargs=None, *, threads=2, expected=None):
     """One call of the function at this path, as a launch and as it is."""
     kwargs, real = kwargs or {}, eval(name)
-    expected = real(*args, **kwargs)
+    expected = real(*args, **kwargs) if expected is None else expected
     tensors = [x for x in torch.utils._pytree.tree_leaves((args, kwargs)) if torch.is_tensor(x)]
     recording = Recording(tensors)
     values = iter(recording.inputs)
     args, kwargs = torch.utils._pytree.tree_map_only(
         torch.Tensor, lambda _: next(values), (args, kwargs)
     )
-    if not name.startswith("torch.ops"):
+    if name.endswith("mm"):
         kwargs["out"] = Value(expected.shape, expected.stride(), expected.dtype, is_placed=True)
     result = recording.invoke(name, real, args, kwargs)
     is_many = isinstance(expected, tuple)
@@ -165,3 +165,36 @@ def test_inlined_functions_are_within_three_units_in_the_last_place(name):
     is_finite = size.isfinite()
     assert ((y - exact).abs() / unit)[is_finite].max() <= 3
     torch.testing.assert_close(y[~is_finite], exact.float()[~is_finite], equal_nan=True)
+
+
+def pairs(least, most):
+    return st.lists(st.integers(least, most), min_size=2, max_size=2)
+
+
+@pytest.mark.skipif(not processor().is_amd, reason="other processors keep oneDNN's")
+@settings(max_examples=150)
+@given(pairs(1, 3), pairs(1, 3), pairs(0, 2), pairs(1, 2), pairs(2, 20), DTYPES, st.data())
+def test_convolutions(library, taps, stride, padding, dilation, channels, dtype, data):
+    def tensor(*shape):
+        return torch.randn(shape, dtype=dtype).contiguous(memory_format=torch.channels_last)
+
+    if data.draw(st.booleans()) and data.draw(st.booleans()):
+        taps, stride, padding = [1, 1], [1, 1], [0, 0]
+    x, w = tensor(5, channels[0], 7, 9), tensor(*channels[::-1], *taps)
+    bias = data.draw(st.sampled_from([None, torch.randn(len(w), dtype=dtype)]))
+    options = [stride, padding, dilation, False, [0, 0], 1]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(convolutions, "FEWEST_CHANNELS", 1)
+        patch.setattr(convolutions, "_LEAST_FOR_A_THREAD", 1)
+        patch.setattr(convolutions, "PATCHES_AT_ONCE", data.draw(st.sampled_from([1, 5000, 2**20])))
+        check(library, "torch.convolution", [x, w, bias, *options])
+        y = tensor(*torch.convolution(x, w, bias, *options).shape)
+        rest = [[len(w)], *options, [True] * 3]
+        # In fp32 the reference would be oneDNN's, which is wrong for some of these.
+        exact = torch.ops.aten.convolution_backward(y.double(), x.double(), w.double(), *rest)
+        expected = tuple(
+            torch.empty_like(like).copy_(grad)
+            for like, grad in zip([x, w, w[:, 0, 0, 0]], exact, strict=True)
+        )
+        name = "torch.ops.aten.convolution_backward.default"
+        check(library, name, [y, x, w, *rest], expected=expected)

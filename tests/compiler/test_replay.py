@@ -71,11 +71,11 @@ def own_kernels(linked):
     [
         ((), {"product", "attention", "attention_backward", "norm", "stack", "add_rows"}),
         (
-            ("products", "stacks", "leaves", "scalars"),
+            ("products", "stacks", "leaves", "scalars", "functions"),
             {"attention", "attention_backward", "add_rows"},
         ),
         (
-            ("attention", "rows", "channels_last", "serial", "duplicates"),
+            ("attention", "rows", "channels_last", "serial", "duplicates", "convolutions"),
             {"product", "norm", "stack"},
         ),
         (("replay", "copies"), None),
@@ -93,6 +93,30 @@ def test_the_graph_is_right_without_any_one_pass(switch, without_inductor):
     eager, data = everything()
     step = fstep.compile(eager, donate=True, fullgraph=True, without=switch)
     assert_close(train(step, data), train(eager, data), 1e-6)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("labels", [[0, 2, 1, 1, 0, 2], [0, -100, 1, 2, -100, 2], [-100] * 6])
+def test_the_short_cross_entropy_has_the_same_gradient(reduction, labels, without_inductor):
+    def loss(model, batch):
+        losses = F.cross_entropy(model(batch["x"]), batch["y"], reduction=reduction)
+        return (losses * batch["x"][:, 0]).sum()
+
+    eager = fstep.make_step(mlp(), loss, fstep.sgd(0.1))
+    data = [batches(1)[0] | {"y": torch.tensor(labels)}]
+    assert_close(train(fstep.compile(eager, fullgraph=True), data), train(eager, data))
+
+
+def test_convolutions_of_each_kind_have_eager_codes_gradients():
+    model = nn.Sequential(
+        nn.Conv2d(3, 128, 1, stride=2),  # Wrong in oneDNN, if it is channels-last.
+        nn.Conv2d(128, 128, 3, stride=2, padding=1),
+        nn.Conv2d(128, 64, 1, bias=False),
+        nn.Conv2d(64, 8, 2, groups=2),
+    )
+    eager = fstep.make_step(model, lambda m, x: m(x).square().mean(), fstep.sgd(1.0))
+    data = [torch.randn(5, 3, 8, 8)]
+    assert_close(train(fstep.compile(eager, fullgraph=True), data), train(eager, data), 1e-5)
 
 
 def test_an_unknown_switch_is_refused():

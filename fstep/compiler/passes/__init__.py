@@ -10,6 +10,7 @@ from fstep.compiler.passes.convolutions import differentiate_channels_last
 from fstep.compiler.passes.copies import drop_needless_copies
 from fstep.compiler.passes.duplicates import merge_duplicates
 from fstep.compiler.passes.embeddings import add_rows_in_place, keep_embedding_backward
+from fstep.compiler.passes.entropy import shorten_cross_entropy
 from fstep.compiler.passes.scalars import hoist_scalars
 from fstep.compiler.passes.scatters import order_scatters
 from fstep.compiler.passes.stacks import gather_stacks
@@ -23,6 +24,7 @@ PASSES: Passes = (
     ("duplicates", merge_duplicates),
     (None, keep_embedding_backward),
     ("rows", add_rows_in_place),
+    ("cross_entropy", shorten_cross_entropy),
     ("stacks", gather_stacks),
     (None, relax_views),
 )

@@ -6,13 +6,13 @@ The C++ is in the header of the same name.
 
 from collections.abc import Callable, Sequence
 
-from fstep.compiler.cpu.kernels import attention, functions, norms, products, rows
+from fstep.compiler.cpu.kernels import attention, convolutions, functions, norms, products, rows
 from fstep.compiler.cpu.kernels.common import Place
 from fstep.compiler.cpu.processor import processor
 from fstep.compiler.cpu.recording import Recording
 from fstep.compiler.cpu.steps import Invoke, Launch, Step, lifetimes
 
-FILES = ("replay", "common", "functions", "products", "attention", "norms", "rows")
+FILES = ("replay", "common", "functions", "products", "attention", "convolutions", "norms", "rows")
 
 Substitute = Callable[[Invoke, Place], Sequence[Step] | None]
 
@@ -22,6 +22,8 @@ _SUBSTITUTES: dict[str, tuple[str, Substitute]] = {
     **{f"torch.{name}": ("products", products.product) for name in products.NAMES},
     f"{_FLASH}.default": ("attention", attention.forward),
     f"{_FLASH}_backward.default": ("attention", attention.backward),
+    "torch.convolution": ("convolutions", convolutions.forward),
+    "torch.ops.aten.convolution_backward.default": ("convolutions", convolutions.backward),
     "torch.ops.fstep.norms.default": ("stacks", norms.norms),
     "torch.ops.fstep.stack.default": ("stacks", norms.stack),
     "torch.ops.fstep.embedding_backward.default": ("rows", rows.embedding_backward),

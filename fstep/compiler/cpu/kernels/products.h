@@ -176,19 +176,40 @@ void multiply(int64_t m, int64_t n, int64_t k, Matrix<T> a, Matrix<T> b, Matrix<
   }
 }
 
+// Of all ways to cut the result into `parts`, that in which each has the least to do.
+inline std::pair<int64_t, int64_t> sides_of_part(int64_t m, int64_t n, int64_t parts) {
+  std::pair<int64_t, int64_t> best{m, n};
+  for (int64_t down = 1; down <= parts; down++) {
+    const int64_t height = parts_of(m, down), width = std::min(n, parts_of(n, parts / down * 16) * 16);
+    if ((height + 8) * (width + 8) <= (best.first + 8) * (best.second + 8)) best = {height, width};
+  }
+  return best;
+}
+
+template <typename T>
+void multiply_together(int64_t threads, int64_t m, int64_t n, int64_t k, Matrix<T> a, Matrix<T> b,
+                       Matrix<T> start, Matrix<T> c) {
+  if (threads == 1) return multiply(m, n, k, a, b, start, c);
+  const auto sides = sides_of_part(m, n, threads);
+  const int64_t height = sides.first, width = sides.second, across = parts_of(n, width);
+  for_each_part(parts_of(m, height) * across, threads, [&](int64_t part) {
+    const int64_t i = part / across * height, j = part % across * width;
+    multiply(std::min(height, m - i), std::min(width, n - j), k, a.from(i, 0), b.from(0, j),
+             start.from(i, j), c.from(i, j));
+  });
+}
+
 template <typename T>
 void product(const int64_t* words) {
   struct Arguments {
-    int64_t threads, batch, m, n, k, height, width;  // The last two are those of a thread's part.
+    int64_t threads, batch, m, n, k;
     Stack<T> a, b, start, c;
   };
   const auto x = unpack<Arguments>(words);
-  const int64_t down = parts_of(x.m, x.height), across = parts_of(x.n, x.width);
-  for_each_part(x.batch * down * across, x.threads, [&](int64_t part) {
-    const int64_t item = part / (down * across);
-    const int64_t i = part / across % down * x.height, j = part % across * x.width;
-    multiply(std::min(x.height, x.m - i), std::min(x.width, x.n - j), x.k, x.a(0, item).from(i, 0),
-             x.b(0, item).from(0, j), x.start(0, item).from(i, j), x.c(0, item).from(i, j));
+  const bool shares_items = x.batch % x.threads == 0 || x.batch > 2 * x.threads;
+  for_each_part(x.batch, shares_items ? x.threads : 1, [&](int64_t i) {
+    multiply_together(shares_items ? 1 : x.threads, x.m, x.n, x.k, x.a(0, i), x.b(0, i),
+                      x.start(0, i), x.c(0, i));
   });
 }
 

@@ -28,25 +28,10 @@ def product(call: Invoke, place: Place) -> Sequence[Step] | None:
     if m * n * k > SMALL and not _beats_mkl(m, n, k):
         return None
     threads = place.threads_for(batch * m * n * k, _LEAST_FOR_A_THREAD)
-    height, width = _part(m, n, -(-threads // batch))
-    sizes = (threads, batch, m, n, k, height, width)
     operands = [word for value in (a, b, start, out) for word in stack_of(value)]
-    return [launch("product", dtype, *sizes, *operands)]
+    return [launch("product", dtype, threads, batch, m, n, k, *operands)]
 
 
 def _beats_mkl(m: int, n: int, k: int) -> bool:
     cpu = processor()
     return cpu.is_amd and min(m, n) >= 4 and (cpu.vectors == "AVX512" or min(m, n, k) <= 512)
-
-
-def _part(m: int, n: int, parts: int) -> tuple[int, int]:
-    """Of all ways to cut the result into equal parts, that in which each reads the least."""
-
-    def sides(down: int) -> tuple[int, int]:
-        return -(-m // down), -(-n // (parts // down * 16)) * 16
-
-    def cost(down: int) -> int:
-        height, width = sides(down)
-        return (height + 8) * (min(width, n) + 8)
-
-    return sides(min((down for down in range(1, parts + 1) if parts % down == 0), key=cost))
