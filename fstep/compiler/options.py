@@ -11,6 +11,7 @@ SWITCHES = (
         "rows",
         "cross_entropy",
         "channels_last",
+        "channel_sums",
         "serial",
     ),
     *("replay", "leaves", "products", "attention", "convolutions", "functions"),

@@ -110,12 +110,13 @@ def test_the_short_cross_entropy_has_the_same_gradient(reduction, labels, withou
 def test_convolutions_of_each_kind_have_eager_codes_gradients():
     model = nn.Sequential(
         nn.Conv2d(3, 128, 1, stride=2),  # Wrong in oneDNN, if it is channels-last.
+        nn.BatchNorm2d(128),
         nn.Conv2d(128, 128, 3, stride=2, padding=1),
         nn.Conv2d(128, 64, 1, bias=False),
         nn.Conv2d(64, 8, 2, groups=2),
     )
     eager = fstep.make_step(model, lambda m, x: m(x).square().mean(), fstep.sgd(1.0))
-    data = [torch.randn(5, 3, 8, 8)]
+    data = [torch.randn(5, 3, 16, 26) + 3]
     assert_close(train(fstep.compile(eager, fullgraph=True), data), train(eager, data), 1e-5)
 
 

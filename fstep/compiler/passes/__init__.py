@@ -6,11 +6,13 @@ something that Inductor would get wrong.
 
 from collections.abc import Callable, Sequence
 
-from fstep.compiler.passes.convolutions import differentiate_channels_last
+from fstep.compiler.passes.channels import sum_channels_by_line
+from fstep.compiler.passes.convolutions import keep_narrow_convolutions
 from fstep.compiler.passes.copies import drop_needless_copies
 from fstep.compiler.passes.duplicates import merge_duplicates
 from fstep.compiler.passes.embeddings import add_rows_in_place, keep_embedding_backward
 from fstep.compiler.passes.entropy import shorten_cross_entropy
+from fstep.compiler.passes.layouts import differentiate_channels_last
 from fstep.compiler.passes.scalars import hoist_scalars
 from fstep.compiler.passes.scatters import order_scatters
 from fstep.compiler.passes.stacks import gather_stacks
@@ -23,6 +25,7 @@ PASSES: Passes = (
     ("copies", drop_needless_copies),
     ("duplicates", merge_duplicates),
     (None, keep_embedding_backward),
+    (None, keep_narrow_convolutions),
     ("rows", add_rows_in_place),
     ("cross_entropy", shorten_cross_entropy),
     ("stacks", gather_stacks),
@@ -33,6 +36,7 @@ PASSES: Passes = (
 LOWERED_PASSES: Passes = (
     (None, order_scatters),
     ("channels_last", differentiate_channels_last),
+    ("channel_sums", sum_channels_by_line),
     ("scalars", hoist_scalars),
 )
 

@@ -1,41 +1,41 @@
-"""oneDNN convolves channels-last tensors as they are, and rearranges any other at every call.
-Inductor lays the forward pass out that way, but converts to and fro around the backward pass."""
+"""Inductor convolves channels-last. In that layout, oneDNN gives a wrong gradient for strided
+1 x 1 filters with fewer channels than a vector has lanes, and writes past its buffer:
+github.com/uxlfoundation/oneDNN/issues/6035. These stay in the layout that is safe."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from fstep.compiler.passes.nodes import insert
+from fstep.compiler.ops import define
+from fstep.compiler.passes.memory import Memory
 
-aten = torch.ops.aten
+_ATEN = torch.ops.aten.convolution_backward.default
 
-
-def differentiate_channels_last(graph: fx.Graph) -> None:
-    if not (torch.backends.mkldnn.is_available() and torch._C._get_mkldnn_enabled()):
-        return
-    for node in graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
-        values = [tensor.meta["val"] for tensor in node.args[:3]]
-        if not all(x.is_cpu and x.ndim == 4 and x.dtype != torch.float64 for x in values):
-            continue
-        if _trips_onednn(values[2], node.args[4]):
-            continue
-        with graph.inserting_before(node):
-            tensors = [_channels_last(graph, tensor) for tensor in node.args[:3]]
-            new = insert(graph, node.target, *tensors, *node.args[3:], **node.kwargs)
-        for part in node.users:
-            part.meta["val"] = new.meta["val"][part.args[1]]
-        node.replace_all_uses_with(new)
-        graph.erase_node(node)
+_MOST_LANES = 16
 
 
-def _trips_onednn(filters: Tensor, stride: list[int]) -> bool:
-    """Channels-last, it gives a wrong gradient for strided 1 x 1 filters with fewer channels than
-    a vector has lanes, and writes past its buffer: github.com/uxlfoundation/oneDNN/issues/6035."""
-    return filters.shape[1] < 16 and filters.shape[2:] == (1, 1) and max(stride) > 1
+def keep_narrow_convolutions(graph: fx.Graph, memory: Memory) -> None:
+    for node in graph.find_nodes(op="call_function", target=_ATEN):
+        filters, stride, groups = node.args[2].meta["val"], node.args[4], node.args[9]
+        is_narrow = min(filters.shape[0] // groups, filters.shape[1]) < _MOST_LANES
+        if filters.is_cpu and is_narrow and set(filters.shape[2:]) == {1} and max(stride) > 1:
+            node.target = _contiguous_backward
 
 
-def _channels_last(graph: fx.Graph, node: fx.Node) -> fx.Node:
-    from torch._inductor.inductor_prims import force_stride_order
+def _backward(grad: Tensor, x: Tensor, filters: Tensor, *options: Any) -> tuple[Tensor, ...]:
+    # A copy, since with 1 x 1 filters `contiguous` would take either layout for its own.
+    tensors = (t.clone(memory_format=torch.contiguous_format) for t in (grad, x, filters))
+    return tuple(
+        x.new_empty(0) if result is None else result.clone(memory_format=torch.contiguous_format)
+        for result in _ATEN(*tensors, *options)
+    )
 
-    _, channels, height, width = node.meta["val"].shape
-    strides = (height * width * channels, 1, width * channels, channels)
-    return insert(graph, force_stride_order, node, strides)
+
+_contiguous_backward = define(
+    "contiguous_convolution_backward(Tensor grad, Tensor x, Tensor filters, SymInt[]? bias_sizes,"
+    " SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed,"
+    " SymInt[] output_padding, SymInt groups, bool[3] wanted) -> (Tensor, Tensor, Tensor)",
+    _backward,
+    _backward,
+)
