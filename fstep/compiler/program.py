@@ -13,6 +13,7 @@ from fstep.compiler.capture.trace import Call, capture
 from fstep.compiler.donation import DonatedTensor
 from fstep.compiler.errors import NotCompiled, explain, where
 from fstep.compiler.executable import Executable
+from fstep.compiler.garbage import seldom_collecting
 from fstep.compiler.options import Options
 from fstep.compiler.variants import Ready, Variants
 from fstep.core.state import DonatedError, TrainState, store_of
@@ -89,7 +90,7 @@ class Program:
         while plan is not None:
             looked_at: set[int] = set()
             try:
-                with torch.inference_mode(False):
+                with torch.inference_mode(False), seldom_collecting():
                     trace = capture(self.function, call, plan, looked_at)
                     executable = self._executable(trace, plan)
             except Exception as error:

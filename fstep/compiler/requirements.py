@@ -5,6 +5,8 @@ import shutil
 
 import torch
 
+from fstep.compiler.garbage import seldom_collecting
+
 # The private names that a call uses. One that only compiling uses fails that compilation alone.
 _AT_EVERY_CALL = (
     *("_is_any_autocast_enabled", "_DisableAutocast", "_get_deterministic_algorithms"),
@@ -22,7 +24,8 @@ def obstacle() -> str | None:
     try:
         for name in _AT_EVERY_CALL:
             getattr(torch._C, name)
-        importlib.import_module("fstep.compiler.compiled")
+        with seldom_collecting():
+            importlib.import_module("fstep.compiler.compiled")
         names = importlib.import_module("torch._inductor.config").cpp.cxx
     except (ImportError, AttributeError, TypeError) as error:
         return (

@@ -76,7 +76,8 @@ def final_chains(graph: fx.Graph, memory: Memory) -> Iterator[Chain]:
             nodes = sorted(members, key=order.__getitem__)
             sources = (source for node in nodes for source in node.all_input_nodes)
             operands = list(dict.fromkeys(source for source in sources if source not in members))
-            yield Chain(nodes, operands, [n for n in nodes if not n.users.keys() <= members])
+            if not any(_would_fuse(operand, members) for operand in operands):
+                yield Chain(nodes, operands, [n for n in nodes if not n.users.keys() <= members])
 
 
 def entry_of(scalar: fx.Node) -> tuple[fx.Node, int]:
@@ -85,6 +86,12 @@ def entry_of(scalar: fx.Node) -> tuple[fx.Node, int]:
     if source.target is aten.unbind.int and source.args[0].meta["val"].is_contiguous():
         return source.args[0], scalar.args[1]  # type: ignore[return-value]
     return scalar, 0
+
+
+def _would_fuse(operand: fx.Node, members: set[fx.Node]) -> bool:
+    """Whether the chain is only the end of a loop, which cutting would turn into two."""
+    is_pointwise = torch.Tag.pointwise in getattr(operand.target, "tags", ())
+    return is_pointwise and operand.meta["val"].ndim > 0 and operand.users.keys() <= members
 
 
 def _is_donation(node: fx.Node, memory: Memory) -> bool:

@@ -16,7 +16,7 @@ def hoist_scalars(graph: fx.Graph) -> None:
             continue
         for scalar in filter(_is_scalar, node.all_input_nodes):
             # One of a vector of coefficients: store the vector, which takes a single loop.
-            is_entry = scalar.target is aten.select.int
+            is_entry = scalar.target is aten.select.int and not scalar.meta["val"].ndim
             reader, source = (scalar, scalar.args[0]) if is_entry else (node, scalar)
             if source.target is stored or not source.all_input_nodes:
                 continue
@@ -28,8 +28,11 @@ def hoist_scalars(graph: fx.Graph) -> None:
 
 
 def _is_scalar(node: fx.Node) -> bool:
+    """In a sweep, a scalar has a row for each member."""
     value = node.meta.get("val")
-    return isinstance(value, Tensor) and value.ndim == 0 and value.is_cpu
+    if not (isinstance(value, Tensor) and value.is_cpu and value.ndim != 1):
+        return False
+    return all(type(size) is int and size == 1 for size in value.shape[1:])
 
 
 # `inductor.py` lowers it to a store.
