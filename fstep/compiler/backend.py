@@ -23,7 +23,8 @@ logger = logging.getLogger("fstep")
 def lower(module: fx.GraphModule, memory: Memory, off: frozenset[str]) -> Kernels:
     is_serial = "serial" not in off and is_small(module.graph)
     threads = 1 if is_serial else torch.get_num_threads()
-    kernels = failure = None
+    kernels: Kernels | None = None
+    failure = None
     if "replay" not in off and sys.platform == "linux" and _is_fixed(module):
         try:
             kernels = _replayed(module, memory, off, threads)

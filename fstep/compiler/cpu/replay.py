@@ -30,7 +30,8 @@ class Replay:
     """Takes a list of the graph's inputs, which it uses up, and gives the outputs."""
 
     def __init__(self, linked: Linked) -> None:
-        script, helpers = linked.script, torch._C._dynamo.guards
+        script = linked.script
+        helpers: Any = torch._C._dynamo.guards
         libraries = {path: ctypes.PyDLL(str(path)) for path, _ in [linked.runner, *linked.kernels]}
         runner, *kernels = (
             libraries[path][name] for path, name in [linked.runner, *linked.kernels]
@@ -49,7 +50,7 @@ class Replay:
             "empty": helpers._empty_strided_cpu,
             "reinterpret": helpers._reinterpret_tensor,
             "assert_form": helpers.assert_size_stride,
-            "address_of": helpers._torchinductor_pyobject_tensor_data_ptr,  # type: ignore[attr-defined]
+            "address_of": helpers._torchinductor_pyobject_tensor_data_ptr,
             "replay": runner,
             "tables": [ctypes.addressof(table) for table in self._tables],
             "kernels": ctypes.addressof(self._kernels),

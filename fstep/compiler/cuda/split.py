@@ -88,7 +88,7 @@ def split(module: fx.GraphModule, memory: Memory) -> Split:
         frozenset(at[node] for node in feeds if node in donated or not memory.is_constant(node)),
         {at[old]: at[new] for old, new in host_writes.items()},
         [at[node] for node in states],
-        [at[node] for node in returned],  # type: ignore[union-attr, index]
+        [at[node] for node in returned],  # type: ignore[union-attr]
     )
 
 

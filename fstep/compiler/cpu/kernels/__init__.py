@@ -35,7 +35,7 @@ def substitute(recording: Recording, off: frozenset[str], threads: int) -> None:
     lives = lifetimes(recording.steps, recording.outputs)
     steps: list[Step] = []
     for time, step in enumerate(recording.steps):
-        launches = None
+        launches: Sequence[Step] | None = None
         if isinstance(step, Launch) and "functions" not in off and processor().has_own_kernels:
             launches = [functions.inline_functions(step)]
         if isinstance(step, Invoke) and step.function in _SUBSTITUTES:

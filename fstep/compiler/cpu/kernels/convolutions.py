@@ -60,5 +60,5 @@ def _launch(
 def _is_channels_last(value: Value) -> bool:
     order = (0, 2, 3, 1) if len(value.shape) == 4 else range(len(value.shape))
     return is_contiguous(
-        value.view(*([own[i] for i in order] for own in (value.shape, value.stride)))
+        value.view([value.shape[i] for i in order], [value.stride[i] for i in order])
     )
