@@ -3,15 +3,17 @@
 import hashlib
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._functorch.config
 import torch._inductor.config
 from torch import Tensor, fx
 from torch._guards import TracingContext, detect_fake_mode, tracing
+from torch._inductor.codegen.cpp import CppKernel
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.lowering import register_lowering
 
@@ -39,11 +41,12 @@ def prepared(
     inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
     values = [node.meta.get("val") for node in module.graph.nodes]
     tensors = [value for value in values if isinstance(value, Tensor)]
+    has_fp16 = any(tensor.dtype == torch.float16 for tensor in tensors)
     settings |= {
         "post_grad_custom_pre_pass": _LoweredPasses(off),
         "cpp.min_chunk_size": 4096,  # Shorter loops are done before a second thread has begun.
         # A fused kernel would keep fp32 between operations, and so hide an overflow of fp16.
-        "emulate_precision_casts": any(tensor.dtype == torch.float16 for tensor in tensors),
+        "emulate_precision_casts": has_fp16,
     }
     settings |= {"cpp.threads": 1} if threads == 1 else {}
     settings |= {"layout_optimization": False} if "channels_last" in off else {}
@@ -51,10 +54,16 @@ def prepared(
         torch._inductor.config.patch(settings),
         tracing(TracingContext(detect_fake_mode(values))),
         torch._C._DisableAutocast(),  # The graph has its casts already.
+        _keeping_casts() if has_fp16 else nullcontext(),
         torch.no_grad(),
         warnings.catch_warnings(action="ignore"),
     ):
         yield inputs
+
+
+def _keeping_casts() -> AbstractContextManager[Any]:
+    """torch 2.11 drops a cast to fp16 and back from a CPU kernel, whatever its settings say."""
+    return mock.patch.object(CppKernel, "cache_dtype_convert", lambda *_: None, create=True)
 
 
 def without_autograd_cache() -> AbstractContextManager[Any]:

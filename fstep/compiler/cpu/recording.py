@@ -9,7 +9,7 @@ import inspect
 import math
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -55,6 +55,8 @@ class Recording:
             "empty_strided_cpu": functools.partial(Value, is_placed=True),
             "reinterpret_tensor": Value.view,
             "assert_size_stride": _note_form,
+            "assert_size_stride_grouped": lambda *groups: list(map(_note_form, *groups[:3])),
+            "assert_tensor_metadata": _note_form,
             "assert_alignment": lambda *_: None,  # CPU kernels do not rely on it.
             **{"device": torch.device, "math": math, "inf": math.inf, "nan": math.nan},
         }
@@ -85,7 +87,13 @@ class Recording:
     def _stand_in(self, known: Any) -> Any:
         if isinstance(known, Generated):
             return functools.partial(self._launch, known.kernel)
-        return self.constant(known) if type(known) is Tensor else None
+        if type(known) is Tensor:
+            return self.constant(known)
+
+        def unknown(*args: Any, **kwargs: Any) -> NoReturn:
+            raise NotImplementedError(f"Inductor's code calls {known!r}")
+
+        return unknown
 
     def _launch(self, kernel: Kernel, *args: Value | int) -> None:
         for parameter, value in zip(kernel.parameters, args, strict=True):
