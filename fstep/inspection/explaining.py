@@ -9,13 +9,15 @@ from torch import Tensor
 
 from fstep.core import nest
 from fstep.core.flow import Flow
+from fstep.core.metrics import REFUSALS
 from fstep.core.numerics import global_norm
-from fstep.core.state import TrainState, fields_of, require_state
+from fstep.core.state import TrainState, fields_of
 from fstep.inspection.hooks import Updated, around_transforms, eager_step, running_modules
 from fstep.inspection.origins import Origin, Origins, kinds_in
 from fstep.inspection.sites import Locator, Place, Site
 from fstep.step.batches import fresh_copy
 from fstep.step.gradients import Pass
+from fstep.step.matching import require_one_run
 from fstep.step.train import Step
 
 
@@ -66,7 +68,7 @@ def explain(step: Any, state: TrainState, batch: Any) -> Explanation:
     The update was refused by skip_nonfinite.
     """
     step = eager_step(step, "explain")
-    require_state(state)
+    require_one_run(state)
     if state.applied.is_meta:
         raise ValueError("explain reads values, and a state on the meta device has none.")
     return _Replay(step, state).run(fresh_copy(batch, keep_requires_grad=True))
@@ -85,7 +87,7 @@ def rewind(state: TrainState, metrics: Mapping[str, Any]) -> TrainState:
     >>> explain(step, rewind(state, metrics), torch.tensor(0.0)).operation
     'div'
     """
-    require_state(state)
+    require_one_run(state)
     if not (metrics["skipped"] and state.skip_streak):
         raise ValueError(
             "Only a skipped call can be rewound, from the state and the metrics that it returned. "
@@ -145,7 +147,10 @@ class _Replay:
         if after.accept:
             self.refusal = None  # A `when` may overrule the guard inside it.
         elif self.refusal is None:
-            self.refusal = (path if flow.accept else "the loss scaler"), flow
+            # A combinator that refuses has no path, but reports under a name.
+            reported = (k for k, m in after.metrics.items() if k.startswith(REFUSALS) and m)
+            guard = path or next(reported, "a guard").removeprefix(REFUSALS)
+            self.refusal = (guard if flow.accept else "the loss scaler"), flow
         return after, own
 
     def _spoilt(

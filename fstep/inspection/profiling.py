@@ -22,10 +22,11 @@ from torch.profiler import record_function
 
 from fstep.core import tree
 from fstep.core.flow import Flow
-from fstep.core.state import TrainState, evolve, require_state
+from fstep.core.state import TrainState, evolve
 from fstep.inspection.hooks import Updated, around_transforms, eager_step
 from fstep.step.gradients import Pass
 from fstep.step.losses import takes_state
+from fstep.step.matching import require_one_run
 from fstep.step.train import Step
 
 _PREFIX, _TOTAL = "fstep: ", "fstep total"
@@ -83,7 +84,7 @@ def profile(
     ['forward', 'backward', 'clip_by_global_norm', 'adamw', 'commit', 'other']
     """
     eager = eager_step(step, "profile")
-    require_state(state)
+    require_one_run(state)
     if isinstance(repeats, bool) or not isinstance(repeats, int) or repeats < 1:
         raise ValueError(f"repeats must be a whole number, 1 or more, not {repeats!r}.")
     if trace is not None:

@@ -9,8 +9,9 @@ from typing import Any
 from fstep.checkpoint import extras
 from fstep.checkpoint.checkpointer import Checkpointer
 from fstep.checkpoint.naming import named_tensors
-from fstep.core.state import TrainState, require_state
+from fstep.core.state import TrainState
 from fstep.loop.arguments import optional_number
+from fstep.step.matching import require_one_run
 
 
 class Timetable:
@@ -86,7 +87,7 @@ def check_arguments(
     on_evaluation: Any,
 ) -> None:
     """Refuse now what would otherwise fail, or do nothing, hours into the run."""
-    require_state(state)
+    require_one_run(state)
     if optional_number("steps", steps) is None and epochs is None:
         raise ValueError("Say how long to train, with steps=... or epochs=...")
     if not (checkpoints is None or isinstance(checkpoints, Checkpointer)):

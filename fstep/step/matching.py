@@ -12,14 +12,19 @@ from fstep.core.state import TrainState, require_state
 from fstep.step.binding import Binding
 
 
-def check_weights(state: TrainState, binding: Binding) -> None:
-    """Refuse a state whose weights are not those of this model."""
+def require_one_run(state: TrainState) -> None:
+    """Refuse what is not a state, or is a sweep's."""
     require_state(state)
     if state.step.ndim:
         raise ValueError(
-            "This state is stacked. Run all its members with fstep.sweep(step), or take one out "
-            "with fstep.member(state, index)."
+            "This state is stacked, which only a call of fstep.sweep(step) takes. For anything "
+            "else, take one member out with fstep.member(state, index)."
         )
+
+
+def check_weights(state: TrainState, binding: Binding) -> None:
+    """Refuse a state whose weights are not those of this model."""
+    require_one_run(state)
     own = binding.own
     wrong = _differences(state.params | state.frozen, own.params | own.frozen)
     wrong += _differences(state.buffers, own.buffers, shapes=False)

@@ -40,7 +40,7 @@ def tap(
     modules: ModuleSelector,
     measure: Callable[[Tensor], Any] = mean_magnitude,
     *,
-    of: Literal["activations", "gradients"] = "activations",
+    of: Literal["activations", "grads"] = "activations",
     name: str | None = None,
 ) -> Tap:
     """For `make_step(taps=[...])`: report `measure` of some modules' outputs as `<name>/<module>`.
@@ -50,25 +50,25 @@ def tap(
             output with several tensors, the first floating-point one is taken.
         measure: `tensor -> metric`: a scalar, `Mean`, `Sum`, `Min`, `Max` or `Output`. By default
             `sum(|x|) / x.numel()`. It gets half precision as fp32.
-        of: "gradients" measures the gradient of the whole batch's loss by the output, unscaled.
+        of: "grads" measures the gradient of the whole batch's loss by the output, unscaled.
         name: By default, the same as `of`.
 
     >>> import fstep
-    >>> taps = [tap("1", fstep.Output), tap("1", of="gradients")]
+    >>> taps = [tap("1", fstep.Output), tap("1", of="grads")]
     >>> model = nn.Sequential(nn.PReLU(), nn.ReLU())
     >>> step = fstep.make_step(model, lambda m, x: 3 * m(x).sum(), fstep.sgd(), taps=taps)
     >>> _, metrics = step(step.init(), torch.tensor([-1.0, 2.0]))
-    >>> metrics["activations/1"].tree, float(metrics["gradients/1"])
+    >>> metrics["activations/1"].tree, float(metrics["grads/1"])
     (tensor([0., 2.]), 3.0)
     """
-    if of not in ("activations", "gradients"):
-        raise ValueError(f'tap: `of` must be "activations" or "gradients", not {of!r}.')
+    if of not in ("activations", "grads"):
+        raise ValueError(f'tap: `of` must be "activations" or "grads", not {of!r}.')
     if not callable(measure):
         raise TypeError(
             f"tap: measure must be a function of a tensor, not {describe(measure)}. Several "
             "modules go into one list."
         )
-    return Tap(modules, measure, of == "gradients", name or of)
+    return Tap(modules, measure, of == "grads", name or of)
 
 
 class Taps:

@@ -13,10 +13,10 @@ from fstep.core.flow import Flow
 from fstep.core.metrics import REFUSALS, Max, Mean, Min, Sum
 from fstep.core.numerics import cast, device_of, global_norm, scalar, select, widen
 from fstep.core.transform import Tensors, Transform, require_transform, walk
-from fstep.transforms.choices import check_whole
 from fstep.transforms.combinators import chain
-from fstep.transforms.common import zero_count
+from fstep.transforms.common import check_whole, zero_count
 from fstep.transforms.guards import LearningGuard, refuse_unless
+from fstep.transforms.schedules.plateau import Watcher
 
 
 @factory
@@ -50,6 +50,11 @@ def accumulate(n: int, inner: Transform, *, name: str = "accumulate") -> Transfo
             raise ValueError(
                 f"{name}: {part.name} would compare the mean of a few batches with means of {n}, "
                 f"and take it for a spike. Put it first: chain({part.name}, {name}(...))."
+            )
+        if isinstance(part, Watcher):
+            raise ValueError(
+                f"{name}: {part.name} would see the metric of only one call in {n}. Put it "
+                f"outside, where `every` counts calls: reduce_on_plateau({name}(...), ...)."
             )
     window, wrapped = Transform(name, _empty_window, _add_call), chain(inner)
     both = chain(window, inner)

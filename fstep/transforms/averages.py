@@ -11,8 +11,7 @@ from fstep.core.flow import Flow
 from fstep.core.hyper import Number, hypers_in
 from fstep.core.numerics import cast, finest_float, scalar, widen
 from fstep.core.transform import Tensors, Transform
-from fstep.transforms.choices import check_choice, check_whole
-from fstep.transforms.common import check_range, zero_count
+from fstep.transforms.common import check_choice, check_range, check_whole, zero_count
 
 Buffers = Literal["live", "average"]
 

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -72,6 +72,13 @@ def check_whole(owner: str, least: int, **values: Any) -> None:
             raise ValueError(
                 f"{owner}: {name} must be a whole number, {least} or more, not {value!r}."
             )
+
+
+def check_choice(owner: str, choices: Sequence[str], **values: Any) -> None:
+    for name, value in values.items():
+        if not isinstance(value, str) or value not in choices:
+            allowed = " or ".join(f'"{choice}"' for choice in choices)
+            raise ValueError(f"{owner}: {name} must be {allowed}, not {value!r}.")
 
 
 def beta_pair(owner: str, betas: tuple[Number, Number]) -> dict[str, Number]:

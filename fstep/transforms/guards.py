@@ -12,8 +12,14 @@ from fstep.core.hyper import Number, hypers_in
 from fstep.core.metrics import REFUSALS
 from fstep.core.numerics import cast, device_of, finest_float, global_norm, scalar
 from fstep.core.transform import Tensors, Transform
-from fstep.transforms.choices import check_choice, check_whole
-from fstep.transforms.common import check_range, schedule_count, tick, zero_count
+from fstep.transforms.common import (
+    check_choice,
+    check_range,
+    check_whole,
+    schedule_count,
+    tick,
+    zero_count,
+)
 
 
 class LearningGuard(Transform):
@@ -81,7 +87,7 @@ def skip_spikes(
     *,
     of: Literal["grad_norm", "loss"] = "grad_norm",
     decay: Number = 0.99,
-    warmup: int = 25,
+    warmup_steps: int = 25,
     patience: int = 10,
     name: str = "skip_spikes",
 ) -> Transform:
@@ -97,13 +103,13 @@ def skip_spikes(
     A non-finite x is always refused, and a batch with a count of 0 is passed over.
 
     Args:
-        warmup: How many values it takes in before it calls one a spike.
+        warmup_steps: How many values it takes in before it calls one a spike.
         patience: Once any guards have refused so many calls since the last value that it took
             in, a spike is taken for a new level. It is accepted, and the statistics start again
             from it, warm-up included.
 
     >>> import fstep
-    >>> transform = fstep.chain(skip_spikes(warmup=3, patience=2), fstep.sgd(0.1))
+    >>> transform = fstep.chain(skip_spikes(warmup_steps=3, patience=2), fstep.sgd(0.1))
     >>> step = fstep.make_step({"w": torch.ones(())}, lambda m, x: m["w"] * x, transform)
     >>> state = step.init()
     >>> for x in [1.0, 1.2, 0.9, 50.0, 1.1, 9.0, 9.0, 9.0, 9.0]:
@@ -114,7 +120,7 @@ def skip_spikes(
     check_range(name, lambda value: value > 0, "above 0", sigmas=sigmas)
     check_range(name, lambda value: 0 < value <= 1, "above 0 and at most 1", decay=decay)
     check_choice(name, ("grad_norm", "loss"), of=of)
-    check_whole(name, 2, warmup=warmup)
+    check_whole(name, 2, warmup_steps=warmup_steps)
     check_whole(name, 1, patience=patience)
 
     def init(params: Tensors, buffers: Tensors) -> dict[str, Tensor]:
@@ -128,7 +134,7 @@ def skip_spikes(
         # The floor is for a steady value, whose first small rise would be a spike.
         spread = torch.maximum(own["variance"].sqrt(), 0.01 * mean.abs())
         is_high = x > mean + flow.resolve(sigmas, count) * spread
-        is_spike = is_high & counts & (own["samples"] >= warmup)
+        is_spike = is_high & counts & (own["samples"] >= warmup_steps)
         # `skip_streak` would not do: in a GAN, the other step's updates keep it at 0.
         refusals = scalar(flow.state.step, device) - flow.state.applied
         is_new_level = is_spike & (refusals - own["refusals"] >= patience)

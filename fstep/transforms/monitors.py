@@ -9,7 +9,7 @@ from fstep.core.flow import Flow
 from fstep.core.numerics import global_norm, widen
 from fstep.core.selectors import Selector, selected
 from fstep.core.transform import Transform
-from fstep.transforms.choices import check_choice
+from fstep.transforms.common import check_choice
 
 
 @factory

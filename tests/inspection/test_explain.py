@@ -269,3 +269,10 @@ def test_it_follows_other_gradients(method):
 def test_it_refuses_what_is_no_step():
     with pytest.raises(TypeError, match="one step at a time"):
         fstep.explain(lambda state, batch: state, around().init(), X)
+
+
+def test_a_refusal_by_accumulate_has_its_name():
+    inner = fstep.chain(fstep.clip_by_value(1.0), fstep.skip_above_norm(10.0), fstep.sgd())
+    model, transform = {"w": torch.zeros(())}, fstep.accumulate(2, inner)
+    step = fstep.make_step(model, lambda m, _: m["w"].sqrt(), transform)
+    assert "refused by accumulate." in str(explained(step))

@@ -195,3 +195,19 @@ def test_mistakes_are_named():
         fstep.member(states, 3)
     with pytest.raises(TypeError, match="Compile last"):
         fstep.sweep(fstep.compile(step))
+
+
+def test_what_takes_one_run_says_so():
+    step = fstep.make_step(mlp(), classify, chain())
+    sweep, batch = fstep.sweep(step), poisoned(batch_of(4))
+    states, metrics = sweep(fstep.stack([step.init(), step.init()]), batch)
+    for call in (
+        lambda: fstep.fit(sweep, states, [batch], epochs=1),
+        lambda: fstep.rewind(states, metrics),
+        lambda: fstep.explain(sweep, states, batch),
+        lambda: fstep.profile(sweep, states, batch),
+    ):
+        with pytest.raises(ValueError, match=r"stacked.*fstep\.member"):
+            call()
+    before = fstep.rewind(fstep.member(states, 1), fstep.member(metrics, 1))
+    assert fstep.explain(sweep, before, batch).place == "batch"

@@ -37,11 +37,11 @@ def expected(model, batch):
     hidden = model.block[0](stem)
     loss = weighted(model.block[2](hidden.relu()), batch["y"]).value
     grads = torch.autograd.grad(loss, [stem, hidden])
-    names = [f"{of}/{path}" for of in ("activations", "gradients") for path in ("stem", "block.0")]
+    names = [f"{of}/{path}" for of in ("activations", "grads") for path in ("stem", "block.0")]
     return dict(zip(names, [stem.detach(), hidden.detach(), *grads], strict=True))
 
 
-TAPS = [fstep.tap(["stem", "*.0"], fstep.Output, of=of) for of in ("activations", "gradients")]
+TAPS = [fstep.tap(["stem", "*.0"], fstep.Output, of=of) for of in ("activations", "grads")]
 
 
 def tapped(metrics):
@@ -64,12 +64,12 @@ def test_taps_see_the_whole_batch_once_and_change_nothing(route, reentrant, opti
 
 def test_the_default_is_the_mean_magnitude_also_of_uneven_parts():
     model, batch = Net().double(), batch_of(7)
-    taps = [fstep.tap("stem"), fstep.tap(lambda name, _: name == "stem", of="gradients")]
+    taps = [fstep.tap("stem"), fstep.tap(lambda name, _: name == "stem", of="grads")]
     step = fstep.make_step(model, loss_fn, fstep.sgd(), taps=taps, microbatches=3)
     state, reference = step.init(), expected(model, batch)
     with torch.inference_mode():
         _, metrics = step(state, batch)
-    for name in ("activations/stem", "gradients/stem"):
+    for name in ("activations/stem", "grads/stem"):
         assert_close(metrics[name].value, reference[name].abs().mean())
 
 
@@ -95,11 +95,11 @@ def test_a_module_that_runs_twice_and_returns_a_tuple():
         return model(x)[0].sum() + model(2 * x)[0].sum()
 
     model, x = nn.GRU(2, 3).double(), torch.randn(5, 2, dtype=torch.float64)
-    taps = [fstep.tap("", lambda h: fstep.Max(h.max()), name="top"), fstep.tap("", of="gradients")]
+    taps = [fstep.tap("", lambda h: fstep.Max(h.max()), name="top"), fstep.tap("", of="grads")]
     step = fstep.make_step(model, loss, fstep.sgd(), taps=taps)
     _, metrics = step(step.init(), x)
     assert_close(metrics["top"].value, torch.maximum(model(x)[0].max(), model(2 * x)[0].max()))
-    assert (float(metrics["gradients"]), metrics["gradients"].count) == (1, 30)
+    assert (float(metrics["grads"]), metrics["grads"].count) == (1, 30)
 
 
 def test_mistakes_are_named():

@@ -47,7 +47,7 @@ STEADY = [1.0, 1.2, 0.8, 1.1, 0.9]
 
 def test_the_statistics_are_a_weighted_mean_and_variance_of_what_was_accepted():
     values = [*STEADY, 1.3, 0.7]
-    step = step_of(fstep.skip_spikes(decay=0.75, warmup=3))
+    step = step_of(fstep.skip_spikes(decay=0.75, warmup_steps=3))
     own = train(step, numbers([*values[:5], 100, *values[5:]])).opt_state["skip_spikes"]
     weights = [0.75**3 / 4] * 4 + [0.25 * 0.75**2, 0.25 * 0.75, 0.25]
     mean = np.average(values, weights=weights)
@@ -57,18 +57,18 @@ def test_the_statistics_are_a_weighted_mean_and_variance_of_what_was_accepted():
 
 
 def test_a_spike_begins_at_so_many_standard_deviations():
-    step, edge = step_of(fstep.skip_spikes(3, warmup=5)), np.mean(STEADY) + 3 * np.std(STEADY)
+    step, edge = step_of(fstep.skip_spikes(3, warmup_steps=5)), np.mean(STEADY) + 3 * np.std(STEADY)
     assert refused(step, [*STEADY, edge + 1e-6, edge - 1e-6]) == [5]
 
 
 def test_a_shift_for_good_is_accepted_and_then_guarded_in_its_turn():
-    step = step_of(fstep.skip_spikes(warmup=5, patience=3))
+    step = step_of(fstep.skip_spikes(warmup_steps=5, patience=3))
     high = [50 * x for x in STEADY]
     assert refused(step, [*STEADY, *high, *high, 500, 50]) == [5, 6, 7, 15]
 
 
 def test_another_steps_updates_do_not_keep_it_locked():
-    step = step_of(fstep.skip_spikes(warmup=5, patience=3))
+    step = step_of(fstep.skip_spikes(warmup_steps=5, patience=3))
     other, state, skipped = step_of(), step.init(), []
     for x in numbers([*STEADY, 50, 50, 50, 50, 50]):
         state, metrics = step(other(state, x)[0], x)
@@ -77,18 +77,18 @@ def test_another_steps_updates_do_not_keep_it_locked():
 
 
 def test_patience_never_lets_a_non_finite_value_in():
-    step = step_of(fstep.skip_spikes(warmup=5, patience=1))
+    step = step_of(fstep.skip_spikes(warmup_steps=5, patience=1))
     values = [math.nan, *STEADY, math.nan, math.inf, math.inf, 1e200, 1.0]
     assert refused(step, values) == [0, 6, 7, 8, 9]
 
 
 def test_the_loss_may_be_negative_and_a_drop_is_no_spike():
-    step = step_of(fstep.skip_spikes(of="loss", warmup=5))
+    step = step_of(fstep.skip_spikes(of="loss", warmup_steps=5))
     assert refused(step, [*(-x for x in STEADY), 1.0, -100]) == [5]
 
 
 def test_a_steady_value_may_rise_a_little():
-    assert refused(step_of(fstep.skip_spikes(warmup=3)), [1, 1, 1, 1.001, 2]) == [4]
+    assert refused(step_of(fstep.skip_spikes(warmup_steps=3)), [1, 1, 1, 1.001, 2]) == [4]
 
 
 def test_a_batch_that_counts_for_nothing_is_not_a_sample():
@@ -98,7 +98,7 @@ def test_a_batch_that_counts_for_nothing_is_not_a_sample():
     assert (own["samples"], own["mean"], own["variance"]) == (2, 3, 0)
 
 
-GUARDS = (fstep.skip_nonfinite(), fstep.skip_above_norm(100), fstep.skip_spikes(warmup=5))
+GUARDS = (fstep.skip_nonfinite(), fstep.skip_above_norm(100), fstep.skip_spikes(warmup_steps=5))
 TROUBLE = [*STEADY, math.nan, 1, 500, 500, 1, 50, 50, 50, 1]
 COUNTS = {"skipped/skip_nonfinite": 1, "skipped/skip_above_norm": 2, "skipped/skip_spikes": 3}
 
@@ -149,7 +149,10 @@ def test_a_guard_in_a_partition_refuses_the_whole_call_under_its_label():
     [
         (lambda: fstep.skip_above_norm(0), "max_norm must be above 0"),
         (lambda: fstep.skip_spikes(of="grads"), 'of must be "grad_norm" or "loss"'),
-        (lambda: fstep.skip_spikes(warmup=1), "warmup must be a whole number, 2 or more"),
+        (
+            lambda: fstep.skip_spikes(warmup_steps=1),
+            "warmup_steps must be a whole number, 2 or",
+        ),
         (lambda: fstep.skip_spikes(patience=2.5), "patience must be a whole number"),
         (lambda: fstep.skip_spikes(decay=0), "decay must be above 0"),
     ],

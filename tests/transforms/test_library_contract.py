@@ -19,8 +19,8 @@ def on_even_calls(flow):
 
 TRANSFORMS = [
     fstep.chain(fstep.skip_nonfinite(), fstep.skip_above_norm(fstep.hyper("limit", 1.7))),
-    fstep.skip_spikes(0.1, warmup=2, patience=1),
-    fstep.skip_spikes(0.1, of="loss", decay=falling, warmup=2, name="loss_spikes"),
+    fstep.skip_spikes(0.1, warmup_steps=2, patience=1),
+    fstep.skip_spikes(0.1, of="loss", decay=falling, warmup_steps=2, name="loss_spikes"),
     fstep.chain(fstep.clip_by_global_norm(falling), fstep.clip_by_value(fstep.hyper("top", 0.05))),
     fstep.clip_adaptive(falling, select="0.*"),
     fstep.chain(
@@ -60,7 +60,7 @@ def everything(rate):
     )
     return fstep.chain(
         fstep.zero_nonfinite(keep_nan=True),
-        fstep.skip_spikes(warmup=2),
+        fstep.skip_spikes(warmup_steps=2),
         fstep.scale_grads(fstep.hyper("factor", 0.5)),
         fstep.add_noise(fstep.hyper("std", 0.01)),
         fstep.accumulate(2, inner),

@@ -76,6 +76,22 @@ def test_schedule_free_adamw():
     assert_ends_at(transform, x, weights="free")
 
 
+def test_schedule_free_adamw_weighs_by_the_highest_rate_so_far():
+    x, z, v = START, START, 0
+    for t in UPDATES:
+        g = gradient(0.1 * z + 0.9 * x, t)
+        v = 0.999 * v + 0.001 * g**2
+        z = z - (0.1 if t <= 4 else 0.01) * g / (np.sqrt(v / (1 - 0.999**t)) + 1e-8)
+        x = x + (z - x) / t  # The first rate stays the highest, so all weigh alike.
+    transform = fstep.schedule_free_adamw(fstep.step_decay(0.1, milestones=[4]), name="free")
+    assert_ends_at(transform, x, weights="free")
+
+
+def test_lookahead_refuses_an_optimizer_that_would_undo_it():
+    with pytest.raises(ValueError, match="schedule_free_adamw makes the parameters"):
+        fstep.lookahead(fstep.chain(fstep.clip_by_value(1.0), fstep.schedule_free_adamw()))
+
+
 def test_schedule_free_adamw_survives_a_rate_of_zero():
     assert_ends_at(fstep.schedule_free_adamw(0.0), START, weights="schedule_free_adamw")
 

@@ -233,6 +233,24 @@ def test_plateau_of_a_named_loss_weighs_its_mean_and_ignores_refused_calls(witho
     assert step.compilations == 1
 
 
+def best_of(transform, data):
+    step = fstep.make_step({"w": torch.ones(())}, lambda m, x: 0 * m["w"] + x.mean(), transform)
+    return train(step, data).opt_state["plateau"]["best"]
+
+
+def test_plateau_weighs_a_plain_loss_by_its_examples():
+    assert best_of(plateau(metric="loss", every=2), [torch.ones(3), torch.tensor([5.0])]) == 2
+
+
+def test_plateau_sees_every_accumulated_call_or_is_refused():
+    with pytest.raises(ValueError, match="only one call in 2"):
+        fstep.accumulate(2, plateau(metric="loss", every=1))
+    fstep.accumulate(2, plateau(metric=None))
+    inner = fstep.accumulate(2, fstep.sgd(fstep.hyper("lr", 0.5)))
+    outside = fstep.reduce_on_plateau(inner, metric="loss", every=2)
+    assert best_of(outside, [torch.ones(1), torch.tensor([5.0])]) == 3
+
+
 def test_plateau_in_fit_with_donation(without_inductor):
     transform = plateau(metric=None, patience=0, factor=0.5)
     step = fstep.compile(step_with(transform), donate=True)

@@ -11,7 +11,7 @@ from fstep.core.flow import Flow
 from fstep.core.hyper import Number, hypers_in
 from fstep.core.numerics import cast, widen
 from fstep.core.selectors import Selector
-from fstep.core.transform import Tensors, Transform, require_transform
+from fstep.core.transform import Tensors, Transform, require_transform, walk
 from fstep.transforms.combinators import chain
 from fstep.transforms.common import (
     beta_pair,
@@ -32,6 +32,10 @@ from fstep.transforms.optimizers.driver import (
 from fstep.transforms.optimizers.layers import Rate
 
 
+class _Overwriting(Transform):
+    """An optimizer that makes the parameters from its own state, whatever they were."""
+
+
 @factory
 def schedule_free_adamw(
     lr: Rate = 2.5e-3,
@@ -49,7 +53,8 @@ def schedule_free_adamw(
         rate = lr * min(1, t / warmup_steps)
         v = beta2 * v + (1 - beta2) * g**2
         z = z - rate * (g / (sqrt(v / (1 - beta2**t)) + eps) + weight_decay * p)
-        x = x + (z - x) * rate**2 / (the sum of rate**2 so far)
+        w = (the highest rate so far)**2
+        x = x + (z - x) * w / (the sum of w so far)
         p = beta1 * x + (1 - beta1) * z
 
     p is only where gradients are taken. Evaluate and export x, with `weights=name`. z and x start
@@ -79,11 +84,13 @@ def schedule_free_adamw(
             return z + beta1 * (x - z), (x, z, v)
 
         rate = now["lr"] * t / t.clamp_min(now["warmup_steps"])
-        total = now["rate_sq_sum"] + rate * rate
-        share = rate * rate / torch.where(total == 0, 1.0, total)
-        return Update(rule, [t == 1, rate, share, (1 - beta2**t).rsqrt()], [total])
+        # By the current rate, x would all but stop following z once that rate has been lowered.
+        weight = torch.where(rate * rate >= now["weight"], rate * rate, now["weight"])
+        total = now["weight_sum"] + weight
+        share = weight / torch.where(total == 0, 1.0, total)
+        return Update(rule, [t == 1, rate, share, (1 - beta2**t).rsqrt()], [weight, total])
 
-    return optimizer(
+    made = optimizer(
         name,
         prepare,
         lr=lr,
@@ -92,8 +99,9 @@ def schedule_free_adamw(
         maximize=maximize,
         numbers={**beta_pair(name, betas), "eps": eps, "warmup_steps": warmup_steps},
         moments={"params": torch.clone, "z": torch.clone, **zeros("exp_avg_sq")},
-        tallies={"rate_sq_sum": 0.0},
+        tallies={"weight": 0.0, "weight_sum": 0.0},
     )
+    return _Overwriting(name, made.init, made.update, made.stage, hypers=made.hypers)
 
 
 @factory
@@ -115,6 +123,12 @@ def lookahead(
     [1.0, 1.0, 2.0, 2.0]
     """
     require_transform(inner, f"{name}: inner")
+    for part in walk(inner):
+        if isinstance(part, _Overwriting):
+            raise ValueError(
+                f"{name}: {part.name} makes the parameters from its own state, and would undo "
+                "each pull toward the slow weights. It averages by itself, so use it alone."
+            )
     check_whole(name, 1, every=every)
     check_fraction(name, alpha=alpha)
 

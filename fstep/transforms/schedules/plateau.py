@@ -36,6 +36,10 @@ class Plateau(Transform):
     observe: Callable[[TrainState, Any], TrainState] = field(kw_only=True)
 
 
+class Watcher(Transform):
+    """The part of a plateau that averages one of the step's metrics, and so needs every call."""
+
+
 @factory
 def reduce_on_plateau(
     inner: Transform,
@@ -117,7 +121,8 @@ def reduce_on_plateau(
         return flow, new | {key: torch.where(is_due, x, new[key]) for key, x in after.items()}
 
     hypers = hypers_in([factor, threshold, min_lr])
-    both = chain(inner, Transform(name, init, watch, hypers=hypers))
+    kind = Transform if metric is None else Watcher
+    both = chain(inner, kind(name, init, watch, hypers=hypers))
 
     def update(flow: Flow, entries: Any) -> tuple[Flow, Any]:
         state, own = flow.state, entries[name]
@@ -165,7 +170,7 @@ def _check_wiring(name: str, inner: Transform, hyper: str, metric: Any, every: A
 
 
 def _weighted(owner: str, flow: Flow, metric: str) -> tuple[Tensor, Tensor]:
-    """A metric's value in this call, and its weight in a mean over calls."""
+    """A metric's value in this call, and its weight in a mean over calls, as a meter has it."""
     if metric not in flow.metrics:
         raise ValueError(
             f"{owner} follows {metric!r}, but the step reports only "
@@ -173,7 +178,8 @@ def _weighted(owner: str, flow: Flow, metric: str) -> tuple[Tensor, Tensor]:
         )
     found = flow.metrics[metric]
     value = _observed(owner, found, flow.state.applied)
-    return value, as_float(scalar(found.count if isinstance(found, Mean) else 1, value.device))
+    weight = found.count if isinstance(found, Mean) else flow.metrics["examples"]
+    return value, as_float(scalar(weight, value.device))
 
 
 def _observed(owner: str, value: Any, like: Tensor) -> Tensor:
