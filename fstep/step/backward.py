@@ -13,6 +13,9 @@ from fstep.core.internals import in_func_transform, requires_grad_allowed
 
 Result = TypeVar("Result")
 
+_BREAKS_AT_REQUIRES_GRAD = torch.__version__ < "2.13"
+_TRACKED_ZERO = torch.zeros((), device="cpu", requires_grad=True)
+
 PROBE = "<probe>"  # Among the parameters: a tensor that the backward pass must only reach.
 
 
@@ -31,7 +34,7 @@ def with_differentiable_copies(
     They are copies because a forward pass may write into its weights, as `max_norm` does.
     """
     if not in_func_transform():
-        return function({name: p.detach().clone().requires_grad_() for name, p in params.items()})
+        return function({name: _tracked_copy(p) for name, p in params.items()})
 
     # Only torch.func may turn on autograd here. It takes tensors out of its scope, nothing else.
     results = []
@@ -45,6 +48,12 @@ def with_differentiable_copies(
     outside: Any = torch.func.vjp(scoped, dict(params), has_aux=True)[-1]
     released = iter(outside)
     return nest.map_tensors(lambda _: next(released), results[0])
+
+
+def _tracked_copy(tensor: Tensor) -> Tensor:
+    if torch.compiler.is_dynamo_compiling() and _BREAKS_AT_REQUIRES_GRAD:
+        return tensor.detach() + _TRACKED_ZERO.to(tensor.dtype)
+    return tensor.detach().clone().requires_grad_()
 
 
 def backward(

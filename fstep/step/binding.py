@@ -89,7 +89,7 @@ class ModuleBinding(Binding):
         params = _once_each(self.model.named_parameters(remove_duplicate=False))
         buffers = _once_each(self.model.named_buffers(remove_duplicate=False))
         for name, tensor in [*params.items(), *buffers.items()]:
-            if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+            if isinstance(tensor, (nn.UninitializedParameter, nn.UninitializedBuffer)):
                 raise ValueError(
                     f"{name} belongs to a lazy module and has no shape yet. Run the model on one "
                     "batch before making a step."

@@ -280,4 +280,4 @@ class Step(PureFunction):
 
 def _no_graph() -> Any:
     """Tensors that a transform closes over must not give the state an autograd history."""
-    return torch.set_grad_enabled(in_func_transform())
+    return torch.enable_grad() if in_func_transform() else torch.no_grad()

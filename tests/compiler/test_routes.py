@@ -90,6 +90,7 @@ def test_plain_torch_compile_is_pure():
     step, data = torch.compile(eager, backend="aot_eager"), batches(2)
     before = torch.get_rng_state()
     first = train(step, data, eager.init())
+    assert torch.is_grad_enabled()
     assert_same(torch.get_rng_state(), before)
     torch.rand(1)
     assert_same(train(step, data, eager.init()), first)
