@@ -48,6 +48,9 @@ def prepared(
         # A fused kernel would keep fp32 between operations, and so hide an overflow of fp16.
         "emulate_precision_casts": has_fp16,
     }
+    if not all(tensor.is_cpu for tensor in tensors):
+        # Either would choose by timing, and a resumed run might choose otherwise.
+        settings |= {"deterministic": True, "shape_padding": False}
     settings |= {"cpp.threads": 1} if threads == 1 else {}
     settings |= {"layout_optimization": False} if "channels_last" in off else {}
     with (
@@ -63,7 +66,7 @@ def prepared(
 
 def _keeping_casts() -> AbstractContextManager[Any]:
     """torch 2.11 drops a cast to fp16 and back from a CPU kernel, whatever its settings say."""
-    return mock.patch.object(CppKernel, "cache_dtype_convert", lambda *_: None, create=True)
+    return mock.patch.object(CppKernel, "cache_dtype_convert", create=True)
 
 
 def without_autograd_cache() -> AbstractContextManager[Any]:

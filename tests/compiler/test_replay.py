@@ -120,6 +120,22 @@ def test_convolutions_of_each_kind_have_eager_codes_gradients():
     assert_close(train(fstep.compile(eager, fullgraph=True), data), train(eager, data), 1e-5)
 
 
+def test_the_loops_over_leaves_see_a_donated_scalar_as_it_was():
+    def update(flow, own):
+        params = {key: p - own["lr"] * flow.grads[key] for key, p in flow.params.items()}
+        return flow.replace(params=params), {"lr": own["lr"] / 2}
+
+    halving = fstep.Transform("halving", lambda params, buffers: {"lr": torch.tensor(0.5)}, update)
+    eager, data = fstep.make_step(mlp(), classify, halving), batches(3)
+    assert_close(train(fstep.compile(eager, donate=True, fullgraph=True), data), train(eager, data))
+
+
+def test_labels_may_be_bytes(without_inductor):
+    eager = fstep.make_step(mlp(), classify, fstep.sgd(0.1))
+    data = [batch | {"y": batch["y"].byte()} for batch in batches(2)]
+    assert_close(train(fstep.compile(eager, fullgraph=True), data), train(eager, data))
+
+
 def test_an_unknown_switch_is_refused():
     with pytest.raises(ValueError, match=r"'atention'.*attention"):
         fstep.compile(everything()[0], without=["atention"])

@@ -59,7 +59,9 @@ class Bounds:
             return put("indices", self._advanced(args[0], get("indices")))
         if family in _LABELS:
             classes = get("self").shape[min(1, get("self").ndim - 1)]
-            return put("target", self.clamp(get("target"), classes, allowed=get("ignore_index")))
+            return put(
+                "target", self.clamp(get("target").long(), classes, allowed=get("ignore_index"))
+            )
         return args
 
     def clamp(

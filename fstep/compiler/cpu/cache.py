@@ -5,7 +5,6 @@ constant can go unnoticed.
 """
 
 import contextlib
-import functools
 import hashlib
 import os
 import pickle
@@ -26,9 +25,14 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir
 from fstep.compiler.cpu.processor import processor
 from fstep.compiler.cpu.replay import Linked, Symbol
 
+_HOOKS = (
+    *("pre_grad_custom_pass", "joint_custom_pre_pass", "joint_custom_post_pass"),
+    *("post_grad_custom_post_pass", "_pre_fusion_custom_pass", "_post_fusion_custom_pass"),
+)
+
 
 def key_of(module: fx.GraphModule, *options: Any) -> str:
-    digest = hashlib.sha256(repr((_installation(), _settings(), options)).encode())
+    digest = hashlib.sha256(repr((_INSTALLATION, _settings(), options)).encode())
     for piece in _contents(module):
         digest.update(b"%d:%b" % (len(piece), piece))
     return digest.hexdigest()
@@ -36,7 +40,7 @@ def key_of(module: fx.GraphModule, *options: Any) -> str:
 
 def load(key: str) -> Linked | None:
     """`None` unless the entry and its libraries are there, and whole."""
-    if torch._inductor.config.force_disable_caches:
+    if not _is_on():
         return None
     try:
         content = (_folder() / key).read_bytes()
@@ -52,7 +56,7 @@ def load(key: str) -> Linked | None:
 
 
 def store(key: str, linked: Linked) -> None:
-    if torch._inductor.config.force_disable_caches:
+    if not _is_on():
         return
     with contextlib.suppress(OSError):  # A full disk only costs the next process time.
         names = {}
@@ -61,6 +65,12 @@ def store(key: str, linked: Linked) -> None:
             _write(_folder() / names[path], library)
         content = pickle.dumps(_moved(linked, names))
         _write(_folder() / key, hashlib.sha256(content).digest() + content)
+
+
+def _is_on() -> bool:
+    """Nothing says what a pass that the user has given Inductor does."""
+    config = torch._inductor.config
+    return not (config.force_disable_caches or any(getattr(config, k, None) for k in _HOOKS))
 
 
 def _folder() -> Path:
@@ -109,10 +119,12 @@ def _settings() -> Any:
     )
 
 
-@functools.cache
 def _installation() -> Any:
     package = Path(__file__).parents[1]
     sources = sorted([*package.rglob("*.py"), *package.rglob("*.h")])
     own = hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
     versions = torch.__version__, torch.version.git_version, sys.version, platform.libc_ver()
     return own, versions, processor()
+
+
+_INSTALLATION = _installation()  # Now, since the files may be upgraded under a running process.

@@ -31,7 +31,9 @@ class Runtime:
         graph = torch.cuda.CUDAGraph()
         # Another thread may be feeding the next batch.
         capturing = torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local")
-        with torch.cuda.device(self.device), capturing:
+        # A capture that fails does not put the stream back.
+        restoring = torch.cuda.stream(torch.cuda.current_stream(self.device))
+        with torch.cuda.device(self.device), restoring, capturing:
             outputs = kernels(inputs)
 
         def replay() -> Sequence[Tensor]:

@@ -15,6 +15,7 @@ from torch import Tensor, fx
 
 from fstep.compiler.capture.draws import draw, draw_next, seed
 from fstep.compiler.gate import gate
+from fstep.compiler.passes.elementwise import is_donation
 from fstep.compiler.passes.memory import Memory
 from fstep.compiler.passes.nodes import insert
 
@@ -61,7 +62,7 @@ def split(module: fx.GraphModule, memory: Memory) -> Split:
         raise Uncapturable("one of its inputs is expanded or sliced, and not contiguous")
 
     copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    copies = [n for n in copies if n.args[0].op == "placeholder" and memory.is_constant(n.args[0])]
+    copies = [node for node in copies if is_donation(node, memory)]
     host_writes = {node.args[0]: node.args[1] for node in copies if node not in remote}
     needed = (source for node in graph.nodes if node in remote for source in node.all_input_nodes)
     feeds = list(dict.fromkeys(n for n in needed if n not in remote or n.op == "placeholder"))
@@ -79,7 +80,7 @@ def split(module: fx.GraphModule, memory: Memory) -> Split:
         if node.meta["val"].is_cpu:
             with node.meta["val"].fake_mode:
                 node.meta["val"] = torch.empty_like(node.meta["val"], device=device)
-    donated = {node.args[0] for node in copies}
+    donated = {node.args[0] for node in copies if node in remote}
     return Split(
         device,
         _part(module, inputs, host_work, on_host),

@@ -39,7 +39,7 @@ def final_chains(graph: fx.Graph, memory: Memory) -> Iterator[Chain]:
     """Chains that may run after all the rest, in any order. `memory` is from before the wiring,
     so the inputs that it calls constant are written only by donation, at the very end."""
     order = {node: time for time, node in enumerate(graph.nodes)}
-    donated = {n.args[0]: n for n in graph.nodes if _is_donation(n, memory)}
+    donated = {n.args[0]: n for n in graph.nodes if is_donation(n, memory)}
     given = {storage for node in graph.find_nodes(op="placeholder") for storage in memory.of(node)}
 
     def can_wait(node: fx.Node) -> bool:
@@ -61,7 +61,7 @@ def final_chains(graph: fx.Graph, memory: Memory) -> Iterator[Chain]:
     def neighbours(node: fx.Node) -> list[fx.Node]:
         shared = [source for source in node.all_input_nodes if source in donated]
         writers = [donated[source] for source in shared if source.meta["val"].ndim]
-        readers = list(node.args[0].users) if _is_donation(node, memory) else []  # type: ignore[union-attr]
+        readers = list(node.args[0].users) if is_donation(node, memory) else []  # type: ignore[union-attr]
         return [*writers, *(n for n in [*node.all_input_nodes, *node.users, *readers] if n in late)]
 
     seen: set[fx.Node] = set()
@@ -94,7 +94,7 @@ def _would_fuse(operand: fx.Node, members: set[fx.Node]) -> bool:
     return is_pointwise and operand.meta["val"].ndim > 0 and operand.users.keys() <= members
 
 
-def _is_donation(node: fx.Node, memory: Memory) -> bool:
+def is_donation(node: fx.Node, memory: Memory) -> bool:
     target: Any = node.args[0] if node.target is aten.copy_.default else None
     return target is not None and target.op == "placeholder" and memory.is_constant(target)
 
@@ -105,7 +105,7 @@ def _is_elementwise(node: fx.Node, memory: Memory) -> bool:
     if not (is_operation(node) and isinstance(value, Tensor) and value.numel() > 1):
         return False
     is_pure = torch.Tag.pointwise in op.tags or op is aten._to_copy.default
-    if not (_is_donation(node, memory) or (is_pure and not op._schema.is_mutable)):
+    if not (is_donation(node, memory) or (is_pure and not op._schema.is_mutable)):
         return False
     if node.kwargs.get("memory_format") not in (None, torch.preserve_format):
         return False

@@ -15,7 +15,7 @@ from torch._inductor.inductor_prims import force_stride_order
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from fstep.compiler.passes.elementwise import Chain, entry_of, final_chains
+from fstep.compiler.passes.elementwise import Chain, entry_of, final_chains, is_donation
 from fstep.compiler.passes.memory import Memory
 
 LARGE = 2**14  # Entries. A larger leaf is worth more than one thread.
@@ -98,6 +98,7 @@ def roll_leaves(module: fx.GraphModule, memory: Memory, threads: int, *, enabled
     positions = {node: position for position, node in enumerate([*inputs, *kept])}
     given = {storage for node in inputs for storage in memory.of(node)}
     exported: dict[fx.Node, int] = {}
+    first_write = next((node for node in graph.nodes if is_donation(node, memory)), end)
 
     def operand(node: fx.Node) -> Operand:
         is_scalar = not node.meta["val"].ndim
@@ -107,7 +108,7 @@ def roll_leaves(module: fx.GraphModule, memory: Memory, threads: int, *, enabled
         strides = source.meta["val"].stride()
         if source not in exported:
             exported[source] = len(inputs) + len(kept)
-            with graph.inserting_before(end):
+            with graph.inserting_before(first_write):
                 if not given.isdisjoint(memory.of(source)):  # The graph may go on to overwrite it.
                     kept.append(graph.call_function(torch.ops.aten.clone.default, (source,)))
                 else:

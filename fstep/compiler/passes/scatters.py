@@ -1,6 +1,8 @@
 """The same fault as in `embeddings`, for every other sum by index: the backward pass of indexing,
 pooling, padding and resizing. Most of these appear only once Inductor has decomposed the graph."""
 
+import threading
+
 import torch
 from torch import Tensor, fx
 
@@ -8,6 +10,7 @@ from fstep.compiler.ops import argument, define
 
 aten = torch.ops.aten
 
+_SETTING = threading.Lock()  # The flag is the whole process's.
 _PUTS = (aten.index_put.default, aten._unsafe_index_put.default)
 
 
@@ -22,12 +25,13 @@ def order_scatters(graph: fx.Graph) -> None:
 
 
 def _real_add_at(tensor: Tensor, indices: list[Tensor | None], values: Tensor) -> Tensor:
-    before = torch.get_deterministic_debug_mode()
-    torch._C._set_deterministic_algorithms(True)  # Only then does ATen add in order.
-    try:
-        return aten.index_put.default(tensor, indices, values, True)
-    finally:
-        torch._C._set_deterministic_algorithms(before > 0, warn_only=before == 1)
+    with _SETTING:
+        before = torch.get_deterministic_debug_mode()
+        torch._C._set_deterministic_algorithms(True)  # Only then does ATen add in order.
+        try:
+            return aten.index_put.default(tensor, indices, values, True)
+        finally:
+            torch._C._set_deterministic_algorithms(before > 0, warn_only=before == 1)
 
 
 def _real_masked_add_at(
