@@ -76,5 +76,7 @@ def test_a_branch_that_is_seldom_taken_has_its_own_bias_correction():
     ],
 )
 def test_plain_torch_compile(case):
+    if case is zoo.gradient_penalty and torch.__version__ < "2.13":
+        pytest.skip("Dynamo breaks at requires_grad_, and then refuses the double backward.")
     torch.compiler.reset()
     check(case, lambda step: torch.compile(step, backend="aot_eager"))

@@ -149,6 +149,10 @@ ROUTES = {
 
 
 # Dynamo causes this warning itself at a graph break, and hides it unless it is an error.
+AT_A_BREAK = "ignore" if torch.__version__ < "2.13" else "error"
+
+
+@pytest.mark.filterwarnings(f"{AT_A_BREAK}:The .grad attribute of a Tensor")
 @pytest.mark.parametrize("route", ROUTES)
 def test_an_average_as_the_teacher(route, without_inductor):
     model, data = mlp(nn.BatchNorm1d(8)), batches()

@@ -21,5 +21,6 @@ def layer_by_layer(function: Callable[..., Any], *args: Any) -> tuple[Tensor, ..
         start = own if function is torch.lstm else own[0]
         own_weights = weights[layer * share : (layer + 1) * share]
         x, *final = function(x, start, own_weights, has_biases, 1, 0.0, train, bidirectional, False)
-        finals.append(final)
+        # torch 2.11 traces them with a dimension too many.
+        finals.append([new.view(old.shape) for new, old in zip(final, own, strict=True)])
     return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*finals, strict=True))

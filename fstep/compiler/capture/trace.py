@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributions import Distribution
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fstep.compiler import gate
 from fstep.compiler.arguments import Kind, Plan, as_input, sizes_of
@@ -123,7 +124,12 @@ def _trace(function: Callable[..., Any], call: Call, plan: Plan, looked_at: set[
 
     surroundings = Surroundings(function)
     try:
-        with fake_mode, enable_python_dispatcher(), _traceable_torch():
+        with (
+            fake_mode,
+            enable_python_dispatcher(),
+            _traceable_torch(),
+            _attention_for(state_leaves),
+        ):
             module = make_fx(flat, _allow_non_fake_inputs=True)(*inputs)
     finally:
         used = [real for real, _ in operations.closed_over.values()]
@@ -242,3 +248,11 @@ def _traceable_torch() -> Iterator[None]:
     finally:
         torch._C._set_mkldnn_enabled(onednn)
         Distribution.set_default_validate_args(validates)
+
+
+def _attention_for(leaves: Sequence[Tensor]) -> AbstractContextManager[Any]:
+    """torch 2.11 traces one result of its fused attention as fp32 where it is fp64."""
+    has_fp64 = any(leaf.dtype == torch.float64 and leaf.ndim > 1 for leaf in leaves)
+    return (
+        sdpa_kernel(SDPBackend.MATH) if has_fp64 and torch.__version__ < "2.13" else nullcontext()
+    )
