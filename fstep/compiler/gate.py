@@ -28,10 +28,14 @@ def mark(gradients: Sequence[Tensor], checks: Sequence[Tensor]) -> None:
     gate(list(gradients), in_range, torch.device("cpu"))
 
 
-def _open(gradients: list[Tensor], in_range: Tensor | None, device: torch.device) -> Tensor:
+def open_gate(in_range: Tensor | None) -> None:
     if in_range is not None and not in_range.item():
         raise OutOfRange
     progress.has_opened = True
+
+
+def _open(gradients: list[Tensor], in_range: Tensor | None, device: torch.device) -> Tensor:
+    open_gate(in_range)
     return torch.ones((), dtype=torch.bool, device=device)
 
 

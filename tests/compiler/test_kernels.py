@@ -1,6 +1,7 @@
 """fstep's own kernels, beside torch's, with no Inductor in between."""
 
 import ctypes
+import functools
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 import fstep.compiler.passes  # noqa: F401 (It defines some of the operations.)
 from fstep.compiler.cpu import build
-from fstep.compiler.cpu.kernels import FILES, convolutions, functions, products, substitute
+from fstep.compiler.cpu.kernels import convolutions, functions, products, substitute
 from fstep.compiler.cpu.processor import processor
 from fstep.compiler.cpu.recording import Recording
 from fstep.compiler.cpu.replay import Linked, Replay
@@ -22,12 +23,10 @@ DTYPES = st.sampled_from([torch.float32, torch.float64])
 FLASH = "_scaled_dot_product_flash_attention_for_cpu"
 
 
-@pytest.fixture(scope="module")
-def library():
-    return build.own_library(*FILES)
+own_symbol = functools.cache(build.own_symbol)
 
 
-def check(library, name, args, kwargs=None, *, threads=2, expected=None):
+def check(name, args, kwargs=None, *, threads=2, expected=None):
     """One call of the function at this path, as a launch and as it is."""
     kwargs, real = kwargs or {}, eval(name)
     expected = real(*args, **kwargs) if expected is None else expected
@@ -50,7 +49,8 @@ def check(library, name, args, kwargs=None, *, threads=2, expected=None):
     substitute(recording, frozenset(), threads)
     assert all(isinstance(step, Launch) for step in recording.steps)
     script, kernels = write_script(recording)
-    replay = Replay(Linked(script, (library, "replay"), [(library, k.name) for k in kernels]))
+    runner = own_symbol(Kernel("replay"), "float32")
+    replay = Replay(Linked(script, runner, [own_symbol(kernel, "float32") for kernel in kernels]))
     tolerance = 1e-11 if expected[0].dtype == torch.float64 else 2e-4
     torch.testing.assert_close(
         replay(tensors), expected, rtol=tolerance, atol=tolerance, equal_nan=True
@@ -77,7 +77,7 @@ SIDES = st.integers(1, 40) | st.sampled_from([48, 64, 128, 257, 300, 530])
 @given(
     SIDES, SIDES, SIDES, LAYOUTS, LAYOUTS, DTYPES, st.integers(0, 3), st.integers(1, 6), st.data()
 )
-def test_products(library, m, n, k, left, right, dtype, batch, threads, data):
+def test_products(m, n, k, left, right, dtype, batch, threads, data):
     outer = (batch,) if batch else ()
     args = [matrix(left, *outer, m, k, dtype=dtype), matrix(right, *outer, k, n, dtype=dtype)]
     added = data.draw(st.sampled_from([None, (n,), (1, n), (*outer, m, n)]))
@@ -85,13 +85,13 @@ def test_products(library, m, n, k, left, right, dtype, batch, threads, data):
     name = [["mm", "addmm"], ["bmm", "baddbmm"]][bool(batch)][added is not None]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(products, "SMALL", 2**40)
-        check(library, f"torch.{name}", args, threads=threads)
+        check(f"torch.{name}", args, threads=threads)
 
 
-def test_a_nan_stays_in_its_row_and_an_infinity_in_its_column(library):
+def test_a_nan_stays_in_its_row_and_an_infinity_in_its_column():
     a, b = torch.randn(13, 21), torch.randn(21, 19)
     a[3, 20], b[0, 18] = torch.nan, torch.inf
-    check(library, "torch.mm", [a, b])
+    check("torch.mm", [a, b])
 
 
 @settings(max_examples=100)
@@ -103,7 +103,7 @@ def test_a_nan_stays_in_its_row_and_an_infinity_in_its_column(library):
     st.sampled_from([None, 0.3]),
     DTYPES,
 )
-def test_attention(library, queries, keys, size, masking, scale, dtype):
+def test_attention(queries, keys, size, masking, scale, dtype):
     q, k, v, out_grad = (
         torch.randn(2, length, 3, size, dtype=dtype).transpose(1, 2)
         for length in (queries, keys, keys, queries)
@@ -114,33 +114,33 @@ def test_attention(library, queries, keys, size, masking, scale, dtype):
         mask[mask < 0] = mask[..., 0, :] = -torch.inf  # The first query sees nothing.
         options["attn_mask"] = mask
     settings = (0.0, masking == "causal")
-    check(library, f"torch.ops.aten.{FLASH}.default", [q, k, v, *settings], options)
+    check(f"torch.ops.aten.{FLASH}.default", [q, k, v, *settings], options)
     results = getattr(torch.ops.aten, FLASH)(q, k, v, *settings, **options)
     arguments = [out_grad, q, k, v, *results, *settings]
-    check(library, f"torch.ops.aten.{FLASH}_backward.default", arguments, options)
+    check(f"torch.ops.aten.{FLASH}_backward.default", arguments, options)
 
 
 @given(st.lists(st.integers(1, 100) | st.integers(16_000, 140_000), min_size=1, max_size=4), DTYPES)
-def test_norms(library, sizes, dtype):
+def test_norms(sizes, dtype):
     tensors = [torch.randn(size, 2, dtype=dtype).T for size in sizes]
-    check(library, "torch.ops.fstep.norms.default", [tensors])
+    check("torch.ops.fstep.norms.default", [tensors])
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e30])
 @pytest.mark.parametrize("place", [0, 99])
-def test_a_norm_is_not_finite_if_a_square_is_not(library, value, place):
+def test_a_norm_is_not_finite_if_a_square_is_not(value, place):
     tensor = torch.ones(100)
     tensor[place] = value
-    check(library, "torch.ops.fstep.norms.default", [[tensor]])
+    check("torch.ops.fstep.norms.default", [[tensor]])
 
 
 @given(st.integers(1, 9) | st.just(9000), st.integers(1, 20), st.sampled_from([-1, 0]), DTYPES)
-def test_rows(library, height, width, padding, dtype):
+def test_rows(height, width, padding, dtype):
     rows, indices = torch.randn(3, 7, width, dtype=dtype), torch.randint(height, (3, 7))
     arguments = [rows, indices, height, padding, False]
-    check(library, "torch.ops.fstep.embedding_backward.default", arguments)
+    check("torch.ops.fstep.embedding_backward.default", arguments)
     table = torch.randn(height, width, dtype=dtype)
-    check(library, "torch.ops.fstep.add_rows.default", [table, rows, indices, padding])
+    check("torch.ops.fstep.add_rows.default", [table, rows, indices, padding])
 
 
 @pytest.mark.parametrize("name", ["exp", "tanh", "erf"])
@@ -174,7 +174,7 @@ def pairs(least, most):
 @pytest.mark.skipif(not processor().is_amd, reason="other processors keep oneDNN's")
 @settings(max_examples=150)
 @given(pairs(1, 3), pairs(1, 3), pairs(0, 2), pairs(1, 2), pairs(2, 20), DTYPES, st.data())
-def test_convolutions(library, taps, stride, padding, dilation, channels, dtype, data):
+def test_convolutions(taps, stride, padding, dilation, channels, dtype, data):
     def tensor(*shape):
         return torch.randn(shape, dtype=dtype).contiguous(memory_format=torch.channels_last)
 
@@ -187,7 +187,7 @@ def test_convolutions(library, taps, stride, padding, dilation, channels, dtype,
         patch.setattr(convolutions, "FEWEST_CHANNELS", 1)
         patch.setattr(convolutions, "_LEAST_FOR_A_THREAD", 1)
         patch.setattr(convolutions, "PATCHES_AT_ONCE", data.draw(st.sampled_from([1, 5000, 2**20])))
-        check(library, "torch.convolution", [x, w, bias, *options])
+        check("torch.convolution", [x, w, bias, *options])
         y = tensor(*torch.convolution(x, w, bias, *options).shape)
         rest = [[len(w)], *options, [True] * 3]
         # In fp32 the reference would be oneDNN's, which is wrong for some of these.
@@ -197,4 +197,4 @@ def test_convolutions(library, taps, stride, padding, dilation, channels, dtype,
             for like, grad in zip([x, w, w[:, 0, 0, 0]], exact, strict=True)
         )
         name = "torch.ops.aten.convolution_backward.default"
-        check(library, name, [y, x, w, *rest], expected=expected)
+        check(name, [y, x, w, *rest], expected=expected)

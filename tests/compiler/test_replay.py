@@ -62,7 +62,8 @@ def links(monkeypatch, tmp_path):
 
 
 def own_kernels(linked):
-    return {name.removesuffix("_float32") for _, name in linked.kernels if "kernel" not in name}
+    names = {name.removesuffix("_float32") for _, name in linked.kernels if "kernel" not in name}
+    return names - {"affirm"}
 
 
 @pytest.mark.skipif(not processor.processor().has_own_kernels, reason="needs AVX2 or AVX-512")

@@ -13,11 +13,15 @@ from typing import Any, ClassVar
 import torch
 from torch._inductor.codecache import CppCodeCache, CppPythonBindingsCodeCache
 
+from fstep.compiler.cpu.processor import processor
 from fstep.compiler.cpu.replay import Symbol
 from fstep.compiler.cpu.steps import Kernel, Unrecordable
 
 _PREFIX = "#include <torch/csrc/inductor/cpp_prefix.h>\n"
 _SIGNATURE = re.compile(r'extern "C"\s+void\s+kernel\(')
+_C_TYPES = {"float32": "float", "float64": "double"}
+_BASIC = ("product", "norm", "add_rows")
+_HEADERS = {"attention": ("functions", "attention"), "convolution": ("convolutions",)}
 _SMALLEST_FILE = 40_000  # Characters. Fewer compile in about the time that the headers take.
 
 
@@ -27,9 +31,29 @@ class _Library(CppCodeCache):
     _get_uncompiled_header = CppPythonBindingsCodeCache._get_uncompiled_header
 
 
-def own_library(*names: str) -> Path:
-    """Files of `kernels/`, compiled as one."""
-    return _compile("".join(map(_header, names)))
+def basic_library(dtype: str) -> Path:
+    """The runner of tables, and the kernels that nearly every graph needs."""
+    if not processor().has_own_kernels:
+        return _compile(_header("replay"))
+    return _own_library(["replay", "products", "norms", "rows"], _BASIC, dtype)
+
+
+def own_symbol(kernel: Kernel, basic_dtype: str) -> Symbol:
+    """The other kernels are compiled only once a graph needs them."""
+    name, _, dtype = kernel.name.rpartition("_")
+    if name in _BASIC or dtype not in _C_TYPES:
+        return basic_library(dtype if name else basic_dtype), kernel.name
+    forward = name.removesuffix("_backward")
+    names = [forward, f"{forward}_backward"]
+    return _own_library(["products", *_HEADERS[forward]], names, dtype), kernel.name
+
+
+def _own_library(headers: Sequence[str], names: Sequence[str], dtype: str) -> Path:
+    exports = (
+        f'extern "C" void {name}_{dtype}(const int64_t* w) {{ {name}<{_C_TYPES[dtype]}>(w); }}\n'
+        for name in names
+    )
+    return _compile("".join([*map(_header, ["common", *headers]), *exports]))
 
 
 def generated_libraries(kernels: Sequence[Kernel]) -> dict[Kernel, Symbol]:
@@ -66,5 +90,8 @@ def _header(name: str) -> str:
 
 
 def _compile(source: str) -> Path:
-    _Library.cache.clear()  # The folder that it remembers may have been emptied.
+    path = Path(_Library.load(_PREFIX + source)._name)
+    if path.exists():
+        return path
+    _Library.cache.clear()  # The folder that it remembers has been emptied.
     return Path(_Library.load(_PREFIX + source)._name)

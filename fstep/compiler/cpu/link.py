@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import fx
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import CppPythonBindingsCodeCache
@@ -12,8 +13,7 @@ from torch._inductor.cpu_vec_isa import pick_vec_isa
 
 from fstep.compiler import inductor
 from fstep.compiler.cpu import build
-from fstep.compiler.cpu.kernels import FILES, substitute
-from fstep.compiler.cpu.processor import processor
+from fstep.compiler.cpu.kernels import substitute
 from fstep.compiler.cpu.recording import Generated, Recording
 from fstep.compiler.cpu.replay import Linked
 from fstep.compiler.cpu.script import write_script
@@ -25,18 +25,19 @@ from fstep.compiler.passes.memory import Memory
 def link(module: fx.GraphModule, memory: Memory, off: frozenset[str], threads: int) -> Linked:
     """Leaves `module` as it was. Raises `Unrecordable` if the graph cannot take this route."""
     pick_vec_isa()  # It is slow the first time, and both threads would do it.
+    inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    dtype = "float64" if any(x.dtype == torch.float64 and x.ndim for x in inputs) else "float32"
     with ThreadPoolExecutor(1) as background:
-        files = FILES if processor().has_own_kernels else ["replay"]
-        library = background.submit(build.own_library, *files)
-        recording = Recording([n.meta["val"] for n in module.graph.find_nodes(op="placeholder")])
+        basics = background.submit(build.basic_library, dtype)
+        recording = Recording(inputs)
         rolled = roll_leaves(module, memory, threads, enabled="leaves" not in off)
         _record(recording, rolled, off, threads)
         substitute(recording, off, threads)
         script, kernels = write_script(recording)
-        library.result()  # The others wait for the header that it precompiles.
-    symbols = build.generated_libraries([kernel for kernel in kernels if kernel.source])
-    found = [symbols.get(kernel) or (library.result(), kernel.name) for kernel in kernels]
-    return Linked(script, (library.result(), "replay"), found)
+        own = {k: background.submit(build.own_symbol, k, dtype) for k in kernels if not k.source}
+        generated = build.generated_libraries([kernel for kernel in kernels if kernel.source])
+    symbols = [own[kernel].result() if kernel in own else generated[kernel] for kernel in kernels]
+    return Linked(script, (basics.result(), "replay"), symbols)
 
 
 def _record(recording: Recording, rolled: Rolled, off: frozenset[str], threads: int) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fstep.compiler.cpu import arena
 from fstep.compiler.cpu.script import Script, View
+from fstep.compiler.gate import open_gate
 from fstep.compiler.ops import IMPLEMENTATIONS
 
 Symbol = tuple[Path, str]
@@ -45,6 +46,7 @@ class Replay:
         scope: dict[str, Any] = {
             "torch": torch,
             "cpu": torch.device("cpu"),
+            "open_gate": open_gate,
             "own": IMPLEMENTATIONS,
             "constants": script.constants,
             "empty": helpers._empty_strided_cpu,

@@ -6,13 +6,19 @@ The C++ is in the header of the same name.
 
 from collections.abc import Callable, Sequence
 
-from fstep.compiler.cpu.kernels import attention, convolutions, functions, norms, products, rows
+from fstep.compiler.cpu.kernels import (
+    attention,
+    convolutions,
+    functions,
+    gates,
+    norms,
+    products,
+    rows,
+)
 from fstep.compiler.cpu.kernels.common import Place
 from fstep.compiler.cpu.processor import processor
 from fstep.compiler.cpu.recording import Recording
 from fstep.compiler.cpu.steps import Invoke, Launch, Step, lifetimes
-
-FILES = ("replay", "common", "functions", "products", "attention", "convolutions", "norms", "rows")
 
 Substitute = Callable[[Invoke, Place], Sequence[Step] | None]
 
@@ -24,6 +30,7 @@ _SUBSTITUTES: dict[str, tuple[str, Substitute]] = {
     f"{_FLASH}_backward.default": ("attention", attention.backward),
     "torch.convolution": ("convolutions", convolutions.forward),
     "torch.ops.aten.convolution_backward.default": ("convolutions", convolutions.backward),
+    "torch.ops.fstep.gate.default": ("replay", gates.gate),
     "torch.ops.fstep.norms.default": ("stacks", norms.norms),
     "torch.ops.fstep.stack.default": ("stacks", norms.stack),
     "torch.ops.fstep.embedding_backward.default": ("rows", rows.embedding_backward),
@@ -54,7 +61,5 @@ def _direct(step: Step) -> Step:
         and not step.kwargs
     ):
         name = step.function.split(".")[3]
-        # The gate took the gradients only so as to come after them.
-        args = [[], *step.args[1:]] if name == "gate" else step.args
-        return Invoke(f"own[{name!r}]", args, result=step.result)
+        return Invoke(f"own[{name!r}]", step.args, result=step.result)
     return step

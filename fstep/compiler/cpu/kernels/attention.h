@@ -58,11 +58,6 @@ struct Attention {
 };
 
 template <typename T>
-T sum_of(Vec<T> lanes) {
-  return at::vec::vec_reduce_all<T>([](Vec<T>& a, Vec<T>& b) { return a + b; }, lanes);
-}
-
-template <typename T>
 void attention(const int64_t* words) {
   const auto x = unpack<Attention<T>>(words);
   for_each_part(x.batch * x.heads, x.threads, [&](int64_t part) {
@@ -131,6 +126,3 @@ void attention_backward(const int64_t* words) {
     }
   });
 }
-
-EXPORT(attention)
-EXPORT(attention_backward)

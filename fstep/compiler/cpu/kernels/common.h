@@ -56,8 +56,9 @@ void for_each_part(int64_t parts, int64_t threads, const Work& work) {
   for (int64_t part = 0; part < parts; part++) work(part);
 }
 
-inline int64_t parts_of(int64_t size, int64_t part) { return (size + part - 1) / part; }
+template <typename T>
+T sum_of(Vec<T> lanes) {
+  return at::vec::vec_reduce_all<T>([](Vec<T>& a, Vec<T>& b) { return a + b; }, lanes);
+}
 
-#define EXPORT(name)                                                                \
-  extern "C" void name##_float32(const int64_t* words) { name<float>(words); }      \
-  extern "C" void name##_float64(const int64_t* words) { name<double>(words); }
+inline int64_t parts_of(int64_t size, int64_t part) { return (size + part - 1) / part; }

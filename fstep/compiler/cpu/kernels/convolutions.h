@@ -99,6 +99,3 @@ void convolution_backward(const int64_t* words) {
                 {c.bias, 0, 1});
   }
 }
-
-EXPORT(convolution)
-EXPORT(convolution_backward)

@@ -39,8 +39,6 @@ void norm(const int64_t* words) {
   *a.out = std::sqrt(sum);
 }
 
-EXPORT(norm)
-
 // The words are a count, the size of a scalar, the result, and the scalars.
 extern "C" void stack(const int64_t* words) {
   for (int64_t i = 0; i < words[0]; i++) {

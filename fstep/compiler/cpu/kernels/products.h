@@ -212,5 +212,3 @@ void product(const int64_t* words) {
                       x.start(0, i), x.c(0, i));
   });
 }
-
-EXPORT(product)

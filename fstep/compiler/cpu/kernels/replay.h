@@ -44,3 +44,5 @@ extern "C" void replay(
   if (released) PyEval_RestoreThread(released);
   if (!failure.empty()) PyErr_SetString(PyExc_RuntimeError, failure.c_str());
 }
+
+extern "C" void affirm(const int64_t* words) { *reinterpret_cast<bool*>(words[0]) = true; }

@@ -26,5 +26,3 @@ void add_rows(const int64_t* words) {
     }
   });
 }
-
-EXPORT(add_rows)
