@@ -1,6 +1,8 @@
 """From a graph to a linked script: generate, record, substitute, compile."""
 
-from concurrent.futures import ThreadPoolExecutor
+import functools
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 from unittest import mock
 
@@ -24,14 +26,15 @@ from fstep.compiler.passes.memory import Memory
 
 def link(module: fx.GraphModule, memory: Memory, off: frozenset[str], threads: int) -> Linked:
     """Leaves `module` as it was. Raises `Unrecordable` if the graph cannot take this route."""
-    pick_vec_isa()  # It is slow the first time, and both threads would do it.
     inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
     dtype = "float64" if any(x.dtype == torch.float64 and x.ndim for x in inputs) else "float32"
     with ThreadPoolExecutor(1) as background:
+        # With an empty cache this tries the compiler out for seconds, and code generation needs it.
+        probe = background.submit(pick_vec_isa)
         basics = background.submit(build.basic_library, dtype)
         recording = Recording(inputs)
         rolled = roll_leaves(module, memory, threads, enabled="leaves" not in off)
-        _record(recording, rolled, off, threads)
+        _record(recording, rolled, functools.partial(_generate, off=off, probe=probe), threads)
         substitute(recording, off, threads)
         script, kernels = write_script(recording)
         own = {k: background.submit(build.own_symbol, k, dtype) for k in kernels if not k.source}
@@ -40,12 +43,14 @@ def link(module: fx.GraphModule, memory: Memory, off: frozenset[str], threads: i
     return Linked(script, (basics.result(), "replay"), symbols)
 
 
-def _record(recording: Recording, rolled: Rolled, off: frozenset[str], threads: int) -> None:
+def _record(
+    recording: Recording, rolled: Rolled, generate: Callable[..., Any], threads: int
+) -> None:
     # AOTAutograd turns the graph's literal tensors into its first inputs.
     buffers = rolled.main.named_buffers(remove_duplicate=False)
     inputs = [recording.constant(literal) for _, literal in buffers]
     inputs += [recording.inputs[position] for position in rolled.reads]
-    results = recording.run(_generate(rolled.main, off, threads), inputs)
+    results = recording.run(generate(rolled.main, threads), inputs)
     if len(results) != len(rolled.main.graph.output_node().args[0]):  # type: ignore[arg-type]
         raise Unrecordable("it leaves some of its work to AOTAutograd's wrappers")
     values = [*recording.inputs, *results]
@@ -63,7 +68,7 @@ def _record(recording: Recording, rolled: Rolled, off: frozenset[str], threads: 
         )
 
     bodies = {
-        body: _generate(body.module, off, threads if body.is_large else 1) for body in rolled.bodies
+        body: generate(body.module, threads if body.is_large else 1) for body in rolled.bodies
     }
     for loop in rolled.loops:
         operands = [flat(operand, loop.size) for operand in loop.operands]
@@ -78,11 +83,12 @@ def _record(recording: Recording, rolled: Rolled, off: frozenset[str], threads: 
     recording.outputs = [values[position] for position in rolled.outputs]
 
 
-def _generate(module: fx.GraphModule, off: frozenset[str], threads: int) -> Any:
+def _generate(module: fx.GraphModule, threads: int, off: frozenset[str], probe: Future[Any]) -> Any:
     """Inductor's function for the graph, without AOTAutograd's wrappers. No C++ is compiled."""
     generated = []
 
     def keeping(*args: Any, **kwargs: Any) -> Any:
+        probe.result()
         generated.append(compile_fx_inner(*args, **kwargs))
         return generated[-1]
 
