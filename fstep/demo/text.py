@@ -1,6 +1,7 @@
 """The demo's data, and the baseline that it must beat."""
 
 import codecs
+import sys
 from pathlib import Path
 
 import torch
@@ -65,8 +66,10 @@ def bigram_loss(train: Tensor, windows: Tensor) -> float:
 
 
 def printable(tokens: Tensor) -> str:
-    """Sampled bytes as text that cannot steer a terminal."""
+    """Sampled bytes as text that a terminal can show, and that cannot steer it."""
+    encoding = sys.stdout.encoding or "utf-8"
     text = bytes(tokens.tolist()).decode(errors="replace")
+    text = text.encode(encoding, errors="replace").decode(encoding)
     return "".join(c if c.isprintable() or c in "\n\t" else "?" for c in text.replace("\r", ""))
 
 
