@@ -5,15 +5,15 @@ import sys
 import warnings
 
 import torch
-import torch._inductor.config
-import torch.utils._pytree as pytree
 from torch import Tensor, fx
 
 from fstep.compiler.cpu import cache
 from fstep.compiler.cpu.replay import Replay
 from fstep.compiler.cpu.steps import Unrecordable
+from fstep.compiler.errors import summary
 from fstep.compiler.ops import Kernels
 from fstep.compiler.passes.memory import Memory
+from fstep.compiler.passes.nodes import is_symbolic, tensors_of
 from fstep.compiler.threads import is_small, with_serial_products
 from fstep.core.messages import FallbackWarning
 
@@ -32,7 +32,7 @@ def lower(module: fx.GraphModule, memory: Memory, off: frozenset[str]) -> Kernel
             logger.debug("A graph cannot be replayed: %s.", reason)
         except Exception as error:
             logger.debug("A graph could not be linked.", exc_info=True)
-            failure = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+            failure = summary(error)
     if kernels is None:
         from fstep.compiler.inductor import compile_stock
 
@@ -61,11 +61,7 @@ def _is_fixed(module: fx.GraphModule) -> bool:
     for node in module.graph.nodes:
         if node.op == "get_attr" and type(getattr(module, node.target)) is not Tensor:
             return False
-        for value in pytree.tree_leaves(node.meta.get("val")):
-            if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
-                return False
-            if isinstance(value, Tensor) and not (
-                value.is_cpu and value.layout == torch.strided and type(value.numel()) is int
-            ):
-                return False
+        is_plain = all(x.is_cpu and x.layout == torch.strided for x in tensors_of(node))
+        if not is_plain or is_symbolic(node):
+            return False
     return True

@@ -34,7 +34,7 @@ def explain(error: BaseException, function: Any) -> str:
     elif isinstance(error, Untraceable):
         what = str(error)
     else:
-        what = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+        what = summary(error)
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame)]
     frames = [frame for frame in frames if frame.name != "<lambda>" or frame.line]  # torch's own.
     # The innermost line may be deep in another library. The outermost is in the loss itself.
@@ -42,6 +42,10 @@ def explain(error: BaseException, function: Any) -> str:
     return (
         f"{what}, at {', called from '.join(lines)}" if lines else f"{what}, in {where(function)}"
     )
+
+
+def summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
 
 
 def where(function: Any) -> str:

@@ -7,17 +7,15 @@ worked out beside it at every call, and what the device needs of them is copied 
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-import torch.utils._pytree as pytree
 from torch import Tensor, fx
 
 from fstep.compiler.capture.draws import draw, draw_next, seed
 from fstep.compiler.gate import gate
 from fstep.compiler.passes.elementwise import is_donation
 from fstep.compiler.passes.memory import Memory
-from fstep.compiler.passes.nodes import insert
+from fstep.compiler.passes.nodes import insert, is_symbolic, tensors_of
 
 aten = torch.ops.aten
 
@@ -51,7 +49,7 @@ def split(module: fx.GraphModule, memory: Memory) -> Split:
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     inputs, returned = graph.find_nodes(op="placeholder"), graph.output_node().args[0]
-    devices = {x.device for node in graph.nodes for x in _tensors(node) if not x.is_cpu}
+    devices = {x.device for node in graph.nodes for x in tensors_of(node) if not x.is_cpu}
     if len(devices) != 1:
         raise Uncapturable("it does not run on exactly one accelerator")
     (device,) = devices
@@ -139,14 +137,11 @@ def _free_gates(graph: fx.Graph) -> None:
 def _remote_nodes(graph: fx.Graph) -> set[fx.Node]:
     remote: set[fx.Node] = set()
     for node in graph.nodes:
-        values = pytree.tree_leaves(node.meta.get("val"))
-        if any(isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool) for x in values) or any(
-            type(tensor.numel()) is not int for tensor in _tensors(node)
-        ):
+        if is_symbolic(node):
             raise Uncapturable("a shape or a number in it is not known in advance")
-        is_there = not all(tensor.is_cpu for tensor in _tensors(node))
+        is_there = not all(tensor.is_cpu for tensor in tensors_of(node))
         if node.op != "output" and (is_there or not remote.isdisjoint(node.all_input_nodes)):
-            if _tensors(node) and not is_there and node.target is not operator.getitem:
+            if tensors_of(node) and not is_there and node.target is not operator.getitem:
                 raise Uncapturable("it copies a result to the host")
             remote.add(node)
     return remote
@@ -168,9 +163,3 @@ def _part(
 def _is_expanded(tensor: Tensor) -> bool:
     """A copy of such a tensor has other strides than those that were compiled for."""
     return torch.empty_like(tensor).stride() != tensor.stride()
-
-
-def _tensors(node: fx.Node) -> list[Any]:
-    return [
-        value for value in pytree.tree_leaves(node.meta.get("val")) if isinstance(value, Tensor)
-    ]

@@ -4,11 +4,11 @@ import math
 from typing import Any
 
 import torch
-import torch.utils._pytree as pytree
 from torch import Tensor, fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from fstep.compiler.ops import written_arguments
+from fstep.compiler.passes.nodes import tensors_of
 
 
 class Memory:
@@ -27,12 +27,11 @@ class Memory:
     def of(self, node: fx.Node) -> list[StorageWeakRef]:
         """The storage of each tensor that the node gives."""
         storages = []
-        for value in pytree.tree_leaves(node.meta.get("val")):
-            if isinstance(value, Tensor):
-                storage = StorageWeakRef(value.untyped_storage())
-                while storage in self._merged:
-                    storage = self._merged[storage]
-                storages.append(storage)
+        for tensor in tensors_of(node):
+            storage = StorageWeakRef(tensor.untyped_storage())
+            while storage in self._merged:
+                storage = self._merged[storage]
+            storages.append(storage)
         return storages
 
     def is_constant(self, node: fx.Node) -> bool:
