@@ -11,6 +11,8 @@ from fstep.core.messages import FallbackWarning
 from fstep.core.metrics import Max, Mean, Min, Output, Sum
 from fstep.core.state import DonatedError, TrainState
 from fstep.core.transform import Transform
+from fstep.distributed.gathering import gather, unshard
+from fstep.distributed.world import RankError, alone
 from fstep.inspection.explaining import Explanation, explain, rewind
 from fstep.inspection.profiling import Profile, profile
 from fstep.loop.bad_steps import BadSteps
@@ -107,6 +109,7 @@ __all__ = [
     "Min",
     "Output",
     "Profile",
+    "RankError",
     "RetryOutOfMemory",
     "SkipLimit",
     "StepLoader",
@@ -122,6 +125,7 @@ __all__ = [
     "adam",
     "adamw",
     "add_noise",
+    "alone",
     "bind",
     "chain",
     "clip_adaptive",
@@ -139,6 +143,7 @@ __all__ = [
     "export_run",
     "fit",
     "from_torch",
+    "gather",
     "hyper",
     "import_optimizer",
     "import_run",
@@ -184,6 +189,7 @@ __all__ = [
     "testing",
     "to_device",
     "tree",
+    "unshard",
     "warmup",
     "warmup_cosine",
     "warmup_stable_decay",

@@ -6,15 +6,17 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "fstep"
+BELOW_THE_LOOP = {"core", "distributed", "transforms", "step", "compiler", "checkpoint"}
 MAY_IMPORT = {
     "core": set(),
+    "distributed": {"core"},
     "transforms": {"core"},
-    "step": {"core"},
-    "compiler": {"core", "step"},
-    "checkpoint": {"core"},
-    "inspection": {"core", "transforms", "step", "compiler", "checkpoint"},
-    "loop": {"core", "transforms", "step", "compiler", "checkpoint", "inspection"},
-    "testing": {"core", "transforms", "step", "compiler", "checkpoint"},
+    "step": {"core", "distributed"},
+    "compiler": {"core", "distributed", "step"},
+    "checkpoint": {"core", "distributed"},
+    "inspection": BELOW_THE_LOOP,
+    "loop": BELOW_THE_LOOP | {"inspection"},
+    "testing": BELOW_THE_LOOP,
     "demo": set(),
 }
 

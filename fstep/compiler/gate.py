@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fstep.compiler.errors import OutOfRange
-from fstep.compiler.ops import define
+from fstep.core.operations import define
 
 
 class _Progress(threading.local):

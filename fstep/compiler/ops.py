@@ -1,25 +1,10 @@
-"""Defining the operations that graphs call back into."""
+"""Reading a call of an operation by its schema."""
 
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-_library = torch.library.Library("fstep", "FRAGMENT")
-
 # A compiled graph. It takes a list of the inputs, which it may use up, and gives the outputs.
 Kernels = Callable[[list[Any]], Any]
-
-IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {}
-
-
-def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """An operation that Inductor calls as it is. `torch.library.custom_op` costs more a call."""
-    name = _library.define(schema, tags=(torch.Tag.needs_exact_strides,))
-    IMPLEMENTATIONS[name] = real
-    _library.impl(name, real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"fstep::{name}", fake, lib=_library)
-    return getattr(torch.ops.fstep, name).default
 
 
 def written_arguments(op: Any, args: Any, kwargs: Any) -> list[Any]:

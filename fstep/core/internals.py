@@ -124,3 +124,56 @@ def dynamo_traces_autograd() -> Iterator[None]:
 def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
     """What was given to the tensor's `register_hook`."""
     return list((tensor._backward_hooks or {}).values())
+
+
+def is_dtensor(value: Any) -> bool:
+    """Without importing `DTensor`, which takes a second."""
+    return type(value) is not Tensor and isinstance(value, Tensor) and hasattr(value, "placements")
+
+
+def dtensor_parts(tensor: Any) -> tuple[Tensor, Any]:
+    """A `DTensor`'s values on this rank, and all else about it as something hashable."""
+    return tensor._local_tensor, tensor._spec
+
+
+def dtensor_from_parts(local: Tensor, spec: Any) -> Tensor:
+    """`DTensor.from_local` would leave operations in a trace."""
+    from torch.distributed.tensor import DTensor
+
+    return DTensor(local, spec, requires_grad=False)
+
+
+def dtensor_spec(mesh: Any, placements: Sequence[Any], whole: Tensor) -> Any:
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    return DTensorSpec(
+        mesh, tuple(placements), TensorMeta(whole.shape, whole.stride(), whole.dtype)
+    )
+
+
+def process_group(name: str) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def time_limit(group: Any) -> Any:
+    """How long the collectives of a process group wait."""
+    return group._get_backend(group._device_types[0]).options._timeout
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Fail when the device gets there, with no wait for it now."""
+    torch._assert_async(condition, message)
+
+
+def hollow_tensor(cls: type, shape: Sequence[int], like: Tensor) -> Any:
+    """An instance of a subclass with no memory, for its `__torch_dispatch__` to fill."""
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)  # type: ignore[arg-type]
+
+
+def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call of an ATen operation, by name."""
+    return dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | kwargs
+
+
+def mutates(op: Any) -> bool:
+    return op._schema.is_mutable

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fstep.core import tree
+from fstep.core.internals import dtensor_from_parts, dtensor_parts, is_dtensor, register_pytree
 
 Structures = Mapping[str, optree.PyTreeSpec]
 
@@ -48,8 +49,36 @@ class Layout:
 _layouts: WeakValueDictionary[Any, Layout] = WeakValueDictionary()
 
 
+@dataclass(frozen=True)
+class _Local:
+    """A `DTensor` as a node, so that compiled code gets this rank's values and nothing else."""
+
+    part: Tensor
+    spec: Any
+
+
+def _unshared(part: Tensor) -> Tensor:
+    """A `DTensor` cannot be voided, so donation must see that its memory has two users."""
+    return part.detach() if type(part) is Tensor else part
+
+
+register_pytree(
+    _Local,
+    lambda node: ([_unshared(node.part)], (node.spec,)),
+    lambda specs, parts: dtensor_from_parts(*map(_unshared, parts), *specs),
+)
+
+
+def _flatten(value: Any) -> tuple[list[Tensor], optree.PyTreeSpec]:
+    leaves, structure = tree.flatten(value)
+    if not any(map(is_dtensor, leaves)):
+        return leaves, structure
+    nodes = [_Local(*dtensor_parts(leaf)) if is_dtensor(leaf) else leaf for leaf in leaves]
+    return tree.flatten(tree.unflatten(structure, nodes))
+
+
 def flatten_fields(fields: Mapping[str, Any]) -> tuple[list[Tensor], Structures]:
-    flat = {name: tree.flatten(value) for name, value in fields.items()}
+    flat = {name: _flatten(value) for name, value in fields.items()}
     leaves = [leaf for own, _ in flat.values() for leaf in own]
     return leaves, {name: structure for name, (_, structure) in flat.items()}
 

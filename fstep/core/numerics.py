@@ -21,6 +21,14 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
+def laid_out(tensor: Tensor, like: Tensor) -> Tensor:
+    """With the strides of `like`, so that a state's layout never drifts."""
+    if tensor.stride() == like.stride():
+        return tensor
+    fresh = torch.empty_strided(like.shape, like.stride(), dtype=tensor.dtype, device=tensor.device)
+    return fresh.copy_(tensor)
+
+
 def without_history(tensor: Tensor) -> Tensor:
     """Cut a tensor off from autograd, unless `torch.func` is differentiating through it."""
     return tensor.detach() if tensor.requires_grad and not in_func_transform() else tensor

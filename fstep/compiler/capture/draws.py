@@ -17,7 +17,8 @@ import torch.utils._pytree as pytree
 from torch import Tensor
 
 from fstep.compiler.errors import Untraceable
-from fstep.compiler.ops import argument, define, written_arguments
+from fstep.compiler.ops import argument, written_arguments
+from fstep.core.operations import define
 from fstep.step.randomness import Key, current_states, generators_at, states_for
 
 _DETERMINISTIC_NAMESPACES = ("aten", "prim", "prims", "profiler", "fstep", "_c10d_functional")

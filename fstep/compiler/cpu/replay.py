@@ -13,7 +13,7 @@ from torch import Tensor
 from fstep.compiler.cpu import arena
 from fstep.compiler.cpu.script import Script, View
 from fstep.compiler.gate import open_gate
-from fstep.compiler.ops import IMPLEMENTATIONS
+from fstep.core.operations import IMPLEMENTATIONS
 
 Symbol = tuple[Path, str]
 

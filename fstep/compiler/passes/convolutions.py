@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fstep.compiler.ops import define
 from fstep.compiler.passes.memory import Memory
+from fstep.core.operations import define
 
 _ATEN = torch.ops.aten.convolution_backward.default
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fstep.compiler.ops import define
 from fstep.compiler.passes.memory import Memory, same_form
+from fstep.core.operations import define
 
 _ATEN = torch.ops.aten.embedding_dense_backward.default
 

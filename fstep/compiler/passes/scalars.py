@@ -4,7 +4,7 @@ two powers again for every few elements of every leaf. This has each computed on
 import torch
 from torch import Tensor, fx
 
-from fstep.compiler.ops import define
+from fstep.core.operations import define
 
 aten = torch.ops.aten
 

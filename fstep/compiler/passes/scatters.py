@@ -6,7 +6,8 @@ import threading
 import torch
 from torch import Tensor, fx
 
-from fstep.compiler.ops import argument, define
+from fstep.compiler.ops import argument
+from fstep.core.operations import define
 
 aten = torch.ops.aten
 

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor, fx
 
-from fstep.compiler.ops import argument, define
+from fstep.compiler.ops import argument
 from fstep.compiler.passes.memory import Memory
+from fstep.core.operations import define
 
 aten = torch.ops.aten
 

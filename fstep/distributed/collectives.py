@@ -1,0 +1,189 @@
+"""torch.distributed's collectives as operations that a graph keeps, and keeps in order.
+
+Ranks compile different graphs when their batches differ, and Inductor may reorder, merge or drop
+whatever no data depends on. So each collective takes a token from the one before it.
+"""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fstep.core.internals import assert_on_device, process_group
+from fstep.core.operations import define
+from fstep.distributed.world import RankError, among_ranks
+
+# gloo's ring takes several round trips, and `all_to_all` takes one. Up to so many bytes a rank,
+# the time goes into those. Between two ranks, both send the same bytes anyway.
+_ONE_TRIP_BYTES = 2**18
+
+
+class Group(NamedTuple):
+    """A process group by its name, and this rank's `position` in it."""
+
+    name: str
+    size: int
+    position: int
+
+    @staticmethod
+    def of(group: Any) -> "Group":
+        return Group(group.group_name, group.size(), group.rank())
+
+
+class Turn:
+    """A sequence of collectives. They take contiguous tensors, and change none."""
+
+    def __init__(self, after: Tensor) -> None:
+        self._start = self._token = after
+
+    def sum(self, vector: Tensor, group: Group) -> Tensor:
+        """The same bits on every rank."""
+        return self._run("sum", vector, group)
+
+    def scatter_sums(self, rows: Tensor, group: Group) -> Tensor:
+        """The sum of the row at this rank's position."""
+        return self._run("scatter", rows, group)
+
+    def gather(self, vector: Tensor, group: Group) -> Tensor:
+        """A row from each rank."""
+        return self._run("gather", vector, group)
+
+    def broadcast(self, vector: Tensor, group: Group, source: int) -> Tensor:
+        return self._run("broadcast", vector, group, source)
+
+    def require(self, condition: Tensor, message: str) -> None:
+        """Raise `RankError` unless it holds. An accelerator fails by itself, with no wait."""
+        self._token = _require(self._token, condition, message)
+
+    def before(self, integer: Tensor) -> Tensor:
+        """The same value, which a graph cannot have until the collectives have run."""
+        return integer if self._token is self._start else integer + self._token
+
+    def _run(self, kind: str, tensor: Tensor, group: Group, source: int = 0) -> Tensor:
+        self._token, result = _collective(self._token, tensor, kind, *group, source)
+        return result
+
+
+_current: ContextVar[Turn] = ContextVar("turn")
+
+
+@contextmanager
+def in_turn(after: Tensor) -> Iterator[Turn]:
+    """Inside, `current_turn` gives a sequence that begins once `after` is known."""
+    token = _current.set(turn := Turn(after))
+    try:
+        yield turn
+    finally:
+        _current.reset(token)
+
+
+def current_turn(otherwise_after: Tensor) -> Turn:
+    return _current.get(None) or Turn(otherwise_after)
+
+
+class Traffic:
+    """What this process has handed to collectives so far."""
+
+    calls = 0
+    bytes = 0
+
+
+def _sum(vector: Tensor, group: Group) -> Tensor:
+    if _takes_one_trip(vector, group):
+        return functools.reduce(torch.add, _from_all(vector, group))
+    dist.all_reduce(result := vector.clone(), group=process_group(group.name))
+    return result
+
+
+def _scatter(rows: Tensor, group: Group) -> Tensor:
+    if rows.is_cpu:  # gloo's own is an all-reduce, with twice the bytes.
+        dist.all_to_all_single(got := torch.empty_like(rows), rows, group=process_group(group.name))
+        return functools.reduce(torch.add, got)
+    scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+    scatter(result := torch.empty_like(rows[0]), rows.flatten(), group=process_group(group.name))
+    return result
+
+
+def _gather(vector: Tensor, group: Group) -> Tensor:
+    raw = vector.view(torch.uint8)  # Back ends lack some dtypes.
+    if _takes_one_trip(raw, group):
+        return torch.stack(_from_all(raw, group)).view(vector.dtype)
+    rows = vector.new_empty(group.size, len(vector))
+    gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+    gather(rows.view(torch.uint8).flatten(), raw, group=process_group(group.name))
+    return rows
+
+
+def _broadcast(vector: Tensor, group: Group, source: int) -> Tensor:
+    result = vector.clone()
+    dist.broadcast(result.view(torch.uint8), group=process_group(group.name), group_src=source)
+    return result
+
+
+def _takes_one_trip(vector: Tensor, group: Group) -> bool:
+    return vector.is_cpu and (group.size == 2 or vector.nbytes * group.size <= _ONE_TRIP_BYTES)
+
+
+def _from_all(vector: Tensor, group: Group) -> list[Tensor]:
+    others = group.size - 1
+    sizes = [len(vector) * (position != group.position) for position in range(group.size)]
+    sent = vector if others == 1 else vector.repeat(others)
+    got = torch.empty_like(sent)
+    dist.all_to_all_single(got, sent, sizes, sizes, group=process_group(group.name))
+    vectors = [got] if others == 1 else list(got.split(len(vector)))
+    vectors.insert(group.position, vector)
+    return vectors
+
+
+def _real(
+    after: Tensor, tensor: Tensor, kind: str, name: str, size: int, position: int, source: int
+) -> tuple[Tensor, Tensor]:
+    if size == 1 or not tensor.numel():
+        token, result = _fake(after, tensor, kind, name, size, position, source)
+        return token, result.copy_(tensor[0] if kind == "scatter" else tensor)
+    Traffic.calls += 1
+    Traffic.bytes += tensor.nbytes
+    group, tensor = Group(name, size, position), tensor.contiguous()
+    with among_ranks("a step"):
+        if kind == "broadcast":
+            result = _broadcast(tensor, group, source)
+        else:
+            result = {"sum": _sum, "scatter": _scatter, "gather": _gather}[kind](tensor, group)
+    return _token(tensor), result
+
+
+def _fake(
+    after: Tensor, tensor: Tensor, kind: str, name: str, size: int, position: int, source: int
+) -> tuple[Tensor, Tensor]:
+    shape = (size, tensor.shape[-1]) if kind == "gather" else tensor.shape[-1:]
+    return _token(tensor), tensor.new_empty(shape)
+
+
+def _check(after: Tensor, condition: Tensor, message: str) -> Tensor:
+    if not condition.is_cpu:
+        assert_on_device(condition, message)
+    elif not condition:
+        raise RankError(message)
+    return _token(condition)
+
+
+def _token(like: Tensor) -> Tensor:
+    return like.new_zeros((), dtype=torch.int64)
+
+
+_collective = define(
+    "collective(Tensor after, Tensor tensor, str kind, str group, int size, int position, "
+    "int source) -> (Tensor, Tensor)",
+    _real,
+    _fake,
+)
+_require = define(
+    "require(Tensor after, Tensor condition, str message) -> Tensor",
+    _check,
+    lambda after, condition, message: _token(condition),
+)

@@ -1,0 +1,100 @@
+"""The processes of a run, and how they exchange Python values."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch.distributed as dist
+
+from fstep.core.internals import process_group, time_limit
+
+Value = TypeVar("Value")
+
+
+class RankError(RuntimeError):
+    """Another rank has died, has stopped answering, or is doing something else than this one."""
+
+
+@contextmanager
+def among_ranks(what: str) -> Iterator[None]:
+    """Around a collective: says what its failure means."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise RankError(
+            f"Rank {dist.get_rank()} lost the others during {what}. One of them has died, or did "
+            "not get there within the process group's timeout: look for an error in its output."
+        ) from error
+
+
+class World:
+    """All the ranks of the default process group, or this process alone.
+
+    Its methods are collective: every rank calls them, in the same order. They go over gloo, and
+    so never wait for an accelerator. Each `World` has a connection of its own, for one thread.
+    """
+
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank, self.size = rank, size
+        self._group_name: str | None = None
+
+    @property
+    def group(self) -> Any:
+        """The process group, which is made on first use."""
+        if self._group_name is None:
+            with among_ranks("their first exchange"):
+                group: Any = dist.new_group(backend="gloo", timeout=time_limit(dist.group.WORLD))
+            self._group_name = group.group_name
+        return process_group(self._group_name)
+
+    def another(self) -> "World":
+        """The same ranks with a new connection, for another thread."""
+        other = World(self.rank, self.size)
+        if self.size > 1:
+            _ = other.group
+        return other
+
+    def exchange(self, value: Value, what: str) -> list[Value]:
+        """Each rank's `value`, pickled, in the order of ranks. `what` names the occasion."""
+        if self.size == 1:
+            return [value]
+        group = self.group
+        received: list[Any] = [None] * self.size
+        with among_ranks(what):
+            dist.all_gather_object(received, (what, value), group)
+        for rank, (occasion, _) in enumerate(received):
+            if occasion != what:
+                raise RankError(
+                    f"Rank {self.rank} is at {what}, and rank {rank} at {occasion}. Every rank "
+                    "must make these calls, in the same order."
+                )
+        return [own for _, own in received]
+
+
+_SOLO = World()
+_is_alone = ContextVar("is_alone", default=False)
+_worlds: WeakKeyDictionary[Any, World] = WeakKeyDictionary()
+
+
+def world() -> World:
+    """The ranks that work together here: all, once there is a process group, unless `alone`."""
+    if _is_alone.get() or not (dist.is_available() and dist.is_initialized()):
+        return _SOLO
+    default: Any = dist.group.WORLD
+    if (known := _worlds.get(default)) is None:
+        known = _worlds[default] = World(dist.get_rank(), dist.get_world_size())
+    return known
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Inside, checkpointers, samplers, loggers and loops that are made take no notice of other
+    ranks. It is for what one rank does by itself, or for ranks that each train their own model.
+    """
+    token = _is_alone.set(True)
+    try:
+        yield
+    finally:
+        _is_alone.reset(token)

@@ -1,0 +1,129 @@
+"""Real gloo processes on loopback, which run a test's function with a time limit."""
+
+import contextlib
+import datetime
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import signal
+import tempfile
+import time
+import traceback
+import warnings
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+TIME_LIMIT = 300  # Seconds for a call, a cold compile on a busy machine included.
+
+
+class Ranks:
+    """`size` processes in one process group. They outlive a call that succeeds."""
+
+    def __init__(self, size, *, timeout=TIME_LIMIT):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["tests.running.preloaded"])
+        self._folder = tempfile.TemporaryDirectory()
+        self.size, self.processes, self._pipes = size, [], []
+        for rank in range(size):
+            pipe, theirs = context.Pipe()
+            args = (theirs, rank, size, f"{self._folder.name}/store", timeout)
+            self.processes.append(context.Process(target=_serve, args=args))
+            self.processes[-1].start()
+            self._pipes.append(pipe)
+            theirs.close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.close()
+
+    def run(self, function, *args, inductor=False, **kwargs):
+        """What `function(*args, **kwargs)` returns on each rank. If one fails, all are ended."""
+        try:
+            self.start(function, *args, inductor=inductor, **kwargs)
+            results = {}
+            for rank, (kind, value) in self._outcomes():
+                assert kind == "returned", f"Rank {rank} {kind}: {value}"
+                results[rank] = value
+        except BaseException:
+            self.close()
+            raise
+        return [results[rank] for rank in range(self.size)]
+
+    def start(self, function, *args, inductor=False, **kwargs):
+        """Without `inductor`, compiled graphs run as traced and rewritten."""
+        for pipe in self._pipes:
+            pipe.send_bytes(pickle.dumps((function, args, kwargs, inductor)))
+
+    def outcomes(self):
+        """For each rank: ("returned", value), ("raised", traceback) or ("died", exit code)."""
+        return [outcome for _, outcome in sorted(self._outcomes(), key=lambda pair: pair[0])]
+
+    def close(self):
+        for process, pipe in zip(self.processes, self._pipes, strict=True):
+            process.kill()
+            process.join()
+            pipe.close()
+        self.processes, self._pipes = [], []
+        self._folder.cleanup()
+
+    def _outcomes(self):
+        deadline, waiting = time.monotonic() + TIME_LIMIT, list(self._pipes)
+        while waiting:
+            ready = multiprocessing.connection.wait(waiting, deadline - time.monotonic())
+            assert ready, f"Ranks {[self._pipes.index(pipe) for pipe in waiting]} hang."
+            waiting.remove(ready[0])
+            rank = self._pipes.index(ready[0])
+            try:
+                yield rank, pickle.loads(ready[0].recv_bytes())
+            except (EOFError, ConnectionError):
+                self.processes[rank].join()
+                yield rank, ("died", self.processes[rank].exitcode)
+
+
+_meshes = {}
+
+
+def mesh_of(*shape):
+    """On a rank: a mesh of all the ranks, with one dimension unless a shape is given."""
+    shape = shape or (dist.get_world_size(),)
+    if shape not in _meshes:
+        _meshes[shape] = init_device_mesh("cpu", shape)
+    return _meshes[shape]
+
+
+def _serve(pipe, rank, size, store, timeout):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would ignore it.
+    multiprocessing.set_start_method("fork", force=True)
+    torch.set_num_threads(1)
+    limit = datetime.timedelta(seconds=timeout)
+    dist.init_process_group("gloo", f"file://{store}", limit, size, rank)
+    with contextlib.suppress(EOFError):
+        while True:
+            pipe.send_bytes(_outcome(pipe.recv_bytes()))
+    os._exit(0)
+
+
+def _outcome(message):
+    try:
+        function, args, kwargs, inductor = pickle.loads(message)
+        torch.manual_seed(0)
+        with contextlib.ExitStack() as scope:
+            scope.enter_context(warnings.catch_warnings(action="error"))
+            warnings.filterwarnings("ignore", "`torch.jit.script.* is deprecated")
+            if not inductor:
+                scope.enter_context(mock.patch("fstep.compiler.executable.lower", _interpret))
+            return pickle.dumps(("returned", function(*args, **kwargs)))
+    except BaseException:
+        return pickle.dumps(("raised", traceback.format_exc()))
+
+
+def _interpret(module, *_):
+    module.recompile()
+    return lambda inputs: module.forward(*inputs)
