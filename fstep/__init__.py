@@ -32,6 +32,7 @@ from fstep.loop.loggers.values import Histogram, Image
 from fstep.loop.loggers.wandb import WandbLogger
 from fstep.loop.memory import RetryOutOfMemory
 from fstep.loop.meter import Meter
+from fstep.loop.ranks import Vote
 from fstep.loop.skips import SkipLimit
 from fstep.step.batch_norm import recompute_batch_norm
 from fstep.step.evaluation import make_eval_step
@@ -39,6 +40,7 @@ from fstep.step.per_example import clip_per_example
 from fstep.step.sam import sam
 from fstep.step.sweeps import member, stack, sweep
 from fstep.step.taps import tap
+from fstep.step.tasks import Task, Tasks
 from fstep.step.train import make_step
 from fstep.step.weights import bind, state_dict
 from fstep.transforms.accumulation import accumulate
@@ -115,9 +117,12 @@ __all__ = [
     "StepLoader",
     "StepSampler",
     "Sum",
+    "Task",
+    "Tasks",
     "TensorBoardLogger",
     "TrainState",
     "Transform",
+    "Vote",
     "WandbLogger",
     "accumulate",
     "adafactor",

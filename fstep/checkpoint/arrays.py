@@ -1,6 +1,5 @@
 """Tensors as bytes and as NumPy arrays, with every bit kept."""
 
-import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,10 +58,6 @@ def bytes_of(tensor: Tensor) -> Tensor:
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
-def checksum(tensor: Tensor) -> int:
-    return zlib.crc32(bytes_of(tensor).cpu().numpy().data)
-
-
 def to_numpy(tensor: Tensor) -> Array:
     """A contiguous CPU tensor's memory, as an array that Orbax can store."""
     import ml_dtypes
@@ -84,14 +79,13 @@ def from_numpy(array: Array, spec: Spec) -> Tensor:
     return torch.from_numpy(flat).view(dtype).reshape(spec.shape)
 
 
-def placed_like(like: Tensor, values: Tensor) -> Tensor:
-    """`values` in new memory, with the device and strides of `like`.
+def blank_like(like: Tensor) -> Tensor:
+    """New memory, with the device and strides of `like`.
 
     Kernels are chosen by strides and alignment, so both bear on the bits that a run computes.
     """
     strides = torch.empty_like(like, device="meta").stride() if _overlaps(like) else like.stride()
-    new = torch.empty_strided(like.shape, strides, dtype=like.dtype, device=like.device)
-    return new.copy_(values)
+    return torch.empty_strided(like.shape, strides, dtype=like.dtype, device=like.device)
 
 
 def _overlaps(tensor: Tensor) -> bool:

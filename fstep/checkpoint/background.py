@@ -40,6 +40,11 @@ class Job(Generic[Result]):
         """False also in a forked child, where the parent's threads do not exist."""
         return self in _unclaimed
 
+    def join(self) -> None:
+        """Wait for the end, and leave the outcome to be claimed."""
+        if self.is_unclaimed:
+            self._outcome.exception()
+
     def claim(self) -> Result:
         """Wait for the end. If Ctrl-C cuts the wait short, the job stays unclaimed."""
         self._outcome.exception()

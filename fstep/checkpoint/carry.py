@@ -11,13 +11,14 @@ from torch import Tensor
 from fstep.checkpoint.arrays import Spec, spec_of, torch_dtype
 from fstep.checkpoint.manifest import Manifest
 from fstep.checkpoint.naming import named_tensors, with_tensors
+from fstep.checkpoint.pieces import is_carry
 from fstep.core.frozen import FrozenDict
 from fstep.core.state import TrainState, evolve
 
 
 def with_room_for_carry(like: TrainState, manifest: Manifest) -> TrainState:
     """`like`, with a carry of the stored shapes and dtypes, as a short batch leaves them."""
-    stored = {k: leaf.spec for k, leaf in manifest.leaves.items() if k.split("/")[0] == "carry"}
+    stored = {k: leaf.spec for k, leaf in manifest.leaves.items() if is_carry(k)}
     if not stored:
         return like
     if like.carry is None:

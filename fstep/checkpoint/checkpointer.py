@@ -3,30 +3,30 @@
 import operator
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
-
-from torch import Tensor
+from typing import Any, Literal, Self
 
 from fstep.checkpoint import extras, orbax_io, saving
-from fstep.checkpoint.arrays import spec_of
 from fstep.checkpoint.background import Job
+from fstep.checkpoint.choosing import agreed_entries, newest
 from fstep.checkpoint.directory import Directory, Entry
-from fstep.checkpoint.errors import CheckpointError, DamagedError
-from fstep.checkpoint.manifest import FILE_NAME, SHARD, Leaf, Manifest
+from fstep.checkpoint.manifest import FILE_NAME, Manifest
 from fstep.checkpoint.naming import named_tensors
 from fstep.checkpoint.orbax_import import import_orbax
+from fstep.checkpoint.pieces import shard_name
 from fstep.checkpoint.restoring import RestoreReport, restore_all, restore_some
 from fstep.checkpoint.retention import Retention, in_force
+from fstep.checkpoint.rounds import together
 from fstep.checkpoint.scores import read_scores
-from fstep.checkpoint.staging import FrozenChecksums, Staging
+from fstep.checkpoint.shards import Sharer
+from fstep.checkpoint.staging import Staging
 from fstep.core.messages import listing
 from fstep.core.selectors import Selector
 from fstep.core.state import TrainState, require_state
-
-Result = TypeVar("Result")
+from fstep.distributed.world import RankError, World, world
 
 
 class Checkpointer:
@@ -38,6 +38,9 @@ class Checkpointer:
             checkpoints.save(state)
 
     Every method first waits for the save that is running, and raises if that one failed.
+
+    If it is made while there is a process group, every rank must call `save`, `resume`, `restore`
+    and `restore_partial`, with one directory. Any rank may call the other methods by itself.
 
     Args:
         directory: A local or mounted folder. The first save creates it.
@@ -61,8 +64,8 @@ class Checkpointer:
     ) -> None:
         self._retention = Retention(keep, best, mode, keep_best)
         self._directory = Directory(_checked_path(directory))
-        self._save_frozen = save_frozen
-        self._staging, self._frozen = Staging(), FrozenChecksums()
+        self._world = world()
+        self._staging, self._sharer = Staging(), Sharer(self._world, save_frozen)
         self._job: Job[list[str]] | None = None
         self._resumed: Manifest | None = None
         self._warned: set[str] = set()
@@ -77,10 +80,9 @@ class Checkpointer:
 
         Damaged ones are skipped with a warning. If all are damaged, that is an error.
         """
-        require_state(state)
-        self.wait()
+        self._begin_restore(state)
         self._resumed = None
-        if self._directory.entries():
+        if agreed_entries(self._directory, self._world):
             entry, state = self._restored(state, None)
             self._resumed = self._directory.manifest(entry)
         for entry in self._directory.half_written():
@@ -88,7 +90,7 @@ class Checkpointer:
                 message = f"Skipping {entry.path}, a half-written checkpoint of step {entry.step}."
                 warnings.warn(message, stacklevel=2)
         with self._staging.lock, suppress(MemoryError, TypeError):  # A save will report these.
-            self._staging.prepare(self._stored(named_tensors(state)))
+            self._staging.prepare(self._sharer.to_write(named_tensors(state)))
         return state
 
     def save(
@@ -100,22 +102,22 @@ class Checkpointer:
         own. When the same state is saved again, it keeps those that are not given again.
         """
         orbax_io.claim_for_this_process()
-        tensors, scores = named_tensors(state), read_scores(metrics)
-        extra = extras.encode(extra, "extra")
-        if (step := int(state.step.max())) < 0:  # A sweep's state has a step for each member.
-            raise ValueError(f"state.step is {step}, but checkpoints are numbered from 0.")
-        stored = self._stored(tensors)
-        unsaved = {
-            name: Leaf(spec_of(tensor), self._frozen.of(name, tensor), None)
-            for name, tensor in tensors.items()
-            if name not in stored
-        }
         with self._staging.lock:
-            self.wait()
-            copies = self._staging.copy(stored)
-            snapshot = saving.Snapshot(step, copies, unsaved, scores, extra)
+            with together(self._world, "a call of `save`") as steps:
+                tensors, scores = named_tensors(state), read_scores(metrics)
+                share = self._sharer.share(tensors, extras.encode(extra, "extra"))
+                steps.own = step = _step_of(state)
+                self.wait()
+                copies = self._staging.copy(self._sharer.to_write(tensors))
+            if len(set(steps.all)) > 1:
+                raise RankError(
+                    f"The ranks are saving different steps, {listing(map(str, steps.all))}, so "
+                    "nothing is saved. Decide when to save by `state.step`, not by the clock."
+                )
+            snapshot = saving.Snapshot(step, copies, share, scores)
             self._job, self._resumed = Job(), None
-            self._job.start(lambda: saving.save(snapshot, self._directory, self._retention))
+            work = partial(saving.save, snapshot, self._directory, self._retention)
+            saving.start_in_turn(self._job, self._world, work)
         if scores and (best := self._retention.best) is not None and best not in scores:
             self._warn_once(
                 f"The metrics given to `save` lack {best!r}, so this checkpoint cannot be the "
@@ -128,7 +130,7 @@ class Checkpointer:
         The two must agree in names, shapes and dtypes, but for the carry, which may have changed
         its shape or have begun as `None`. `like` is not changed.
         """
-        require_state(like)
+        self._begin_restore(like)
         return self._restored(like, step)[1]
 
     def restore_partial(
@@ -145,14 +147,24 @@ class Checkpointer:
         by its first part and by its last. So `only=["params", "frozen", "buffers"]` takes the
         weights, and `skip="head.*"` leaves out a head with its moments and averages.
         """
-        require_state(like)
-        return self._newest(step, lambda e: restore_some(self._directory, e, like, only, skip))[1]
+        self._begin_restore(like)
+        directory, ranks = self._directory, self._world
+        return newest(
+            directory, ranks, step, lambda e: restore_some(directory, ranks, e, like, only, skip), 3
+        )[1]
 
-    def extra(self, step: int | None = None) -> Any:
+    def extra(self, step: int | None = None, *, rank: int | None = None) -> Any:
         """The `extra` of a checkpoint: by default the one just resumed from, or else the newest
-        sound one. `None` if there is none."""
-        manifest = self._manifest(step)
-        return None if manifest is None else extras.decode(manifest.extra)
+        sound one. `None` if there is none.
+
+        It is this rank's own, or rank 0's if the number of ranks has changed, or that of `rank`.
+        """
+        if (manifest := self._manifest(step)) is None:
+            return None
+        rank = manifest.place_of(self._world) if rank is None else operator.index(rank)
+        if rank < 0 or rank >= manifest.ranks > 1:
+            raise ValueError(f"The checkpoint has ranks 0 to {manifest.ranks - 1}, and no {rank}.")
+        return extras.decode(manifest.extras[rank % manifest.ranks])  # Equal ones are kept once.
 
     def metrics(self, step: int | None = None) -> dict[str, float]:
         """The metrics of a checkpoint, which is chosen as for `extra`."""
@@ -193,55 +205,35 @@ class Checkpointer:
     def __repr__(self) -> str:
         return f"Checkpointer({str(self.directory)!r})"
 
-    def _restored(self, like: TrainState, step: int | None) -> tuple[Entry, TrainState]:
-        entry, state = self._newest(step, lambda e: restore_all(self._directory, e, like), depth=4)
-        self._directory.note_position(entry.step)
-        return entry, state
+    def _begin_restore(self, like: TrainState) -> None:
+        with together(self._world, "a call of `resume` or `restore`"):
+            require_state(like)
+            self.wait()
 
-    def _stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        keeps_all = self._save_frozen
-        return {k: t for k, t in tensors.items() if keeps_all or not k.startswith("frozen/")}
+    def _restored(self, like: TrainState, step: int | None) -> tuple[Entry, TrainState]:
+        directory, ranks = self._directory, self._world
+        entry, state = newest(
+            directory, ranks, step, lambda e: restore_all(directory, ranks, e, like), 4
+        )
+        directory.note_position(entry.step)
+        return entry, state
 
     def _manifest(self, step: int | None) -> Manifest | None:
         self.wait()
         if step is None and (self._resumed is not None or not self._directory.entries()):
             return self._resumed
-        return self._newest(step, self._directory.verify, depth=4)[1]
-
-    def _newest(
-        self, step: int | None, read: Callable[[Entry], Result], depth: int = 3
-    ) -> tuple[Entry, Result]:
-        """The newest checkpoint, of `step` or of all, that `read` finds no damage in."""
-        self.wait()
-        step = None if step is None else operator.index(step)
-        entries, faults = self._directory.entries(step), []
-        for entry in entries:
-            try:
-                result = read(entry)
-            except DamagedError as fault:
-                if not os.path.lexists(entry.path):  # Its run, in another process, has moved on.
-                    return self._newest(step, read, depth + 1)
-                faults.append(str(fault))
-                continue
-            for text in faults:
-                warnings.warn(f"{text} Skipping it for {entry.path.name}.", stacklevel=depth)
-            return entry, result
-        which = "" if step is None else f" of step {step}"
-        if not entries:
-            others = sorted({entry.step for entry in self._directory.entries()})
-            raise FileNotFoundError(
-                f"There is no checkpoint{which} in {self.directory}. The steps there: "
-                f"{listing(map(str, others), 20)}."
-            )
-        raise CheckpointError(
-            f"No checkpoint{which} in {self.directory} is sound.\n  " + "\n  ".join(faults) + "\n"
-            "Nothing was deleted. Bring back a copy, or move them away to start over."
-        )
+        return newest(self._directory, World(), step, self._directory.verify, 4)[1]
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, stacklevel=3)
+
+
+def _step_of(state: TrainState) -> int:
+    if (step := int(state.step.max())) < 0:  # A sweep's state has a step for each member.
+        raise ValueError(f"state.step is {step}, but checkpoints are numbered from 0.")
+    return step
 
 
 def _checked_path(directory: str | os.PathLike[str]) -> Path:
@@ -252,7 +244,7 @@ def _checked_path(directory: str | os.PathLike[str]) -> Path:
     nearest = next(place for place in (path, *path.parents) if place.exists())
     if not nearest.is_dir():
         raise NotADirectoryError(f"Checkpoints cannot go in {path}: {nearest} is a file.")
-    if (path / FILE_NAME).exists() and (path / SHARD).exists():
+    if (path / FILE_NAME).exists() and (path / shard_name(0)).exists():
         raise ValueError(
             f"{path} is a single checkpoint. Give the directory that holds it, {path.parent}, "
             "and choose it with restore(like=state, step=...)."

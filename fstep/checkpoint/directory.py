@@ -3,7 +3,7 @@
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +11,8 @@ from typing import NamedTuple
 from fstep.checkpoint import disk
 from fstep.checkpoint.errors import CheckpointError, damaged
 from fstep.checkpoint.manifest import FILE_NAME, Manifest
+from fstep.checkpoint.pieces import writer_of
+from fstep.distributed.world import World
 
 _CHECKPOINT = re.compile(r"step_([0-9]+)(?:\.([0-9]+))?")
 _TEMPORARY = re.compile(r"\.(writing|deleting)_([0-9]+)_[0-9a-f]{32}")
@@ -35,7 +37,7 @@ class Directory:
         self.digests = disk.Digests()
         self.strangers: set[Entry] = set()  # Another run's checkpoints, which are never deleted.
         self.shelter = self._folder_aside()  # Where they go instead.
-        self._condemned: dict[Path, Manifest] = {}
+        self._condemned: dict[Path, Mapping[str, disk.Digest]] = {}
 
     def note_position(self, step: int) -> None:
         _positions[self.path] = step
@@ -59,12 +61,17 @@ class Directory:
             raise damaged(entry.path, f"it holds step {manifest.step}, and so has the wrong name")
         return manifest
 
-    def verify(self, entry: Entry, *, afresh: bool = False) -> Manifest:
-        """The manifest of a checkpoint in which every file is as it was written."""
+    def verify(self, entry: Entry, *, afresh: bool = False, among: World | None = None) -> Manifest:
+        """The manifest of a checkpoint in which every file is as it was written.
+
+        With `among`, this rank checks only its share of the shards: its own, if it wrote one.
+        """
         manifest = self.manifest(entry)
-        if self._condemned.get(entry.path) == manifest:
+        if self._condemned.get(entry.path) == manifest.files:
             raise damaged(entry.path, "a leaf does not match its checksum")
         for name, digest in manifest.files.items():
+            if among is not None and writer_of(name) % among.size != among.rank:
+                continue
             with disk.reading(entry.path, name):
                 found = self.digests.of(entry.path / name, afresh=afresh)
             if found.size != digest.size:
@@ -81,7 +88,7 @@ class Directory:
 
     def condemn(self, entry: Entry, manifest: Manifest) -> None:
         """Note damage that the files' checksums do not show, since it came before them."""
-        self._condemned[entry.path] = manifest
+        self._condemned[entry.path] = manifest.files
 
     @contextmanager
     def draft(self, step: int) -> Iterator[Path]:
@@ -96,8 +103,11 @@ class Directory:
             shutil.rmtree(folder, ignore_errors=True)
 
     def publish(self, draft: Path, step: int) -> Entry:
-        """Make a draft the newest checkpoint of its step, beside any that are there."""
-        for path in (*draft.rglob("*"), draft):
+        """Make a draft the newest checkpoint of its step, beside any that are there.
+
+        Its shards must be on the disk already.
+        """
+        for path in (draft / FILE_NAME, draft):
             disk.sync(path)
         revision = max((entry.revision + 1 for entry in self.entries(step)), default=0)
         entry = self._entry(step, revision)

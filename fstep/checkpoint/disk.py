@@ -29,19 +29,28 @@ class Digests:
 
     def of(self, path: Path, *, afresh: bool = False) -> Digest:
         status = path.stat()
-        identity = (status.st_dev, status.st_ino)
-        version = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        known = self._known.get(identity)
-        if known and known[0] == version and not afresh:
+        known = self._known.get((status.st_dev, status.st_ino))
+        if known and known[0] == _version(status) and not afresh:
             return known[1]
         crc32 = 0
         with path.open("rb") as file:
             while block := file.read(_BLOCK):
                 crc32 = zlib.crc32(block, crc32)
         digest = Digest(status.st_size, crc32)
-        if status.st_size > _BLOCK:
-            self._known[identity] = (version, digest)
+        self._remember(status, digest)
         return digest
+
+    def trust(self, path: Path, digest: Digest) -> None:
+        """Take the word of the rank that has just written the file."""
+        self._remember(path.stat(), digest)
+
+    def _remember(self, status: os.stat_result, digest: Digest) -> None:
+        if status.st_size == digest.size > _BLOCK:
+            self._known[status.st_dev, status.st_ino] = (_version(status), digest)
+
+
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @contextmanager

@@ -3,49 +3,67 @@
 import json
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from fstep.checkpoint import disk, extras
 from fstep.checkpoint.arrays import Spec
 from fstep.checkpoint.errors import CheckpointError, damaged
+from fstep.checkpoint.pieces import Leaf, Piece, all_rows, is_carry, shard_name
+from fstep.distributed.world import World
 
-FORMAT = 1
+FORMAT = 2
 FILE_NAME = "fstep.json"
-SHARD = "shard_0"
-
-
-class Leaf(NamedTuple):
-    """A tensor of the state. `shard` is the folder that has its values, unless none has."""
-
-    spec: Spec
-    crc32: int
-    shard: str | None
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """`extra` is in its encoded form. `files` has every other file of the checkpoint."""
+    """A checkpoint's table of contents.
+
+    Attributes:
+        extras: Each rank's, in its encoded form. Format 1 has one, whoever wrote it.
+        files: Every other file of the checkpoint.
+        carries: Each rank's, if there were several. That of one process is among the `leaves`.
+    """
 
     step: int
     metrics: Mapping[str, float]
-    extra: Any
+    extras: tuple[Any, ...]
     leaves: Mapping[str, Leaf]
     files: Mapping[str, disk.Digest]
+    carries: tuple[Mapping[str, Leaf], ...] = ()
+
+    @property
+    def ranks(self) -> int:
+        return len(self.extras)
+
+    def place_of(self, world: World) -> int:
+        """The rank whose carry and extra this one sees."""
+        return world.rank if world.size == self.ranks else 0
+
+    def seen_by(self, world: World) -> "Manifest":
+        """With one rank's carry among the leaves."""
+        carry = self.carries[self.place_of(world)] if self.carries else {}
+        return replace(self, leaves={**self.leaves, **carry})
+
+    def carry_is_foreign_to(self, world: World) -> bool:
+        """A carry goes with one rank's batches, and means nothing to another number of ranks."""
+        return world.size != self.ranks and (any(self.carries) or any(map(is_carry, self.leaves)))
 
     def write(self, folder: Path) -> None:
         content = {
-            "format": FORMAT,
+            "format": 1 if self._fits_format_1() else 2,
             "step": self.step,
             "metrics": extras.encode(self.metrics, "metrics"),
-            "leaves": {
-                name: {**leaf.spec._asdict(), "crc32": leaf.crc32, "shard": leaf.shard}
-                for name, leaf in self.leaves.items()
-            },
+            "leaves": _encoded(self.leaves),
             "files": {name: digest._asdict() for name, digest in self.files.items()},
-            "extra": self.extra,
         }
+        if content["format"] == 1:
+            content["extra"] = self.extras[0]
+        else:
+            ranks = zip(self.carries, self.extras, strict=True)
+            content["ranks"] = [{"carry": _encoded(own), "extra": extra} for own, extra in ranks]
         text = json.dumps({**content, "crc32": _checksum(content)}, allow_nan=False)
         (folder / FILE_NAME).write_bytes(text.encode() + b"\n")
 
@@ -62,18 +80,52 @@ class Manifest:
                 )
             if content.pop("crc32") != _checksum(content):
                 raise damaged(folder, f"{FILE_NAME} does not match its checksum")
+            ranks = content["ranks"] if version > 1 else []
             return Manifest(
                 content["step"],
                 extras.decode(content["metrics"]),
-                content["extra"],
-                {
-                    name: Leaf(Spec(own["dtype"], tuple(own["shape"])), own["crc32"], own["shard"])
-                    for name, own in content["leaves"].items()
-                },
+                tuple(own["extra"] for own in ranks or [content]),
+                _decoded(content["leaves"]),
                 {name: disk.Digest(**own) for name, own in content["files"].items()},
+                tuple(_decoded(own["carry"]) for own in ranks),
             )
         except (ValueError, KeyError, TypeError) as error:
             raise damaged(folder, f"{FILE_NAME} is cut short or garbled") from error
+
+    def _fits_format_1(self) -> bool:
+        """Whether rank 0 has all that there is."""
+        return self.ranks == 1 or (
+            not any(self.carries)
+            and len(set(map(json.dumps, self.extras))) == 1
+            and all(
+                [piece.shard for piece in leaf.pieces] in ([None], [shard_name(0)])
+                for leaf in self.leaves.values()
+            )
+        )
+
+
+def _encoded(leaves: Mapping[str, Leaf]) -> dict[str, Any]:
+    def place(pieces: tuple[Piece, ...]) -> dict[str, Any]:
+        if len(pieces) == 1:
+            return {"shard": pieces[0].shard}
+        return {"pieces": [[own.shard, own.rows.start, own.rows.stop, own.crc32] for own in pieces]}
+
+    return {
+        name: {**leaf.spec._asdict(), "crc32": leaf.crc32, **place(leaf.pieces)}
+        for name, leaf in leaves.items()
+    }
+
+
+def _decoded(leaves: Mapping[str, Any]) -> dict[str, Leaf]:
+    def leaf(own: Mapping[str, Any]) -> Leaf:
+        spec = Spec(own["dtype"], tuple(own["shape"]))
+        if "pieces" in own:
+            pieces = [Piece(range(a, b), crc32, shard) for shard, a, b, crc32 in own["pieces"]]
+        else:
+            pieces = [Piece(all_rows(spec.shape), own["crc32"], own["shard"])]
+        return Leaf(spec, own["crc32"], tuple(pieces))
+
+    return {name: leaf(own) for name, own in leaves.items()}
 
 
 def _checksum(content: Any) -> int:

@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from fstep.checkpoint.arrays import require_plain
+from fstep.checkpoint.pieces import is_carry, rows_held
 from fstep.core import nest
+from fstep.core.internals import is_dtensor
 from fstep.core.messages import describe
 from fstep.core.state import TrainState, fields_of, from_fields, require_state
+from fstep.distributed.splits import local_part
 
 
 def named_tensors(state: TrainState) -> dict[str, Tensor]:
@@ -21,7 +24,9 @@ def named_tensors(state: TrainState) -> dict[str, Tensor]:
             raise TypeError(f"The state's {name} is {describe(leaf)}, and not a tensor.")
         if name in tensors:
             raise ValueError(f"Two leaves of the state would both be named {name!r}.")
-        require_plain(leaf, f"The state's {name}")
+        if is_dtensor(leaf):
+            _require_split(leaf, name)
+        require_plain(local_part(leaf), f"The state's {name}")
         return tensors.setdefault(name, leaf)
 
     require_state(state)
@@ -33,6 +38,17 @@ def named_tensors(state: TrainState) -> dict[str, Tensor]:
 def with_tensors(state: TrainState, tensors: Mapping[str, Tensor]) -> TrainState:
     """`state`, with these leaves in place of those of the same names."""
     return from_fields({k: _map(tensors.get, field, k) for k, field in fields_of(state).items()})
+
+
+def _require_split(leaf: Tensor, name: str) -> None:
+    if is_carry(name):
+        raise TypeError(f"The state's {name} is a DTensor, but a carry is each rank's own.")
+    held, due = len(local_part(leaf)), len(rows_held(leaf))
+    if leaf.numel() and held != due:
+        raise ValueError(
+            f"This rank has {held} rows of the state's {name}, and not the {due} that torch.chunk "
+            "gives it. Put the whole tensor into the state, for `step.init(state=state)` to split."
+        )
 
 
 def _map(function: Callable[[str, Any], Any], node: Any, name: str) -> Any:

@@ -1,23 +1,28 @@
 """A checkpoint's leaves, checked and put in the places of a state's."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from fstep.checkpoint import orbax_io
-from fstep.checkpoint.arrays import checksum, from_numpy, placed_like, spec_of, torch_dtype
+from fstep.checkpoint.arrays import spec_of, torch_dtype
 from fstep.checkpoint.carry import with_room_for_carry
+from fstep.checkpoint.checksums import checksum
 from fstep.checkpoint.directory import Directory, Entry
-from fstep.checkpoint.errors import damaged
-from fstep.checkpoint.manifest import SHARD, Manifest
+from fstep.checkpoint.errors import WrongLeafError
+from fstep.checkpoint.manifest import Manifest
 from fstep.checkpoint.naming import named_tensors, with_tensors
+from fstep.checkpoint.pieces import Piece, is_carry, leaf_of, rows_held
+from fstep.checkpoint.reading import Wanted, read_leaves
+from fstep.checkpoint.rounds import together
 from fstep.core.frozen import FrozenDict
 from fstep.core.messages import listing
 from fstep.core.selectors import Selector, selected
 from fstep.core.state import TrainState
+from fstep.distributed.splits import local_part
+from fstep.distributed.world import World
 
 
 @dataclass(frozen=True)
@@ -44,19 +49,48 @@ class RestoreReport:
         )
 
 
-def restore_all(directory: Directory, entry: Entry, like: TrainState) -> TrainState:
-    manifest = directory.verify(entry, afresh=True)
-    like = with_room_for_carry(like, manifest)
-    own = named_tensors(like)
-    sources = {name: name for name in (*own, *manifest.leaves)}
-    return with_tensors(like, _load(directory, entry, manifest, own, sources))
+def restore_all(directory: Directory, world: World, entry: Entry, like: TrainState) -> TrainState:
+    with together(world, f"the check of {entry.path.name}"):
+        manifest = directory.verify(entry, afresh=True, among=world).seen_by(world)
+        skips_carry = manifest.carry_is_foreign_to(world)
+        like = like if skips_carry else with_room_for_carry(like, manifest)
+        own = named_tensors(like)
+    sources = {k: k for k in (*own, *manifest.leaves) if not (skips_carry and is_carry(k))}
+    state = with_tensors(like, _load(directory, world, entry, manifest, own, sources))
+    if skips_carry:
+        warnings.warn(_foreign_carry(entry, manifest, world), stacklevel=6)
+    return state
 
 
 def restore_some(
-    directory: Directory, entry: Entry, like: TrainState, only: Selector, skip: Selector
+    directory: Directory,
+    world: World,
+    entry: Entry,
+    like: TrainState,
+    only: Selector,
+    skip: Selector,
 ) -> tuple[TrainState, RestoreReport]:
     """Only the leaves that are read need be sound, so weights outlive damage elsewhere."""
-    manifest, own = directory.manifest(entry), named_tensors(like)
+    with together(world, f"the choice of leaves from {entry.path.name}"):
+        manifest, own = directory.manifest(entry).seen_by(world), named_tensors(like)
+        chosen = _chosen(manifest, own, only, skip)
+    skips_carry = manifest.carry_is_foreign_to(world)
+    sources = {k: source for k, source in chosen.items() if not (skips_carry and is_carry(k))}
+    tensors, used = _load(directory, world, entry, manifest, own, sources), set(sources.values())
+    if sources != chosen:
+        warnings.warn(_foreign_carry(entry, manifest, world), stacklevel=5)
+    return with_tensors(like, tensors), RestoreReport(
+        entry.step,
+        restored=tuple(sources),
+        left_out=tuple(name for name in own if name not in sources),
+        unused=tuple(name for name in manifest.leaves if name not in used),
+    )
+
+
+def _chosen(
+    manifest: Manifest, own: Mapping[str, Tensor], only: Selector, skip: Selector
+) -> dict[str, str]:
+    """The leaves that the selectors take, each with the stored one that it is to come from."""
     sources = {name: _source(name, manifest) for name in own}
     taken = set(sources.values())
     sources |= {name: name for name in manifest.leaves if name not in taken}
@@ -71,13 +105,13 @@ def restore_some(
     chosen = set(selected(only, candidates, "only")) - set(selected(skip, candidates, "skip"))
     if not chosen:
         raise ValueError(f"only={only!r} and skip={skip!r} leave nothing to restore.")
-    sources = {name: source for name, source in sources.items() if name in chosen}
-    tensors, used = _load(directory, entry, manifest, own, sources), set(sources.values())
-    return with_tensors(like, tensors), RestoreReport(
-        entry.step,
-        restored=tuple(sources),
-        left_out=tuple(name for name in own if name not in chosen),
-        unused=tuple(name for name in manifest.leaves if name not in used),
+    return {name: source for name, source in sources.items() if name in chosen}
+
+
+def _foreign_carry(entry: Entry, manifest: Manifest, world: World) -> str:
+    return (
+        f"The carry is not restored, and stays that of the state you gave. A carry goes with one "
+        f"rank's batches, and {entry.path} has those of {manifest.ranks} ranks, not {world.size}."
     )
 
 
@@ -92,40 +126,56 @@ def _source(name: str, manifest: Manifest) -> str:
 
 def _load(
     directory: Directory,
+    world: World,
     entry: Entry,
     manifest: Manifest,
     own: Mapping[str, Tensor],
     sources: Mapping[str, str],
 ) -> dict[str, Tensor]:
     """New tensors for `own`. `sources` has the stored leaf that each is to come from."""
-    _require_fit(entry, manifest, own, sources)
+    with together(world, f"the comparison with {entry.path.name}") as held:
+        _require_fit(entry, manifest, own, sources)
+        wanted = {k: Wanted(s, manifest.leaves[s], own[k]) for k, s in sources.items()}
+        held.own = {
+            name: Piece(rows_held(like), checksum(local_part(like)), None)
+            for name, (_, leaf, like) in wanted.items()
+            if name.startswith("frozen/") or not leaf.is_saved
+        }
     # Frozen weights that are right already go on sharing the module's memory.
-    wanted = {
-        name: manifest.leaves[source]
-        for name, source in sources.items()
-        if not (name.startswith("frozen/") or manifest.leaves[source].shard is None)
-        or checksum(own[name]) != manifest.leaves[source].crc32
-    }
-    if absent := [name for name, leaf in wanted.items() if leaf.shard is None]:
+    for name in held.own:
+        if _is_stored(wanted[name], held.own[name], [pieces.get(name) for pieces in held.all]):
+            del wanted[name]
+    try:
+        with together(world, f"the reading of {entry.path.name}"):
+            tensors = _read(directory, entry, wanted)
+    except WrongLeafError:
+        directory.condemn(entry, manifest)
+        raise
+    return tensors
+
+
+def _is_stored(wanted: Wanted, own: Piece, everyones: list[Piece | None]) -> bool:
+    """Whether a leaf has the stored values. Its checksum needs all rows, but none from a replica
+    of this rank, which may differ."""
+    others = [piece for piece in everyones if piece is not None and piece.rows != own.rows]
+    whole = leaf_of(wanted.leaf.spec, [own, *others])
+    return whole is not None and whole.crc32 == wanted.leaf.crc32
+
+
+def _read(directory: Directory, entry: Entry, wanted: Mapping[str, Wanted]) -> dict[str, Tensor]:
+    if absent := [name for name, own in wanted.items() if not own.leaf.is_saved]:
         raise ValueError(
             f"The checkpoint {entry.path} was saved with save_frozen=False, and on other frozen "
             f"weights than these: {listing(absent)}. Load the same base model first, or accept "
             'this one with restore_partial(like=state, skip="frozen").'
         )
     try:
-        arrays = orbax_io.read(entry.path / SHARD, [sources[k] for k in wanted if own[k].numel()])
+        return read_leaves(entry.path, wanted)
+    except WrongLeafError:
+        raise
     except Exception:
         directory.verify(entry, afresh=True)  # Says so, if damage is the cause.
         raise
-    tensors = {}
-    for name, leaf in wanted.items():
-        array = arrays.pop(sources[name], np.empty(0))  # One by one, to hold a single copy.
-        values = from_numpy(array, leaf.spec) if array.nbytes == own[name].nbytes else None
-        if values is None or checksum(values) != leaf.crc32:
-            directory.condemn(entry, manifest)
-            raise damaged(entry.path, f"{sources[name]} does not match its checksum")
-        tensors[name] = placed_like(own[name], values)
-    return tensors
 
 
 def _require_fit(

@@ -1,62 +1,104 @@
 """The part of a save that runs in the background."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from fstep.checkpoint import disk, orbax_io
-from fstep.checkpoint.arrays import checksum, spec_of, to_numpy
+from fstep.checkpoint import disk
+from fstep.checkpoint.background import Job
 from fstep.checkpoint.directory import Directory, Entry
-from fstep.checkpoint.errors import CheckpointError
-from fstep.checkpoint.manifest import SHARD, Leaf, Manifest
+from fstep.checkpoint.errors import CheckpointError, reason_of, unshared
+from fstep.checkpoint.manifest import Manifest
 from fstep.checkpoint.retention import Retention, in_force
+from fstep.checkpoint.rounds import together
+from fstep.checkpoint.shards import Share, drifted, manifest_of, write_shard
+from fstep.core.messages import listing
+from fstep.distributed.world import RankError, World
 
-_TENSORSTORE_DETAILS = re.compile(r" \[[a-z_ ]+='.*", re.DOTALL)
+# The connection that all saves of these ranks use, and the last job that was given it.
+_lines: WeakKeyDictionary[World, tuple[World, Job[Any]]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """All that a save writes. It shares nothing with the loop."""
+    """All that a rank writes. It shares nothing with the loop."""
 
     step: int
     tensors: Mapping[str, Tensor]
-    unsaved: Mapping[str, Leaf]
+    share: Share
     metrics: Mapping[str, float]
-    extra: Any
 
 
-def save(snapshot: Snapshot, directory: Directory, retention: Retention) -> list[str]:
+def start_in_turn(job: Job[list[str]], world: World, work: Callable[[World], list[str]]) -> None:
+    """Ranks run their saves in the order of the calls, over a connection that the loop leaves
+    alone. One serves every checkpointer, since a process group's sockets stay open for good."""
+    if world.size == 1:
+        job.start(lambda: work(world))
+        return
+    line, previous = _lines.get(world) or (world.another(), Job())
+    _lines[world] = line, job
+
+    def in_turn() -> list[str]:
+        previous.join()
+        return work(line)
+
+    job.start(in_turn)
+
+
+def save(snapshot: Snapshot, directory: Directory, retention: Retention, world: World) -> list[str]:
     """Write a checkpoint, and only then delete others. Returns warnings for the caller."""
-    step = snapshot.step
     try:
-        disk.make_folder(directory.path)
-        with disk.sole_writer(directory.path):
-            return _save(snapshot, directory, retention)
+        return _save(snapshot, directory, retention, world)
+    except RankError:
+        raise
     except Exception as error:
-        reason = _TENSORSTORE_DETAILS.sub("", str(error)) or type(error).__name__
         raise CheckpointError(
-            f"Saving step {step} in {directory.path} failed: {reason}. The earlier checkpoints "
-            "are as they were. Remove the cause, such as a full disk, and save again."
+            f"Saving step {snapshot.step} in {directory.path} failed: "
+            f"{reason_of(error).removesuffix('.')}. The earlier checkpoints are as they were. "
+            "Remove the cause, such as a full disk, and save again."
         ) from error
 
 
-def _save(snapshot: Snapshot, directory: Directory, retention: Retention) -> list[str]:
-    step = snapshot.step
-    leaves = {k: Leaf(spec_of(t), checksum(t), SHARD) for k, t in snapshot.tensors.items()}
-    manifest = Manifest(step, snapshot.metrics, snapshot.extra, {**leaves, **snapshot.unsaved}, {})
-    precious, repeated = None, None
+def _save(
+    snapshot: Snapshot, directory: Directory, retention: Retention, world: World
+) -> list[str]:
+    """Rank 0 makes a draft, all write into it, and rank 0 publishes it."""
+    step, leads = snapshot.step, world.rank == 0
+    with ExitStack() as held:
+        with together(world, f"the start of the save of step {step}") as drafts:
+            disk.make_folder(directory.path)
+            if leads:
+                held.enter_context(disk.sole_writer(directory.path))
+                drafts.own = held.enter_context(directory.draft(step)).name
+        draft = directory.path / drafts.all[0]
+        with together(world, f"the writing of step {step}") as shares:
+            if not draft.is_dir():
+                raise unshared(directory.path)
+            shares.own = write_shard(
+                draft, world.rank, snapshot.share, snapshot.tensors, directory.digests
+            )
+        with together(world, f"the end of the save of step {step}") as notes:
+            if leads:
+                manifest = manifest_of(step, snapshot.metrics, shares.all)
+                notes.own = _drift(shares.all) + _publish(draft, manifest, directory, retention)
+    directory.note_position(step)
+    return notes.all[0]
+
+
+def _publish(
+    draft: Path, manifest: Manifest, directory: Directory, retention: Retention
+) -> list[str]:
+    step, precious, repeated = manifest.step, None, None
     if old := next(in_force(directory, directory.entries(step)), None):
         before = directory.manifest(old)
         has_other_weights = _values(before, "params/") != _values(manifest, "params/")
         if _values(before) == _values(manifest):
-            repeated = old
-            extra = before.extra if manifest.extra is None else manifest.extra
-            manifest = replace(
-                manifest, metrics={**before.metrics, **manifest.metrics}, extra=extra
-            )
+            repeated, manifest = old, _merged(before, manifest)
         elif has_other_weights or old in retention.best_of(directory):
             precious = old
     if not directory.goes_on_to(step):
@@ -64,19 +106,32 @@ def _save(snapshot: Snapshot, directory: Directory, retention: Retention) -> lis
         if next(in_force(directory, entries), repeated) != repeated:
             directory.strangers.update(entries)
 
-    with directory.draft(step) as draft:
-        # Orbax refuses empty arrays, and the manifest says all that there is to say of them.
-        arrays = {name: to_numpy(t) for name, t in snapshot.tensors.items() if t.numel()}
-        orbax_io.write(draft / SHARD, arrays)
-        files = {name: directory.digests.of(draft / name) for name in disk.files_in(draft)}
-        replace(manifest, files=files).write(draft)
-        new = directory.publish(draft, step)
-    directory.note_position(step)
-
+    for name, digest in manifest.files.items():
+        directory.digests.trust(draft / name, digest)  # Or retention would read every shard.
+    manifest.write(draft)
+    new = directory.publish(draft, step)
     try:
         return _tidy(directory, retention, new, precious)
     except OSError as error:
         return [f"Step {step} was saved, but an old checkpoint could not be deleted: {error}"]
+
+
+def _merged(before: Manifest, now: Manifest) -> Manifest:
+    """A state that is saved again keeps the metrics and the extras that are not given again."""
+    extras = tuple(
+        before.extras[before.place_of(World(rank, now.ranks))] if extra is None else extra
+        for rank, extra in enumerate(now.extras)
+    )
+    return replace(now, metrics={**before.metrics, **now.metrics}, extras=extras)
+
+
+def _drift(shares: Sequence[Share]) -> list[str]:
+    if not (names := drifted(shares)):
+        return []
+    return [
+        f"The ranks hold different values of {listing(names)}, and the checkpoint has those of the "
+        "first. Make the step with mesh=..., and change a state in the same way on every rank."
+    ]
 
 
 def _tidy(
@@ -109,6 +164,10 @@ def _tidy(
     return notes
 
 
-def _values(manifest: Manifest, prefix: str = "") -> dict[str, Any]:
-    leaves = manifest.leaves.items()
-    return {name: (leaf.spec, leaf.crc32) for name, leaf in leaves if name.startswith(prefix)}
+def _values(manifest: Manifest, prefix: str = "") -> dict[tuple[int, str], Any]:
+    return {
+        (place, name): (leaf.spec, leaf.crc32)
+        for place, leaves in enumerate([manifest.leaves, *manifest.carries])
+        for name, leaf in leaves.items()
+        if name.startswith(prefix)
+    }

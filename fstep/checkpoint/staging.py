@@ -11,7 +11,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from fstep.checkpoint.arrays import Spec, bytes_of, checksum, spec_of
+from fstep.checkpoint.arrays import Spec, spec_of
 
 _ALIGNMENT = 64
 _WORTH_THREADS = 1 << 26
@@ -55,26 +55,6 @@ class Staging:
         self._specs, self._slots = {}, {}
 
 
-class FrozenChecksums:
-    """Checksums of weights that are large and seldom change.
-
-    A sum over a tensor's bits, taken on its own device at the speed of memory, tells whether its
-    checksum is still good. Its version counter would miss a change through `.data`.
-    """
-
-    def __init__(self) -> None:
-        self._known: dict[str, tuple[tuple[int, int], int]] = {}
-
-    def of(self, name: str, tensor: Tensor) -> int:
-        data = bytes_of(tensor)
-        if data.numel() % 8 or data.storage_offset() % 8:
-            return checksum(data)
-        witness = (tensor.data_ptr(), int(data.view(torch.int64).sum()))
-        if name not in self._known or self._known[name][0] != witness:
-            self._known[name] = (witness, checksum(data))
-        return self._known[name][1]
-
-
 def _copy(tensor: Tensor, slot: Tensor) -> None:
     """`copy_` waits for all of torch's threads, which on busy cores takes longer than the copy."""
     is_its_bytes = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
@@ -95,7 +75,7 @@ def _populate(memory: torch.UntypedStorage) -> None:
 def _slots_for(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     sizes = (-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors.values())
     *starts, total = accumulate(sizes, initial=0)
-    memory = torch.frombuffer(_allocate(total), dtype=torch.uint8)
+    memory = torch.frombuffer(_allocate(total or 1), dtype=torch.uint8)
     return {
         name: memory[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
         for (name, tensor), start in zip(tensors.items(), starts, strict=True)

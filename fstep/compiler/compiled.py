@@ -1,14 +1,16 @@
 """Choosing a route for each call of a compiled function."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fstep.compiler.errors import NotCompiled, OutOfRange
+from fstep.compiler.changes import changes
+from fstep.compiler.errors import OUT_OF_RANGE, NotCompiled, OutOfRange
 from fstep.compiler.options import Options
 from fstep.compiler.program import Program
 from fstep.compiler.wrapper import Wrapper
@@ -17,19 +19,18 @@ from fstep.core.metrics import Output
 from fstep.core.state import TrainState, require_state
 from fstep.step.batches import fresh_copy
 from fstep.step.evaluation import EvalStep
-from fstep.step.gradients import Pass
+from fstep.step.gradients import Pass, changed
 from fstep.step.randomness import traced_seeding
 from fstep.step.train import Step
-
-_OUT_OF_RANGE = (
-    "An index, such as a token or a label, is out of range. Compare the batch with the model's "
-    "vocabulary and number of classes. The state is unchanged, and was not donated."
-)
 
 
 class Compiled(Wrapper):
     """A call is one graph where it can be. With microbatches, or a loss that cannot be traced, a
-    step runs in its two stages, the gradients and the update, each compiled if it can be."""
+    step runs in its two stages, the gradients and the update, each compiled if it can be.
+
+    So does a step with a mesh. Ranks may differ in their batches, and so in their first graphs,
+    but they share the second, and with it every rounding of the update.
+    """
 
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         super().__init__(function, options)
@@ -42,7 +43,8 @@ class Compiled(Wrapper):
             keeping = dataclasses.replace(options, donate=False)
             self._microbatch = Program(self._step._differentiate, source, keeping, lend=True)
             self._update = Program(self._step._update, source, options)
-            self._programs += [self._microbatch, self._update]
+            self._own = Program(partial(_own_pass, self._step), source, keeping)
+            self._programs += [self._microbatch, self._update, self._own]
 
     @property
     def compilations(self) -> int:
@@ -56,6 +58,8 @@ class Compiled(Wrapper):
             with self._step._checked(state, batch):
                 gradients = self._step._gradients(state, batch, self._differentiate)
             return self._apply(self._step, state, gradients)
+        if self._step is not None and self._step.mesh is not None and not options:
+            return self._apply(self._step, state, self._own_pass(self._step, state, batch))
         if type(self.__wrapped__) is EvalStep and not isinstance(options.get("seed"), Tensor):
             options["seed"] = torch.tensor(options.get("seed", 0), device="cpu")
         try:
@@ -71,6 +75,14 @@ class Compiled(Wrapper):
             if not self._has_warned:
                 self._step._update(state, gradients)  # The mistake may be in this half.
         return self._apply(self._step, state, gradients)
+
+    def _own_pass(self, step: Step, state: TrainState, batch: Any) -> Pass:
+        try:
+            return self._own(state, batch, {})
+        except (NotCompiled, OutOfRange) as error:
+            reason = error.with_traceback(None)
+        with self._falling_back(self._own, reason), step._checked(state, batch):
+            return step._gradients(state, batch, step._differentiate)
 
     def _differentiate(
         self, state: TrainState, batch: Any, *, microbatch: int, **rest: Any
@@ -88,12 +100,11 @@ class Compiled(Wrapper):
         aux = result.report.aux
         outputs = fresh_copy({name: v for name, v in aux.items() if isinstance(v, Output)})
         numbers = {name: value for name, value in aux.items() if name not in outputs}
-        result = dataclasses.replace(
-            result,
-            report=dataclasses.replace(result.report, aux=numbers),
-            params=_changed(result.params, state.params),
-            buffers=_changed(result.buffers, state.buffers),
-        )
+        result = dataclasses.replace(result, report=dataclasses.replace(result.report, aux=numbers))
+        if step.mesh is None:
+            params = changed(result.params, state.params)
+            buffers = changed(result.buffers, state.buffers)
+            result = dataclasses.replace(result, params=params, buffers=buffers)
         try:
             new, metrics = self._update(state, result, {})
             return new, metrics | outputs
@@ -114,7 +125,7 @@ class Compiled(Wrapper):
             yield
         except BaseException as error:
             if isinstance(reason, OutOfRange):
-                error.add_note(_OUT_OF_RANGE)
+                error.add_note(OUT_OF_RANGE)
             else:
                 program.forget_failure()
             raise
@@ -125,5 +136,6 @@ class Compiled(Wrapper):
             )
 
 
-def _changed(new: Mapping[str, Tensor], old: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor for name, tensor in new.items() if tensor is not old[name]}
+def _own_pass(step: Step, state: TrainState, batch: Any) -> Pass:
+    with step._checked(state, batch):
+        return step._gradients(state, batch, step._differentiate, changes)

@@ -10,6 +10,11 @@ _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
 _STANDARD_LIBRARY = Path(traceback.__file__).parent
 _GENERATED = ("<eval_with_key>", "<frozen")
 
+OUT_OF_RANGE = (
+    "An index, such as a token or a label, is out of range. Compare the batch with the model's "
+    "vocabulary and number of classes. The state is unchanged, and was not donated."
+)
+
 
 class CompileError(RuntimeError):
     """Raised under `fullgraph=True` where `fstep.compile` would otherwise fall back."""

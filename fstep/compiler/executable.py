@@ -11,6 +11,7 @@ from fstep.compiler import gate
 from fstep.compiler.arguments import Kind, Plan, as_input
 from fstep.compiler.backend import lower
 from fstep.compiler.capture.trace import FromArgument, FromOutput, StateFromOutputs, Trace
+from fstep.compiler.changes import without_unchanged
 from fstep.compiler.cuda.graphed import Graphed, warn_uncaptured
 from fstep.compiler.cuda.split import Uncapturable, split
 from fstep.compiler.donation import claim, void
@@ -21,6 +22,7 @@ from fstep.compiler.wiring import wire
 from fstep.core import nest
 from fstep.core.layout import Layout, layout_of
 from fstep.core.state import Store, TrainState
+from fstep.distributed.collectives import has_collectives
 
 Builder = Callable[[list[Any], list[Any]], Any]
 
@@ -31,7 +33,9 @@ class Executable:
         memory = Memory(graph)
         for rewrite in chosen(PASSES, options.without):
             rewrite(graph, memory)
+        result = without_unchanged(trace.result, graph)
         outputs = list(graph.find_nodes(op="output")[0].args[0])
+        self.has_collectives = has_collectives(graph)
         self._wiring = wire(trace, memory, donate=donate, lend=lend)
         graphed = options.cuda_graphs and self._graphed(trace, plan, memory, options)
         self._code = graphed or lower(trace.module, memory, options.without)
@@ -43,7 +47,7 @@ class Executable:
         self._read = _picker(self._wiring.reads)
         self._donates = donate and bool(trace.states)
         self._shares_leaves = lend or bool(trace.states)
-        self._build = self._builder(trace.result, outputs)
+        self._build = self._builder(result, outputs)
         # Compiling adds guards of its own, so these are taken last.
         env: Any = trace.fake_mode.shape_env
         self._guards = env.produce_guards_expression(trace.symbols) if trace.symbols else None

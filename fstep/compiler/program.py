@@ -11,7 +11,7 @@ import torch
 from fstep.compiler.arguments import Kind, Plan, can_pin, scan
 from fstep.compiler.capture.trace import Call, capture
 from fstep.compiler.donation import DonatedTensor
-from fstep.compiler.errors import NotCompiled, explain, where
+from fstep.compiler.errors import OUT_OF_RANGE, NotCompiled, OutOfRange, explain, where
 from fstep.compiler.executable import Executable
 from fstep.compiler.garbage import seldom_collecting
 from fstep.compiler.options import Options
@@ -61,10 +61,15 @@ class Program:
         executable, extra = variants.find(leaves) or self._compile(
             variants, Call(state, batch, options, leaves)
         )
-        if autocast:
-            with torch._C._DisableAutocast():
-                return executable(store, leaves, extra)
-        return executable(store, leaves, extra)
+        try:
+            if autocast:
+                with torch._C._DisableAutocast():
+                    return executable(store, leaves, extra)
+            return executable(store, leaves, extra)
+        except OutOfRange:
+            if executable.has_collectives:  # An eager run would repeat them, on this rank alone.
+                raise IndexError(OUT_OF_RANGE) from None
+            raise
 
     def forget_failure(self) -> None:
         """The last failure was the caller's mistake, and says nothing about later calls."""

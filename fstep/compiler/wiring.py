@@ -52,7 +52,9 @@ def wire(trace: Trace, memory: Memory, *, donate: bool, lend: bool) -> Wiring:
             old = successors.get(position)
             is_frozen = old is not None and old in trace.layout.spans["frozen"]
             may_stay = not donate or position in donated or is_frozen
-            if old is not None and node is inputs[old] and may_stay:
+            if node is None:  # The result has no use for it.
+                sources.append(-1)
+            elif old is not None and node is inputs[old] and may_stay:
                 sources.append(old)
             elif lend and node in positions:
                 sources.append(positions[node])

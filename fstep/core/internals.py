@@ -167,7 +167,7 @@ def assert_on_device(condition: Tensor, message: str) -> None:
 
 def hollow_tensor(cls: type, shape: Sequence[int], like: Tensor) -> Any:
     """An instance of a subclass with no memory, for its `__torch_dispatch__` to fill."""
-    return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)  # type: ignore[arg-type]
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
 
 
 def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fstep.core import nest, tree
 from fstep.core.frozen import FrozenDict
-from fstep.core.internals import register_pytree
+from fstep.core.internals import dtensor_parts, is_dtensor, register_pytree
 from fstep.core.layout import Layout, flatten_fields, layout_of
 from fstep.core.messages import describe
 from fstep.core.numerics import device_of, scalar, without_history
@@ -202,14 +202,16 @@ def as_leaves(value: Any, like: Any, name: str, device: torch.device) -> Any:
 
 def _summary(value: Any) -> str:
     leaves = tree.leaves(value)
-    if not all(type(leaf) is Tensor for leaf in leaves):
+    if not all(type(leaf) is Tensor or is_dtensor(leaf) for leaf in leaves):
         return f"{len(leaves)} leaves"
     if isinstance(value, Tensor) and value.ndim == 0 and value.is_cpu:
         return str(torch.func.debug_unwrap(value).tolist())
     dtypes = sorted({str(leaf.dtype).removeprefix("torch.") for leaf in leaves})
     devices = sorted({str(leaf.device) for leaf in leaves})
     size = sum(leaf.numel() for leaf in leaves)
-    return f"{len(leaves)} tensors, {size:,} values, {'/'.join(dtypes)} on {'/'.join(devices)}"
+    text = f"{len(leaves)} tensors, {size:,} values, {'/'.join(dtypes)} on {'/'.join(devices)}"
+    here = sum((dtensor_parts(x)[0] if is_dtensor(x) else x).numel() for x in leaves)
+    return text if here == size else f"{text}, {here:,} on this rank"
 
 
 def _flatten(state: TrainState) -> tuple[list[Any], tuple[str, ...]]:

@@ -60,9 +60,9 @@ class Turn:
         """Raise `RankError` unless it holds. An accelerator fails by itself, with no wait."""
         self._token = _require(self._token, condition, message)
 
-    def before(self, integer: Tensor) -> Tensor:
-        """The same value, which a graph cannot have until the collectives have run."""
-        return integer if self._token is self._start else integer + self._token
+    def end(self) -> Tensor | None:
+        """What a graph cannot have until all the collectives have run, if there were any."""
+        return None if self._token is self._start else self._token
 
     def _run(self, kind: str, tensor: Tensor, group: Group, source: int = 0) -> Tensor:
         self._token, result = _collective(self._token, tensor, kind, *group, source)
@@ -74,7 +74,7 @@ _current: ContextVar[Turn] = ContextVar("turn")
 
 @contextmanager
 def in_turn(after: Tensor) -> Iterator[Turn]:
-    """Inside, `current_turn` gives a sequence that begins once `after` is known."""
+    """For a trace: all its collectives are one sequence. Eager code keeps its order anyway."""
     token = _current.set(turn := Turn(after))
     try:
         yield turn
@@ -84,6 +84,10 @@ def in_turn(after: Tensor) -> Iterator[Turn]:
 
 def current_turn(otherwise_after: Tensor) -> Turn:
     return _current.get(None) or Turn(otherwise_after)
+
+
+def has_collectives(graph: torch.fx.Graph) -> bool:
+    return bool(graph.find_nodes(op="call_function", target=_collective))
 
 
 class Traffic:

@@ -69,10 +69,10 @@ class _Content:
 class Spread(Tensor):
     content: _Content
 
-    __torch_function__ = torch.nn.Parameter.__torch_function__  # type: ignore[assignment]
+    __torch_function__ = torch.nn.Parameter.__torch_function__
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         first = args[0]
         if op in (aten.detach.default, aten.alias.default):

@@ -80,8 +80,15 @@ _worlds: WeakKeyDictionary[Any, World] = WeakKeyDictionary()
 
 def world() -> World:
     """The ranks that work together here: all, once there is a process group, unless `alone`."""
-    if _is_alone.get() or not (dist.is_available() and dist.is_initialized()):
+    return settled_world() or _SOLO
+
+
+def settled_world() -> World | None:
+    """`None` if `world()` may yet change: scripts often make loaders before the process group."""
+    if _is_alone.get():
         return _SOLO
+    if not (dist.is_available() and dist.is_initialized()):
+        return None
     default: Any = dist.group.WORLD
     if (known := _worlds.get(default)) is None:
         known = _worlds[default] = World(dist.get_rank(), dist.get_world_size())

@@ -12,6 +12,7 @@ from fstep.core.flow import Flow
 from fstep.core.metrics import REFUSALS
 from fstep.core.numerics import global_norm
 from fstep.core.state import TrainState, fields_of
+from fstep.distributed.gathering import unshard
 from fstep.inspection.hooks import Updated, around_transforms, eager_step, running_modules
 from fstep.inspection.origins import Origin, Origins, kinds_in
 from fstep.inspection.sites import Locator, Place, Site
@@ -56,6 +57,9 @@ def explain(step: Any, state: TrainState, batch: Any) -> Explanation:
     The replay is eager, and neither changes nor donates the state. A NaN or an infinity is blamed
     only if it reaches the loss, a gradient or the next state, so an attention mask is not.
 
+    Under a mesh, each rank replays its own batch as if there were no others, so the one that had
+    the fault finds it. If the state is split, every rank must call it.
+
     Args:
         state: The one that the bad call was given. `rewind` makes it from the one it returned.
 
@@ -71,6 +75,10 @@ def explain(step: Any, state: TrainState, batch: Any) -> Explanation:
     require_one_run(state)
     if state.applied.is_meta:
         raise ValueError("explain reads values, and a state on the meta device has none.")
+    if step._team is not None:
+        team, state = step._team, unshard(state)
+        step = step.replace(mesh=None, loss_fn=team.loss_fn)
+        step._objective.rank = team.rank
     return _Replay(step, state).run(fresh_copy(batch, keep_requires_grad=True))
 
 

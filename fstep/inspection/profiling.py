@@ -1,6 +1,7 @@
 """The time and memory of each part of a step."""
 
 import bisect
+import copy
 import functools
 import gzip
 import itertools
@@ -25,7 +26,6 @@ from fstep.core.flow import Flow
 from fstep.core.state import TrainState, evolve
 from fstep.inspection.hooks import Updated, around_transforms, eager_step
 from fstep.step.gradients import Pass
-from fstep.step.losses import takes_state
 from fstep.step.matching import require_one_run
 from fstep.step.train import Step
 
@@ -72,7 +72,8 @@ def profile(
     """Measure forward, backward and each transform apart, and the step as a whole.
 
     Times are medians, after a call to warm up. Memory comes from one more call under
-    `torch.profiler`. The state is neither changed nor donated.
+    `torch.profiler`. The state is neither changed nor donated. Under a mesh every rank calls it,
+    and the reduction counts as "commit".
 
     Args:
         trace: A file for that call's trace, which Perfetto and chrome://tracing open.
@@ -120,14 +121,13 @@ class _Sections:
     def __init__(self, step: Step, device: torch.device) -> None:
         def loss_fn(model: Any, batch: Any, **keywords: Any) -> Any:
             self._switch("forward")
-            result = step.loss_fn(model, batch, **keywords)
+            result = step._objective.loss_fn(model, batch, **keywords)
             self._switch("backward")
             return result
 
-        def with_state(model: Any, batch: Any, state: TrainState) -> Any:
-            return loss_fn(model, batch, state=state)
-
-        self._step = step.replace(loss_fn=with_state if takes_state(step.loss_fn) else loss_fn)
+        self._step = copy.copy(step)
+        self._step._objective = copy.copy(step._objective)
+        self._step._objective.loss_fn = loss_fn
         self._device = device
 
     def run(self, state: TrainState, batch: Any, *, annotate: bool = False) -> dict[str, float]:

@@ -54,19 +54,26 @@ class BadSteps:
         return [number for number in numbers if self._checkpoints(number).steps()]
 
     def load(
-        self, *, like: TrainState, step: int | None = None, batch_like: Any = None
+        self,
+        *,
+        like: TrainState,
+        step: int | None = None,
+        rank: int | None = None,
+        batch_like: Any = None,
     ) -> tuple[TrainState, Any]:
         """The state and the batch that a bad step was given, by default the first one's.
 
         No class is stored, so a batch comes back in dicts, lists and tuples, unless `batch_like`,
-        any other batch, shows its named tuples, dataclasses and the like.
+        any other batch, shows its named tuples, dataclasses and the like. Of a run on several
+        ranks, the batch is this rank's or that of `rank`.
         """
         steps = self.steps()
         if not steps or step not in (None, *steps):
             which = "" if step is None else f" {step}"
             raise FileNotFoundError(f"No bad step{which} is in {self.directory}. It has: {steps}.")
         checkpoints = self._checkpoints(steps[0] if step is None else step)
-        state, batch = checkpoints.restore(like=like), _shaped(checkpoints.extra(), batch_like)
+        state = checkpoints.restore(like=like)
+        batch = _shaped(checkpoints.extra(rank=rank), batch_like)
         device = state.applied.device
         return state, batch if device.type == "cpu" else to_device(batch, device)
 

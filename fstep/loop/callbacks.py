@@ -9,9 +9,11 @@ import torch
 from fstep.core.messages import describe
 from fstep.core.metrics import Scalar
 from fstep.core.state import TrainState
+from fstep.distributed.world import world
 from fstep.loop.data.generators import seeded_generators
 from fstep.loop.data.prefetch import is_stateful
 from fstep.loop.loggers.values import flattened
+from fstep.loop.ranks import Vote
 
 Callback = Callable[[TrainState, Mapping[str, Any]], Any]
 Evaluator = Callable[[TrainState], Mapping[str, Any]]
@@ -31,6 +33,15 @@ class Callbacks:
                 name += "+"
             self._functions[name] = function
         self.want_to_stop = False
+        self._vote = Vote() if any(world().exchange(bool(self._functions), "`fit`")) else None
+
+    def all_stop(self, *, wait: bool = False) -> bool:
+        """The same answer on every rank. Without `wait`, one rank's wish takes a call to spread."""
+        if self._vote is None:
+            return self.want_to_stop
+        is_agreed = bool(self._vote(self.want_to_stop, wait=wait))
+        self.want_to_stop |= is_agreed
+        return is_agreed
 
     def __call__(self, state: TrainState, values: Mapping[str, Any]) -> TrainState:
         for function in self._functions.values():
@@ -40,6 +51,10 @@ class Callbacks:
             elif says_stop(answer):
                 self.want_to_stop = True
         return state
+
+    def close(self) -> None:
+        if self._vote is not None:
+            self._vote.close()
 
     def state_dict(self) -> dict[str, Any]:
         own = {name: f.state_dict() for name, f in self._functions.items() if is_stateful(f)}

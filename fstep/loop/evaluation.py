@@ -1,10 +1,11 @@
 """One pass over a validation set."""
 
-import itertools
+import contextlib
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from torch import Tensor
@@ -13,16 +14,23 @@ from fstep.core import nest
 from fstep.core.messages import describe, listing
 from fstep.core.metrics import Output
 from fstep.core.state import TrainState, require_state
+from fstep.distributed.collectives import Traffic
+from fstep.distributed.world import RankError, World, world
 from fstep.loop.arguments import optional_number
 from fstep.loop.callbacks import says_stop
-from fstep.loop.data.feed import sampler_of
-from fstep.loop.meter import Meter
+from fstep.loop.data.empty import is_empty
+from fstep.loop.data.feed import are_loaders
+from fstep.loop.data.one_pass import one_pass, refuse_share
+from fstep.loop.interrupts import Abandoned, wants_to_abandon
+from fstep.loop.meter import Meter, totals_of, values_of
+from fstep.loop.tally import Totals, joined
+from fstep.step.weights import with_whole_weights
 
 
 def evaluate(
     eval_step: Callable[..., Mapping[str, Any]],
     state: TrainState,
-    loader: Iterable[Any],
+    loader: Any,
     *,
     max_batches: int | None = None,
     on_batch: Callable[[Any, dict[str, Any]], Any] | None = None,
@@ -31,16 +39,19 @@ def evaluate(
 ) -> dict[str, Any]:
     """The metrics of all the loader's batches as if they were one, as `{name: float}`.
 
+    With a step that has a mesh, every rank calls it with its own share of the data, and gets the
+    result of all. The shares may differ in length or be empty: ranks meet only at the end.
+
     Args:
         eval_step: From `make_eval_step`, compiled or not, which also chooses raw or averaged
             weights. It is called as `eval_step(state, batch, seed=index)`.
         state: It is neither changed nor donated.
         loader: Any iterable of batches. They may differ in size. An endless `StepLoader` gives
-            one epoch.
+            one epoch. For `Tasks`, it may be a dict of loaders by task.
         max_batches: Take only the first so many.
         on_batch: Called as `on_batch(batch, outputs)`, where `outputs` holds the content of each
             `Output` by name. It stops the evaluation by returning `True`.
-        gather: Also return each `Output`, joined over the batches, on the CPU.
+        gather: Also return each `Output`, joined over the batches and ranks, on the CPU.
         nonfinite: Whether a loss that is NaN or infinite warns, or raises `FloatingPointError`.
 
     >>> import fstep, torch
@@ -53,26 +64,80 @@ def evaluate(
     require_state(state)
     _check_arguments(eval_step, loader, on_batch, nonfinite)
     max_batches = optional_number("max_batches", max_batches, 1)
-    if (sampler := sampler_of(loader)) and sampler.stop is None:
-        max_batches = min(max_batches or sampler.steps_per_epoch, sampler.steps_per_epoch)
-    meter, index = Meter(), None
-    parts: dict[str, list[Output]] = {}
-    for index, batch in enumerate(itertools.islice(loader, max_batches)):
-        metrics = eval_step(state, batch, seed=index)
-        meter.add(metrics)
-        outputs = {name: m.tree for name, m in metrics.items() if isinstance(m, Output)}
-        for name, tree in outputs.items() if gather else ():
-            parts.setdefault(name, []).append(Output(nest.map_tensors(_kept, tree)))
-        if on_batch is not None and says_stop(on_batch(batch, outputs)):
-            break
-    if index is None:
+    has_mesh = getattr(eval_step, "mesh", None) is not None
+    ranks, calls = world() if has_mesh else World(), Traffic.calls
+    if has_mesh:
+        state = with_whole_weights(state, eval_step.weights)  # type: ignore[attr-defined]
+        eval_step = _without_mesh(eval_step)
+
+    def own_share() -> Share:
+        meter, kept = Meter(), []
+        for index, batch in enumerate(one_pass(loader, max_batches, is_share=has_mesh)):
+            if has_mesh and wants_to_abandon():
+                break
+            if has_mesh and is_empty(batch):
+                continue
+            metrics = eval_step(state, batch, seed=index * ranks.size + ranks.rank)
+            if not has_mesh and Traffic.calls == calls:
+                refuse_share(loader, "make_eval_step")
+            meter.add(metrics)
+            outputs = {name: m.tree for name, m in metrics.items() if isinstance(m, Output)}
+            kept.append((index, nest.map_tensors(_kept, outputs) if gather else {}))
+            if on_batch is not None and says_stop(on_batch(batch, outputs)):
+                break
+        return Share(totals_of(meter), kept)
+
+    shares = _of_every_rank(ranks, own_share)
+    batches = sorted((own for share in shares for own in share.outputs), key=lambda own: own[0])
+    if not batches:
         raise ValueError(
             "There is nothing to evaluate: the loader gave no batch. An iterator or a generator "
             "is empty after its first pass, and drop_last=True drops a set smaller than one batch."
         )
-    values = meter.read()
+    values = values_of(joined(share.totals for share in shares))
     _report_nonfinite(values, nonfinite)
+    parts: dict[str, list[Output]] = {}
+    for _, outputs in batches:
+        for name, tree in outputs.items():
+            parts.setdefault(name, []).append(Output(tree))
     return values | {name: Output.join(pieces) for name, pieces in parts.items()}
+
+
+class Share(NamedTuple):
+    """What one rank found. `outputs` has each batch's index, and what is to be gathered."""
+
+    totals: Totals
+    outputs: list[tuple[int, dict[str, Any]]]
+
+
+def _of_every_rank(ranks: World, work: Callable[[], Share]) -> list[Share]:
+    """If one rank fails or is told to stop, all leave the evaluation in the same way."""
+    if ranks.size == 1:
+        return [work()]
+    try:
+        own = work()
+    except Exception as error:
+        with contextlib.suppress(RankError):
+            ranks.exchange(f"{type(error).__name__}: {error}", _OCCASION)
+        raise
+    shares: list[Any] = ranks.exchange(None if wants_to_abandon() else own, _OCCASION)
+    for rank, share in enumerate(shares):
+        if isinstance(share, str):
+            raise RankError(f"The evaluation failed on rank {rank}, with {share}")
+    if None in shares:
+        raise Abandoned
+    return shares
+
+
+_OCCASION = "the end of `evaluate`"
+_twins: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+def _without_mesh(eval_step: Any) -> Any:
+    """Remembered, since a compiled one would compile again."""
+    if eval_step not in _twins:
+        _twins[eval_step] = eval_step.replace(mesh=None)
+    return _twins[eval_step]
 
 
 def _check_arguments(eval_step: Any, loader: Any, on_batch: Any, nonfinite: str) -> None:
@@ -80,7 +145,7 @@ def _check_arguments(eval_step: Any, loader: Any, on_batch: Any, nonfinite: str)
         raise TypeError(
             f"evaluate takes the result of fstep.make_eval_step(model, loss_fn), not {eval_step!r}."
         )
-    if isinstance(loader, Tensor | np.ndarray | Mapping):
+    if isinstance(loader, Tensor | np.ndarray | Mapping) and not are_loaders(loader):
         raise TypeError(
             f"The loader must be an iterable of batches, but is {describe(loader)}. To evaluate "
             "one batch, put it in a list."

@@ -14,10 +14,20 @@ from fstep.loop.interrupts import Interrupts
 from fstep.loop.loggers.base import Logger, Loggers
 from fstep.loop.memory import RetryOutOfMemory
 from fstep.loop.meter import Meter
-from fstep.loop.run import Timetable, check_arguments, extra_of, rehearse_save, resume, warn_if_over
+from fstep.loop.ranks import require_same
+from fstep.loop.run import (
+    Timetable,
+    alone_without_a_mesh,
+    check_arguments,
+    extra_of,
+    rehearse_save,
+    resume,
+    warn_if_over,
+)
 from fstep.loop.skips import SkipLimit
 
 
+@alone_without_a_mesh
 def fit(
     train_step: Any,
     state: TrainState,
@@ -41,6 +51,7 @@ def fit(
 
     With `checkpoints`, it goes on where the last run stopped. Logging, evaluation and saving
     happen every so many steps, and at the end. SIGTERM and Ctrl-C save before they take effect.
+    With a step that has a mesh, every rank calls it, and what ends the run on one ends it on all.
 
     Args:
         loader: Any iterable of batches. `Feed` says how each kind resumes.
@@ -62,6 +73,10 @@ def fit(
     """
     check_arguments(state, steps, epochs, checkpoints, evaluate, evaluate_every, on_evaluation)
     check_bad_steps(bad_steps)
+    require_same(
+        "`fit`", steps=steps, epochs=epochs, save_every=checkpoints and save_every,
+        evaluate_every=evaluate and (evaluate_every or "the end"), max_skip_streak=max_skip_streak,
+    )  # fmt: skip
     state, saved = resume(checkpoints, state)
     step = RetryOutOfMemory(train_step, max_microbatches=max_microbatches)
     skips = None if max_skip_streak is None else SkipLimit(max_skip_streak, step=step)
@@ -76,7 +91,7 @@ def fit(
     for name in parts.keys() & saved.keys():
         parts[name].load_state_dict(saved[name])
     total = min((end for end in (steps, feed.total) if end is not None), default=None)
-    first = int(state.step)
+    first, has_stopped = int(state.step), after_evaluation.all_stop(wait=True)
     if not saved:
         warn_if_over(state, total)
 
@@ -88,7 +103,7 @@ def fit(
     with Interrupts() as interrupts, log, closing(feed):
         while True:
             n, scores = int(state.step), None
-            is_last = feed.is_over or after_step.want_to_stop or (steps is not None and n >= steps)
+            is_last = after_step.all_stop() or feed.is_over or (steps is not None and n >= steps)
             must_evaluate = evaluate is not None and chores.is_due("evaluate", n, now=is_last)
             if chores.is_due("log", n, now=is_last or must_evaluate):
                 log.log({**meter.read(), "epoch": feed.epoch}, step=n)
@@ -101,11 +116,12 @@ def fit(
                 if scores is not None:
                     log.log({**scores, "epoch": feed.epoch}, step=n)
                     state = after_evaluation(state, scores)
+                    has_stopped = after_evaluation.all_stop(wait=True)
                     chores.mark_done("evaluate", n)
             except Exception:
                 save(state, {})  # A mistake in the evaluation must cost no training.
                 raise
-            must_leave = is_last or after_evaluation.want_to_stop or bool(interrupts.received)
+            must_leave = is_last or has_stopped or bool(interrupts.received)
             if scores is not None or chores.is_due("save", n, now=must_leave):
                 save(state, scores or {})
             if must_leave:
@@ -132,4 +148,6 @@ def fit(
                 rehearse_save(checkpoints, state, parts)
         if checkpoints is not None:
             checkpoints.wait()
+        after_step.close()
+        after_evaluation.close()
     return state

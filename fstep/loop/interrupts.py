@@ -9,8 +9,14 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, Self
 
+import torch
 
-class _Abandoned(BaseException):
+from fstep.distributed.collectives import Traffic
+from fstep.distributed.world import world
+from fstep.loop.ranks import Vote
+
+
+class Abandoned(BaseException):
     """Unwinds the work inside `Interrupts.abandoning`."""
 
 
@@ -28,42 +34,81 @@ class Interrupts:
     the block never takes the run for finished. A second Ctrl-C ends the process at once, or in an
     interactive session raises at once. Outside the main thread, which gets no signals, it does
     nothing.
+
+    Among several ranks, all enter the block and read `received` after each step. It turns true
+    at the same step on all, at most one step after a signal to any of them.
     """
 
     def __init__(self) -> None:
-        self.received: signal.Signals | None = None
+        self._own: signal.Signals | None = None
+        self._agreed: signal.Signals | None = None
         self._previous: dict[int, Any] = {}
         self._may_abandon = False
+        self._vote: Vote | None = None
+
+    @property
+    def received(self) -> signal.Signals | None:
+        """The signal, if one has come."""
+        if self._vote is None:
+            return self._agreed or self._own
+        # One vote a step, so that a loop which asks twice does not get two answers.
+        if Traffic.calls != self._voted_at or Traffic.calls == self._entered_at:
+            self._ask(self._vote)
+        return self._agreed
+
+    @received.setter
+    def received(self, number: signal.Signals | None) -> None:
+        self._own, self._agreed = number, None
 
     def __enter__(self) -> Self:
         self.received, self._process = None, os.getpid()
+        self._vote = Vote() if world().size > 1 else None
+        self._entered_at = self._voted_at = Traffic.calls
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._set(number, self._handle)
+        _entered.append(self)
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        previous, self._previous = self._previous, {}
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        vote, self._vote = self._vote, None
+        try:
+            # After an error, the others may be anywhere. A script may also have left the group.
+            if vote is not None and error is None and torch.distributed.is_initialized():
+                self._ask(vote, wait=True)
+                vote.close()
+        finally:
+            _entered.remove(self)
+            previous, self._previous = self._previous, {}
+            for number, handler in previous.items():
+                signal.signal(number, handler)
         if self.received is None or error is not None:
             return
-        if callable(handler := previous[self.received]):
+        if callable(handler := previous.get(self.received)):
             handler(self.received, None)  # Python's own raises KeyboardInterrupt.
         raise SystemExit(128 + self.received)
 
     @contextlib.contextmanager
     def abandoning(self) -> Iterator[None]:
-        """For work that need not finish, such as an evaluation: a signal leaves this block."""
+        """For work that need not finish, such as an evaluation: a signal leaves this block.
+
+        Ranks must leave it together, which they can only from within `evaluate`.
+        """
         try:
             try:
                 self._may_abandon = True
                 yield
             finally:
                 self._may_abandon = False
-        except _Abandoned:
-            pass
+        except Abandoned:
+            if self._vote is not None:
+                self._ask(self._vote, wait=True)
+
+    def _ask(self, vote: Vote, *, wait: bool = False) -> None:
+        self._voted_at = Traffic.calls
+        if self._agreed is None and (number := vote(self._own or 0, wait=wait)):
+            self._agreed = signal.Signals(number)
 
     def _set(self, number: int, handler: Any) -> None:
         self._previous.setdefault(number, signal.signal(number, handler))
@@ -75,22 +120,35 @@ class Interrupts:
         if number == signal.SIGINT and number in self._previous:
             is_interactive = hasattr(sys, "ps1")
             self._set(number, signal.default_int_handler if is_interactive else signal.SIG_DFL)
-        if self.received is not None:
+        if self._own is not None:
             return
-        self.received = signal.Signals(number)
+        self._own = signal.Signals(number)
         if hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
             # A signal to the whole group kills DataLoader's workers, and its handler for that
             # would raise in the middle of the step or the save.
             self._set(signal.SIGCHLD, signal.SIG_DFL)
         note = " Press Ctrl-C again to quit at once." if number == signal.SIGINT else ""
         with contextlib.suppress(OSError):  # `print` may be what the signal has interrupted.
-            os.write(2, f"\n{self.received.name}: stopping after this step.{note}\n".encode())
-        if self._may_abandon:
+            os.write(2, f"\n{self._own.name}: stopping after this step.{note}\n".encode())
+        if self._may_abandon and self._vote is None:
             self._may_abandon = False
-            raise _Abandoned
+            raise Abandoned
 
     def _handle_in_child(self, number: int) -> None:
         """A forked worker inherits the handler. It outlives Ctrl-C, but can be terminated."""
         if number == signal.SIGTERM:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
+
+
+_entered: list[Interrupts] = []
+
+
+def is_signalled() -> bool:
+    """Whether this very process has put off a signal, whatever the other ranks know."""
+    return any(each._own for each in _entered)
+
+
+def wants_to_abandon() -> bool:
+    """Whether this rank would leave an `abandoning` block, if the others came along."""
+    return any(each._own and each._may_abandon for each in _entered)

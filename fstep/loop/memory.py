@@ -10,7 +10,9 @@ from typing import Any
 import torch
 
 from fstep.core.state import TrainState, require_state, store_of
+from fstep.distributed.collectives import Traffic
 from fstep.loop.arguments import optional_number
+from fstep.step.mesh.sync_norm import layers_to_sync
 
 # Only an accelerator's caching allocator has an exception class of its own.
 _ALLOCATION_FAILED = re.compile(
@@ -24,7 +26,8 @@ class RetryOutOfMemory:
 
     A step changes nothing until it succeeds, so the second try gives the same bits. If that
     fails too, `torch.OutOfMemoryError` is raised, with the step and the rank. Other errors are
-    never retried, and neither is a call that has begun to overwrite a donated state.
+    never retried, and neither is a call that has begun to overwrite a donated state, or to
+    talk to other ranks.
 
     Args:
         max_microbatches: Before giving up, double the step's microbatches, up to this many. The
@@ -40,13 +43,18 @@ class RetryOutOfMemory:
             raise TypeError(
                 f"max_microbatches needs a step from make_step, compiled or not: {step!r} is none."
             )
+        if self._most and _shares_statistics(step):
+            raise ValueError(
+                "With synchronized BatchNorm all ranks need the same number of microbatches, which "
+                "max_microbatches would change on one."
+            )
         self.step = step
         self._chosen: int | None = None
 
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Any]:
         require_state(state)
         number = int(state.step)  # It cannot be read once the state is donated.
-        step, has_retried = self.step, False
+        step, has_retried, calls = self.step, False, Traffic.calls
         while True:
             try:
                 result = step(state, batch)
@@ -54,6 +62,8 @@ class RetryOutOfMemory:
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
+                if Traffic.calls != calls:
+                    raise torch.OutOfMemoryError(_where(number) + _AMONG_RANKS) from error
                 is_donated = store_of(state).donated
                 if is_donated or (has_retried and not self._may_split(step)):
                     raise torch.OutOfMemoryError(_failure(number, step, is_donated)) from error
@@ -96,6 +106,11 @@ def _can_split(step: Any) -> bool:
     return hasattr(step, "microbatches") and hasattr(step, "replace")
 
 
+def _shares_statistics(step: Any) -> bool:
+    has_mesh = getattr(step, "mesh", None) is not None
+    return has_mesh and bool(layers_to_sync(step.binding.model, every=step.sync_batch_norm))
+
+
 def _free_memory() -> None:
     gc.collect()
     if (device := torch.accelerator.current_accelerator(check_available=True)) is not None:
@@ -106,6 +121,12 @@ def _where(number: int) -> str:
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     rank = torch.distributed.get_rank() if is_distributed else os.environ.get("RANK", 0)
     return f"Out of memory at step {number} on rank {rank}"
+
+
+_AMONG_RANKS = (
+    ", after a collective that the other ranks will not repeat, so the step cannot be tried again. "
+    "Resume from the last checkpoint, with smaller batches or more microbatches."
+)
 
 
 def _failure(number: int, step: Any, is_donated: bool) -> str:

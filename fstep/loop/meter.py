@@ -82,10 +82,7 @@ class Meter:
 
     def read(self) -> dict[str, float]:
         """Each metric since the last `reset`. A mean, minimum or maximum of nothing is NaN."""
-        parts: dict[str, dict[Key, tuple[float, float]]] = {}
-        for key, (total, weight) in fold(self._totals, self._tables, on_host=True).items():
-            parts.setdefault(key[0], {})[key] = float(total), float(weight)
-        return {name: _value(own) for name, own in parts.items()}
+        return values_of(totals_of(self))
 
     def state_dict(self) -> dict[str, Any]:
         """The open window as plain data, for a checkpoint's `extra`."""
@@ -128,6 +125,18 @@ class Meter:
             if type(number) is Tensor and number.untyped_storage().nbytes() > 4096:
                 self._views.add(label)
         self._kinds |= kinds
+
+
+def totals_of(meter: Meter) -> Totals:
+    """On the host."""
+    return fold(meter._totals, meter._tables, on_host=True)
+
+
+def values_of(totals: Totals) -> dict[str, float]:
+    parts: dict[str, dict[Key, tuple[float, float]]] = {}
+    for key, (total, weight) in totals.items():
+        parts.setdefault(key[0], {})[key] = float(total), float(weight)
+    return {name: _value(own) for name, own in parts.items()}
 
 
 def _cells(name: str, metric: Any, *, is_own: bool) -> dict[Label, Number]:

@@ -1,17 +1,22 @@
 """What a loop must remember across a restart, apart from the state."""
 
+import functools
 import inspect
 import os
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, cast
 
 from fstep.checkpoint import extras
 from fstep.checkpoint.checkpointer import Checkpointer
 from fstep.checkpoint.naming import named_tensors
 from fstep.core.state import TrainState
+from fstep.distributed.world import alone, world
 from fstep.loop.arguments import optional_number
+from fstep.loop.data.one_pass import refuse_share
 from fstep.step.matching import require_one_run
+
+Loop = TypeVar("Loop", bound=Callable[..., Any])
 
 
 class Timetable:
@@ -41,6 +46,21 @@ class Timetable:
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self._done |= saved
+
+
+def alone_without_a_mesh(loop: Loop) -> Loop:
+    """A step that has no mesh is one rank's own affair, and so is a loop around it."""
+
+    @functools.wraps(loop)
+    def wrapped(train_step: Any, state: TrainState, loader: Any, **options: Any) -> Any:
+        # A function of the user's has no such attribute, and may call steps that have a mesh.
+        if getattr(train_step, "mesh", True) is not None or world().size == 1:
+            return loop(train_step, state, loader, **options)
+        refuse_share(loader, "make_step")
+        with alone():
+            return loop(train_step, state, loader, **options)
+
+    return cast(Loop, wrapped)
 
 
 def resume(
@@ -73,7 +93,7 @@ def warn_if_over(state: TrainState, total: int | None) -> None:
             f"There is nothing to train: the state is at step {int(state.step)}, and the run ends "
             f"at step {total}. `steps` and `epochs` count from the start of the run, not of this "
             "call. Raise them to go on.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 

@@ -13,6 +13,7 @@ from fstep.core.messages import listing
 from fstep.core.metrics import Scalar
 from fstep.core.state import TrainState, fields_of
 from fstep.core.transform import Transform
+from fstep.distributed.splits import local_part
 from fstep.loop.arguments import whole_number
 from fstep.loop.memory import RetryOutOfMemory
 from fstep.step.train import Step
@@ -103,6 +104,6 @@ def _is_finite(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype.kind not in "fc" or bool(np.isfinite(value).all())
     if isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()):
-        value = value.to_dense()
+        value = local_part(value).to_dense()
         return bool((value.float() if value.itemsize == 1 else value).isfinite().all())
     return True

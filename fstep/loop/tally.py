@@ -54,11 +54,25 @@ def fold(totals: Totals, tables: Tables, *, on_host: bool) -> Totals:
         for labels, rows in tables.items():
             columns = dict(zip(labels, vectors(rows, on_host=on_host), strict=True))
             for key, total, weight in _reduce(columns, library):
-                if key in totals:
-                    both, weights = vectors([totals[key], (total, weight)], on_host=on_host)
-                    total, weight = _combine(key, both), weights.sum()
-                totals[key] = total, weight
+                _add(totals, key, (total, weight), on_host=on_host)
     return totals
+
+
+def joined(parts: Iterable[Totals]) -> Totals:
+    """The totals of several meters as one's. They are on the host."""
+    totals: Totals = {}
+    with np.errstate(all="ignore"):
+        for part in parts:
+            for key, pair in part.items():
+                _add(totals, key, pair, on_host=True)
+    return totals
+
+
+def _add(totals: Totals, key: Key, pair: tuple[Any, Any], *, on_host: bool) -> None:
+    if key in totals:
+        both, weights = vectors([totals[key], pair], on_host=on_host)
+        pair = _combine(key, both), weights.sum()
+    totals[key] = pair
 
 
 def vectors(rows: Iterable[Sequence[Number]], *, on_host: bool) -> list[Any]:

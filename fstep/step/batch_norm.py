@@ -8,20 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fstep.core import nest
 from fstep.core.frozen import FrozenDict
 from fstep.core.messages import describe
 from fstep.core.metrics import Mean
 from fstep.core.numerics import scalar, widen
 from fstep.core.state import TrainState, evolve
+from fstep.distributed.world import world
 from fstep.step.backward import with_autograd
-from fstep.step.batches import count_examples
+from fstep.step.binding import BATCH_NORMS
 from fstep.step.gradients import Objective
 from fstep.step.matching import check_weights
 from fstep.step.randomness import EVALUATION, Key, seeded
 from fstep.step.train import Step
 from fstep.step.weights import copy_of_weights, with_buffers
-
-_KINDS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 def recompute_batch_norm(
@@ -31,7 +31,7 @@ def recompute_batch_norm(
 
     It runs the step's loss on each batch, eagerly, and each statistic becomes the mean of the
     batches', weighted by their examples. Layers that the step keeps in eval mode, or that the loss
-    does not call, keep theirs.
+    does not call, keep theirs. Under a mesh, every rank calls it with its own batches.
 
     An average made with `buffers="average"` gets the statistics for itself. Any other goes with
     the live buffers, so those are replaced: use the result to evaluate or export, and go on
@@ -59,18 +59,27 @@ def recompute_batch_norm(
     totals: dict[str, Mean] = {}
     number = -1
     for number, batch in enumerate(batches):
-        examples = scalar((step.examples or count_examples)(batch), state.applied.device)
+        if (size := step._count(batch)) == 0:
+            continue
+        examples = scalar(size, state.applied.device)
         with seeded(Key(state.rng, number, EVALUATION), state), _cumulative(layers.values()):
             after, carry = _forward(step, live, batch, examples, layers)
         live = evolve(live, carry=carry)
         for prefix, name in itertools.product(layers, ("running_mean", "running_var")):
             count = examples * after[f"{prefix}num_batches_tracked"]
-            part, key = Mean(widen(after[prefix + name]) * count, count), prefix + name
-            totals[key] = totals[key].merge(part) if key in totals else part
-    if number < 0:
+            _add(totals, {prefix + name: Mean(widen(after[prefix + name]) * count, count)})
+    if step.mesh is not None:
+        own, totals = nest.map_tensors(Tensor.cpu, totals), {}
+        for each in world().exchange(own, "recompute_batch_norm"):
+            _add(totals, nest.map_tensors(lambda t: t.to(state.applied.device), each))
+    if number < 0 and not totals:
         raise ValueError("recompute_batch_norm got no batch. A generator can be used only once.")
     measured = {k: torch.where(m.count == 0, buffers[k], m.value) for k, m in totals.items()}
     return with_buffers(state, weights, measured)
+
+
+def _add(totals: dict[str, Mean], parts: Mapping[str, Mean]) -> None:
+    totals |= {key: totals[key].merge(own) if key in totals else own for key, own in parts.items()}
 
 
 def _layers(model: Any) -> dict[str, Any]:
@@ -79,7 +88,7 @@ def _layers(model: Any) -> dict[str, Any]:
     return {
         f"{path}.".lstrip("."): module
         for path, module in modules
-        if isinstance(module, _KINDS) and module.running_mean is not None
+        if isinstance(module, BATCH_NORMS) and module.running_mean is not None
     }
 
 

@@ -32,7 +32,8 @@ def fresh_copy(batch: Any, *, keep_requires_grad: bool = False) -> Any:
 
 def count_examples(batch: Any) -> int:
     """How many examples the batch seems to have. 1 if it has no arrays and no lists."""
-    return next(iter(_readings(batch)[0].values()), 1)
+    sizes = _readings(batch)[0]
+    return next(iter(sizes.values())) if sizes else int(not _has_empty_list(batch))
 
 
 def split_batch(
@@ -40,6 +41,8 @@ def split_batch(
 ) -> tuple[list[Any], list[int]]:
     """At most `parts` microbatches, and the number of examples in each."""
     if split is None:
+        if (examples or count_examples)(batch) == 0:
+            return [batch], [0]
         pieces, sizes = _split_evenly(batch, parts)
         return pieces, sizes if examples is None else [examples(piece) for piece in pieces]
     given = split(nest.map_leaves(lambda leaf: leaf, batch), parts)
@@ -95,6 +98,11 @@ def _arrays_and_lists(node: Any, name: str, *, tuples: bool) -> Iterator[tuple[s
     else:
         for key, child in (nest.children(node) or {}).items():
             yield from _arrays_and_lists(child, nest.child_name(name, node, key), tuples=tuples)
+
+
+def _has_empty_list(node: Any) -> bool:
+    items = nest.children(node) or {}
+    return any(map(_has_empty_list, items.values())) if items else isinstance(node, list)
 
 
 def _sizes(found: Mapping[str, Any], examples: int | None) -> dict[str, int]:

@@ -16,6 +16,8 @@ from fstep.core.messages import describe, listing
 
 Result = TypeVar("Result")
 
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
 
 class Weights(NamedTuple):
     params: FrozenDict[Tensor]

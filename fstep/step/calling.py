@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fstep.core.internals import dynamo_traces_autograd, hidden_from_dynamo
+from fstep.core.internals import dynamo_traces_autograd, hidden_from_dynamo, in_func_transform
 from fstep.core.state import TrainState, fields_of, from_fields
 from fstep.step.batches import check_devices
 from fstep.step.binding import Binding
@@ -19,6 +19,7 @@ class PureFunction:
     """The base of the training and the evaluation step."""
 
     binding: Binding
+    mesh: Any = None
 
     def _run(self, state: TrainState, batch: Any, seed: Any) -> Any:
         raise NotImplementedError
@@ -32,6 +33,8 @@ class PureFunction:
 
     def _call(self, state: TrainState, batch: Any, seed: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
+            if self.mesh is not None:
+                return outside_dynamo("a step with a mesh", self._call, state, batch, seed)
             return _around_dynamo(self, state, batch, seed)
         with self._checked(state, batch):
             return self._run(state, batch, seed)
@@ -39,6 +42,11 @@ class PureFunction:
     @contextmanager
     def _checked(self, state: TrainState, batch: Any) -> Iterator[None]:
         self._check(state)
+        if self.mesh is not None and in_func_transform():
+            raise ValueError(
+                "A step with a mesh cannot run under torch.func's transforms or in a sweep, since "
+                "its collectives have no rules for them. Use step.replace(mesh=None)."
+            )
         weights = [*state.params.values(), *state.frozen.values()] or [state.applied]
         devices = {weight.device for weight in weights}
         check_devices(batch, devices)

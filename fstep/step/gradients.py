@@ -13,12 +13,16 @@ from fstep.core.internals import in_func_transform, write_count
 from fstep.core.metrics import Mean
 from fstep.core.numerics import cast, scalar, widen, without_history
 from fstep.core.state import TrainState, as_leaves, evolve
+from fstep.distributed.collectives import current_turn
 from fstep.step.backward import PROBE, backward, with_autograd, with_differentiable_copies
 from fstep.step.batches import fresh_copy
 from fstep.step.binding import Binding
 from fstep.step.losses import LossFunction, Report, read_metric, read_result, takes_state
+from fstep.step.mesh.absent import muted, stand_in
+from fstep.step.mesh.peers import Peers
+from fstep.step.mesh.sync_norm import synchronize
 from fstep.step.precision import Precision, autocast, check_precision, no_autocast
-from fstep.step.randomness import Key, seeded
+from fstep.step.randomness import STREAMS_OF_A_RANK, Key, seeded
 from fstep.step.taps import Recording, Taps
 
 Result = TypeVar("Result")
@@ -69,13 +73,31 @@ class Objective:
         loss_fn: LossFunction,
         precision: Precision,
         taps: Taps | None = None,
+        peers: Peers | None = None,
     ) -> None:
         check_precision(precision)
         self.binding = binding
         self.loss_fn = loss_fn
         self.precision = precision
         self.taps = taps or Taps()
+        self.peers = peers
+        self.rank = 0 if peers is None else peers.rank
         self._takes_state = takes_state(loss_fn)
+
+    def needs_counts(self, report: Report) -> bool:
+        """Whether no factor could turn the gradients of a part into its share of the whole's.
+
+        Then each term must be divided by its count in the whole, before the backward pass.
+        """
+        terms = report.terms.values()
+        weigh_differently = len(terms) > 1 and any(isinstance(term, Mean) for term in terms)
+        is_coupled = self.peers is not None and bool(self.peers.norms or self.peers.has_tasks)
+        return weigh_differently or is_coupled or self.taps.need_gradients
+
+    def counts(self, report: Report) -> dict[str, Tensor]:
+        """What the terms are divided by, given the report of all of this rank's batch."""
+        own = {name: report.weighted(term).count for name, term in report.terms.items()}
+        return self.peers.pooled(own) if self.peers and self.needs_counts(report) else own
 
     def call(
         self, state: TrainState, function: Callable[[Any], Result]
@@ -131,11 +153,15 @@ class Objective:
         """
         device = state.applied.device
         scale = state.scaler["scale"] if self.precision == "fp16" and state.scaler else None
-        is_uncounted = microbatch is not None and counts is None and not alone
+        is_uncounted = counts is None and not alone
+        peers, given_carry = self.peers, state.carry
+        if is_absent := peers is not None and bool(examples == 0):
+            batch, state = stand_in(batch), evolve(state, carry=stand_in(given_carry))
+        is_coupled = peers is not None and bool(peers.norms)
 
         def run(tracked: dict[str, Tensor]) -> Pass:
             # Made here, since autograd cannot keep a tensor from a caller's inference mode.
-            weight, divisors = scalar(examples, device), fresh_copy(counts)
+            weight = scalar(examples, device)
             for name, hooks in self.binding.hooks.items():
                 for hook in hooks if name in tracked else ():
                     tracked[name].register_hook(hook)
@@ -145,17 +171,25 @@ class Objective:
             recording = Recording(self.taps, tracked.get(PROBE), device) if self.taps.taps else None
 
             def both_ways(model: Any) -> tuple[dict[str, Tensor], Report, Any]:
+                if peers is not None:
+                    synchronize(peers.norms, current_turn(weight), peers.group, is_absent=is_absent)
                 report, carry = self.forward(model, live, batch, weight, needs_loss=True)
-                if is_uncounted and (needs_counts(report) or self.taps.need_gradients):
-                    return {}, report.detached(), carry
+                if is_absent:
+                    report, carry = muted(report), given_carry
+                divisors = fresh_copy(counts)
+                if is_uncounted and self.needs_counts(report):
+                    if microbatch is not None:
+                        return {}, report.detached(), carry
+                    divisors = None if peers is None else self.counts(report)
                 loss = _share_of_loss(report, divisors)
                 if recording is not None:
-                    recording.turn_back(lambda grad: _finished({"": grad}, report, scale)[""])
+                    recording.turn_back(lambda grad: finished({"": grad}, report)[""])
                 with no_autocast(device):
                     scaled = loss if scale is None else loss * scale
                     grads = backward(scaled, tracked, self.binding.own.params)
                 if recording is not None:
                     report = replace(report, aux=recording.added_to(report.aux))
+                    report = muted(report) if is_absent else report
                 return grads, report.detached(), carry
 
             if recording is None:
@@ -165,13 +199,20 @@ class Objective:
                     (grads, report, carry), after = self.call(live, both_ways)
             params = {name: without_history(after[name]) for name in params}
             buffers = {k: self._kept(k, after[k], old) for k, old in state.buffers.items()}
-            return Pass(_finished(grads, report, scale), report, params, buffers, carry)
+            return Pass(finished(grads, report), report, params, buffers, carry)
 
-        key = Key(state.rng, state.step, 0 if microbatch is None else microbatch)
+        def finished(grads: dict[str, Tensor], report: Report) -> dict[str, Tensor]:
+            if scale is not None:
+                grads = {name: widen(g) / scale for name, g in grads.items()}
+            # Through shared statistics, even a fully masked batch bears on other ranks' losses.
+            return grads if is_coupled else _zero_if_empty(grads, report)
+
+        stream = 0 if microbatch is None else microbatch
+        stream = stream + self.rank * STREAMS_OF_A_RANK if self.rank else stream
         inputs = {name: state.params[name] for name in trained}
         if self.taps.need_gradients:
             inputs[PROBE] = torch.zeros((), device=device)
-        with seeded(key, state), with_autograd():
+        with seeded(Key(state.rng, state.step, stream), state), with_autograd():
             return with_differentiable_copies(run, inputs)
 
     def _kept(self, name: str, new: Tensor, old: Tensor) -> Tensor:
@@ -182,9 +223,9 @@ class Objective:
         return without_history(new)
 
 
-def needs_counts(report: Report) -> bool:
-    """Whether the terms may weigh a microbatch differently, so that no one factor can."""
-    return len(report.terms) > 1 and any(isinstance(term, Mean) for term in report.terms.values())
+def changed(new: Mapping[str, Tensor], old: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """Without the tensors that are known to be the old ones."""
+    return {name: tensor for name, tensor in new.items() if tensor is not old[name]}
 
 
 def _share_of_loss(report: Report, counts: Mapping[str, Tensor] | None) -> Tensor:
@@ -194,9 +235,7 @@ def _share_of_loss(report: Report, counts: Mapping[str, Tensor] | None) -> Tenso
     return sum(Mean(mean.value * mean.count, counts[name]).value for name, mean in means.items())  # type: ignore[return-value]
 
 
-def _finished(grads: dict[str, Tensor], report: Report, scale: Tensor | None) -> dict[str, Tensor]:
-    if scale is not None:
-        grads = {name: widen(g) / scale for name, g in grads.items()}
+def _zero_if_empty(grads: dict[str, Tensor], report: Report) -> dict[str, Tensor]:
     if all(isinstance(term, Mean) for term in report.terms.values()):
         # The loss of a fully masked batch may have been 0/0 on its way to becoming 0.
         is_empty = report.loss_and_count()[1] == 0

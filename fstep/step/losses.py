@@ -43,7 +43,7 @@ class Report:
         terms: list[Any] = list(self.terms.values())
         if not any(isinstance(term, Mean) for term in terms):
             return sum(terms[1:], terms[0])
-        if len(terms) == 1:
+        if self.terms.keys() & {"loss", "loss/loss"}:
             return terms[0]
         return SumOfMeans.of(FrozenDict({k: self.weighted(v) for k, v in self.terms.items()}))
 

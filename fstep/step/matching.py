@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from fstep.core import nest
+from fstep.core import nest, tree
 from fstep.core.frozen import FrozenDict
+from fstep.core.internals import is_dtensor
 from fstep.core.messages import listing
 from fstep.core.state import TrainState, require_state
 from fstep.step.binding import Binding
@@ -35,6 +36,15 @@ def check_weights(state: TrainState, binding: Binding) -> None:
         )
 
 
+def require_whole(needed: Any) -> None:
+    """For a step without a mesh, in which a `DTensor` would be taken for its own rows."""
+    if any(map(is_dtensor, tree.leaves(needed))):
+        raise ValueError(
+            "This state is split among ranks, and the step has no mesh. Make the step with "
+            "mesh=..., or call fstep.unshard(state) on every rank."
+        )
+
+
 def check_entries(state: TrainState, expected: Mapping[str, Any], fix: str) -> None:
     """Refuse a state whose `opt_state` lacks these entries, or has them in another structure."""
     for name, own in expected.items():
@@ -60,7 +70,7 @@ def _same_keys(found: Any, wanted: Any) -> bool:
         return found.keys() == wanted.keys() and all(
             _same_keys(found[key], own) for key, own in wanted.items()
         )
-    return type(found) is type(wanted) is Tensor
+    return isinstance(found, Tensor) and isinstance(wanted, Tensor)
 
 
 def _differences(

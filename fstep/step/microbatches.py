@@ -12,26 +12,25 @@ from fstep.core.frozen import FrozenDict, freeze
 from fstep.core.metrics import Output
 from fstep.core.numerics import widen
 from fstep.core.state import TrainState, evolve
-from fstep.step.gradients import Pass, needs_counts
+from fstep.step.gradients import Objective, Pass
 from fstep.step.losses import Report
 
 Differentiate = Callable[..., Pass]
 
 
 def accumulate(
+    objective: Objective,
     differentiate: Differentiate,
     state: TrainState,
     parts: Sequence[Any],
     sizes: Sequence[int],
     *,
     in_order: bool,
-    count_first: bool = False,
 ) -> Pass:
     """`in_order` says that the parts are consecutive rows, so that a carry can be cut to match.
 
     A loss with one count takes one sweep, and its gradients are weighted afterwards. Terms with
     different counts need theirs before the backward pass, so a first sweep only collects them.
-    `count_first` says that the same holds for this loss, whatever its terms.
     """
 
     def sweep(counts: Mapping[str, Tensor] | None) -> tuple[Pass, list[Report]]:
@@ -55,7 +54,7 @@ def accumulate(
             own_counts += [] if result.count is None else [result.count]
             start += size
             del result  # Its gradients would outlive the next backward pass.
-        report = _merge(reports)
+        report = merge_reports(reports)
         own_count = torch.stack(own_counts).sum() if own_counts else None
         if counts is None:
             count = report.loss_and_count()[1] if own_count is None else own_count
@@ -68,13 +67,15 @@ def accumulate(
     whole, reports = sweep(None)
     report = whole.report
     terms_vary = any(set(own.terms) != set(report.terms) for own in reports)
-    if whole.count is None and (count_first or needs_counts(report) or terms_vary):
+    if whole.count is None and (objective.needs_counts(report) or terms_vary):
         del whole
-        whole, _ = sweep({name: report.weighted(term).count for name, term in report.terms.items()})
+        whole, _ = sweep(objective.counts(report))
     return whole
 
 
-def _merge(reports: Sequence[Report]) -> Report:
+def merge_reports(reports: Sequence[Report]) -> Report:
+    """The report of all their batches as one."""
+
     def merged(name: str, values: list[tuple[Report, Any]]) -> Any:
         metrics = [report.weighted(value) for report, value in values]
         if len({type(metric) for metric in metrics}) > 1:

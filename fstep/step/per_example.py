@@ -15,14 +15,12 @@ from fstep.core.internals import varies_by_row
 from fstep.core.metrics import Max, Mean, Min, Output, Sum
 from fstep.core.numerics import cast, global_norm, scalar, widen, without_history
 from fstep.core.state import TrainState
-from fstep.step.binding import Binding
+from fstep.step.binding import BATCH_NORMS, Binding
 from fstep.step.gradients import Objective, Pass
 from fstep.step.losses import Report
 from fstep.step.mapping import rows_of, tensors_of, vmap, with_rows, with_tensors
 from fstep.step.methods import Gradients, OfBatch, check_non_negative, now
 from fstep.step.randomness import NOISE, Key, seeded
-
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 @factory
@@ -190,7 +188,7 @@ def _refuse_batch_statistics(binding: Binding) -> None:
     model = binding.model
     for name, module in model.named_modules() if isinstance(model, nn.Module) else ():
         tracks = getattr(module, "track_running_stats", False)
-        if module.training if tracks else isinstance(module, _BATCH_NORMS):
+        if module.training if tracks else isinstance(module, BATCH_NORMS):
             raise ValueError(
                 f"{name or 'The model'} is a {type(module).__name__} that takes statistics over "
                 "the batch, so no example has a gradient of its own. Use GroupNorm or LayerNorm, "

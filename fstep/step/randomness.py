@@ -12,6 +12,7 @@ from fstep.core.state import TrainState
 
 # Microbatches are streams 0, 1, 2 and so on.
 TRANSFORMS, EVALUATION, INIT, AROUND_STEPS, NOISE = -1, -2, -3, -4, -5
+STREAMS_OF_A_RANK = 2**32  # The forward pass of rank r adds r times this to its stream.
 
 
 class Key(NamedTuple):

@@ -1,10 +1,10 @@
 """The training step: gradients, then the transform, then commit."""
 
-import functools
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,14 +20,19 @@ from fstep.core.numerics import global_norm, scalar, without_history
 from fstep.core.selectors import Selector, selected
 from fstep.core.state import TrainState, evolve
 from fstep.core.transform import Transform, require_transform, update_entries
+from fstep.distributed.spread import from_whole, made_whole, spreading
 from fstep.step import initial
 from fstep.step.batches import CountExamples, Split, count_examples, fresh_copy, split_batch
 from fstep.step.binding import Binding, Weights, binding_for
 from fstep.step.calling import PureFunction, outside_dynamo
 from fstep.step.commit import commit
-from fstep.step.gradients import Objective, Pass
+from fstep.step.gradients import Objective, Pass, changed
 from fstep.step.losses import LossFunction
-from fstep.step.matching import check_entries, check_weights
+from fstep.step.matching import check_entries, check_weights, require_whole
+from fstep.step.mesh import agreement
+from fstep.step.mesh.placement import Placement, for_the_model, settled
+from fstep.step.mesh.reduction import reduced
+from fstep.step.mesh.team import BufferPolicy, Shard, Team, check_options
 from fstep.step.methods import Gradients, Method, as_method
 from fstep.step.microbatches import Differentiate, accumulate
 from fstep.step.precision import Precision, init_scaler, next_scaler, no_autocast
@@ -35,8 +40,10 @@ from fstep.step.printing import Verbatim, render
 from fstep.step.randomness import TRANSFORMS, Key, seeded
 from fstep.step.refusals import depends_on_differentiated, shielded
 from fstep.step.taps import Tap, Taps
+from fstep.step.tasks import Tasks
 
 Metrics = dict[str, Any]
+Changed = Callable[[Mapping[str, Tensor], Mapping[str, Tensor]], Any]
 
 
 def make_step(
@@ -53,6 +60,10 @@ def make_step(
     taps: Sequence[Tap] = (),
     carry: Any = None,
     allow_eval_mode: bool = False,
+    mesh: Any = None,
+    shard: Shard = None,
+    sync_batch_norm: bool = False,
+    buffers: BufferPolicy = "mean",
 ) -> "Step":
     """Make a pure function `(state, batch) -> (state, metrics)` that trains `model`.
 
@@ -72,6 +83,13 @@ def make_step(
         taps: Each `tap(...)` reports some modules' activations, or their gradients, as metrics.
         carry: The initial `state.carry`.
         allow_eval_mode: Train a model whose root is in eval mode.
+        mesh: A `DeviceMesh` of all ranks. Each calls the step with its own batch, and gets what
+            one process would for all of them. Without one, the next three do nothing.
+        shard: Split `opt_state` among the ranks of the mesh's last dimension, with "optimizer",
+            or the parameters too, with "params".
+        sync_batch_norm: Take BatchNorm's statistics over the examples of all ranks.
+        buffers: Whether floating buffers become the ranks' "mean", weighted by their examples, or
+            those of the "first".
 
     >>> import fstep
     >>> step = make_step({"w": torch.tensor(3.0)}, lambda m, x: (m["w"] - x) ** 2, fstep.sgd(0.25))
@@ -96,6 +114,10 @@ def make_step(
         gradients=gradients,
         taps=taps,
         carry=carry,
+        mesh=mesh,
+        shard=shard,
+        sync_batch_norm=sync_batch_norm,
+        buffers=buffers,
     )
 
 
@@ -115,6 +137,10 @@ class Step(PureFunction):
     gradients: Gradients | Method | None = None
     taps: Sequence[Tap] = ()
     carry: Any
+    mesh: Any = None
+    shard: Shard = None
+    sync_batch_norm: bool = False
+    buffers: BufferPolicy = "mean"
 
     def __post_init__(self) -> None:
         require_transform(self.transform, "make_step: transform")
@@ -124,8 +150,15 @@ class Step(PureFunction):
         for name in ("split", "examples"):
             if not (getattr(self, name) is None or callable(getattr(self, name))):
                 raise TypeError(f"{name} must be a function, not {getattr(self, name)!r}.")
-        taps = Taps(self.binding.model, self.taps)
-        self._objective = Objective(self.binding, self.loss_fn, self.precision, taps)
+        check_options(self.shard, self.buffers)
+        team = self._team = None if self.mesh is None else Team(self)
+        self._placement = team.placement if team else Placement({}, ())
+        loss_fn = team.loss_fn if team else self.loss_fn
+        tasks = loss_fn if isinstance(loss_fn, Tasks) else None
+        self._count = self.examples or (tasks.examples if tasks else count_examples)
+        self._split = self.split or (tasks.split if tasks else None)
+        taps, peers = Taps(self.binding.model, self.taps), team.peers if team else None
+        self._objective = Objective(self.binding, loss_fn, self.precision, taps, peers)
         self._method = as_method(self.gradients)
         self._method.check(self._objective)
         self._hypers = initial.declared_hypers(self.transform, self._method.hypers)
@@ -147,19 +180,32 @@ class Step(PureFunction):
 
         Given another step's `state`, add what this step needs to it. An entry that is already
         there under the same name, and has the same structure, is taken over as it is.
+
+        Under a mesh, every rank calls it. A new state has rank 0's weights and seed, and a given
+        one is split as this step needs it.
         """
+        if self._team is not None:
+            agreement.require_same_steps(self.binding.own, self._shared_options())
         if state is None:
-            state = initial.bare_state(self.binding.read(), seed)
+            weights = self.binding.read()
+            if self._team is not None:
+                weights, seed = agreement.those_of_first(weights, seed, self._team.group)
+            state = initial.bare_state(weights, seed)
         check_weights(state, self.binding)
-        state = initial.refrozen(state, self.binding.own)
+        if self._team is None:
+            require_whole([state.params, state.opt_state])
+        state = self._placement.placed(initial.refrozen(state, self.binding.own))
         device = state.applied.device
         shared = {name: own for name, own in self._entries.items() if name in state.opt_state}
         check_entries(state, shared, "Give this step's transform a name of its own with name=...")
-        entries = initial.initial_entries(self.transform, self._own_params(state.params), state)
+        with spreading():
+            params = self._own_params(self._placement.for_transforms(state).params)
+            entries = initial.initial_entries(self.transform, params, state)
+            news = {name: own for name, own in entries.items() if name not in shared}
+            state = self._placement.placed(evolve(state, opt_state=state.opt_state | news))
         hypers = {name: scalar(value, device) for name, value in self._hypers.items()}
         state = evolve(
             state,
-            opt_state=state.opt_state | {k: v for k, v in entries.items() if k not in shared},
             hypers=state.hypers | {k: v for k, v in hypers.items() if k not in state.hypers},
             scaler=state.scaler or (init_scaler(device) if self.precision == "fp16" else None),
         )
@@ -167,7 +213,10 @@ class Step(PureFunction):
 
     def replace(self, **changes: Any) -> "Step":
         """A step with some of `make_step`'s arguments changed: `step.replace(microbatches=4)`."""
-        return replace(self, **changes)
+        step = replace(self, **changes)
+        if changes.keys() == {"microbatches"}:
+            step._team = self._team  # One rank may do this alone, so nothing must be agreed again.
+        return step
 
     def __repr__(self) -> str:
         size = sum(self.binding.own.params[name].numel() for name in self._trained)
@@ -178,6 +227,17 @@ class Step(PureFunction):
             if name != "carry" and (value := getattr(self, name, default)) != default
         }
         return render(Call("Step", (model, self.loss_fn, self.transform), options))
+
+    def _shared_options(self) -> dict[str, Any]:
+        names = "transform", "precision", "gradients", "shard", "sync_batch_norm", "buffers"
+        options = {name: getattr(self, name) for name in names}
+        norms = self._objective.peers and self._objective.peers.norms
+        return options | {
+            "what is trained": ", ".join(self._trained),
+            "the mesh's shape": self.mesh.shape,
+            "the tasks": repr(self.loss_fn) if isinstance(self.loss_fn, Tasks) else None,
+            "microbatches, with synchronized BatchNorm": self.microbatches if norms else None,
+        }
 
     def _run(self, state: TrainState, batch: Any, seed: None) -> tuple[TrainState, Metrics]:
         if torch.compiler.is_dynamo_compiling() or not in_func_transform():
@@ -198,6 +258,10 @@ class Step(PureFunction):
     def _check(self, state: TrainState) -> None:
         check_weights(state, self.binding)
         check_entries(state, self._entries, "It was made with another `freeze` or other options.")
+        if self._team is None:
+            require_whole([state.params, state.opt_state])
+        else:
+            self._placement.check(state)
         missing = [f"params[{name!r}]" for name in self._trained if name not in state.params]
         missing += [f"hypers[{name!r}]" for name in self._hypers if name not in state.hypers]
         missing += ["scaler"] if self.precision == "fp16" and state.scaler is None else []
@@ -210,24 +274,57 @@ class Step(PureFunction):
     def _differentiate(self, state: TrainState, batch: Any, **options: Any) -> Pass:
         return self._method.of_part(self._objective, state, batch, trained=self._trained, **options)
 
-    def _gradients(self, state: TrainState, batch: Any, differentiate: Differentiate) -> Pass:
+    def _gradients(
+        self, state: TrainState, batch: Any, differentiate: Differentiate, only: Changed = changed
+    ) -> Pass:
+        """Under a mesh this rank's own, with `only` the weights that the forward pass changed."""
         if torch.compiler.is_dynamo_compiling() and (self.gradients is not None or self.taps):
             return outside_dynamo(
                 "taps or `gradients=`", self._gradients, state, batch, differentiate
             )
-        return self._method.of_batch(functools.partial(self._whole, differentiate), state, batch)
+        if self._team is None:
+            return self._method.of_batch(partial(self._own, differentiate), state, batch)
+        state = for_the_model(state)
+        of_batch = self._own if self.gradients is None else self._joint
+        result = self._method.of_batch(partial(of_batch, differentiate), state, batch)
+        params, buffers = only(result.params, state.params), only(result.buffers, state.buffers)
+        return replace(result, params=params, buffers=buffers)
 
-    def _whole(self, differentiate: Differentiate, state: TrainState, batch: Any) -> Pass:
+    def _own(self, differentiate: Differentiate, state: TrainState, batch: Any) -> Pass:
+        """The pass of this process's batch, over all its microbatches."""
         if self.microbatches == 1:
-            return differentiate(state, batch, examples=(self.examples or count_examples)(batch))
-        parts, sizes = split_batch(batch, self.microbatches, self.split, self.examples)
-        in_order, count_first = self.split is None, self._objective.taps.need_gradients
-        return accumulate(
-            differentiate, state, parts, sizes, in_order=in_order, count_first=count_first
-        )
+            return differentiate(state, batch, examples=self._count(batch))
+        count = None if self._count is count_examples else self._count
+        parts, sizes = split_batch(batch, self.microbatches, self._split, count)
+        if self._team is not None and self._team.peers.norms:  # Each layer meets the other ranks.
+            missing = self.microbatches - len(parts)
+            parts, sizes = parts + parts[:1] * missing, sizes + [0] * missing
+        in_order = self._split is None
+        return accumulate(self._objective, differentiate, state, parts, sizes, in_order=in_order)
+
+    def _joint(self, differentiate: Differentiate, state: TrainState, batch: Any) -> Pass:
+        """A method such as SAM looks at the gradients, so they must be those of all ranks."""
+        return self._reduced(state, self._own(differentiate, state, batch), {})
+
+    def _reduced(self, state: TrainState, own: Pass, splits: Mapping[str, Any]) -> Pass:
+        assert self._team is not None
+        is_share = own.count is None and self._objective.needs_counts(own.report)
+        return reduced(self._team, state, own, self._trained, is_share=is_share, splits=splits)
 
     def _update(self, state: TrainState, result: Pass) -> tuple[TrainState, Metrics]:
-        return self._conclude(state, result)[:2]
+        if self._team is None:
+            return self._conclude(state, result)[:2]
+        placement, splits = self._placement, self._placement.splits
+        with spreading():
+            if self.gradients is None:
+                result = self._reduced(state, result, splits)
+            else:
+                whole = result.grads.items()
+                grads = {k: from_whole(splits[k], g) if k in splits else g for k, g in whole}
+                result = replace(result, grads=grads)
+            result = replace(result, params=placement.spread(result.params))
+            new, metrics, _ = self._conclude(placement.for_transforms(state), result)
+            return settled(new, like=state), made_whole(metrics)
 
     def _conclude(self, state: TrainState, result: Pass) -> tuple[TrainState, Metrics, bool]:
         """The next state, the metrics, and whether anything could have refused the update."""
@@ -255,6 +352,10 @@ class Step(PureFunction):
             _no_graph(),
         ):
             flow, opt_state = update_entries(self.transform, flow, state.opt_state)
+            if self._team is not None:
+                may_differ = flow.accept is not unguarded and flow.carry is not None
+                if may_differ or agreement.has_users_part(self.transform):
+                    flow = agreement.unanimous(flow, self._team.group)
             guarded = flow.accept is not unguarded
             state = commit(flow, result.params, opt_state, guarded=guarded)
         # A metric such as a hyper's value must outlive the donation of the state that it is from.
@@ -271,7 +372,7 @@ class Step(PureFunction):
             state = initial.bare_state(weights, 0)
             return initial.initial_entries(self.transform, self._own_params(state.params), state)
 
-        hollow = functools.partial(nest.map_tensors, lambda t: without_history(t).to("meta"))
+        hollow = partial(nest.map_tensors, lambda t: without_history(t).to("meta"))
         try:
             return entries(hollow(self.binding.own))
         except (RuntimeError, NotImplementedError):  # An `init` that reads the weights' values.

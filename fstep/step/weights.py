@@ -1,14 +1,16 @@
 """Getting a state's weights back into a model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 
 from fstep.core.frozen import FrozenDict
+from fstep.core.internals import is_dtensor
 from fstep.core.messages import listing
 from fstep.core.state import TrainState, evolve
+from fstep.distributed.gathering import unshard
 from fstep.step.binding import binding_for
 from fstep.step.matching import check_weights
 
@@ -24,6 +26,8 @@ def bind(model: Any, state: TrainState, *, weights: str = "params") -> Iterator[
     Afterwards the model has its own weights and modes again, also after an exception. A model
     that is a pytree cannot be changed, so use the one that `with ... as bound` gives.
 
+    If the weights are split among ranks, every rank must do this, as for `state_dict`.
+
     A loss that takes `state` can use it for a teacher. No gradient reaches the weights through it,
     and what it does to its buffers is dropped.
 
@@ -37,6 +41,7 @@ def bind(model: Any, state: TrainState, *, weights: str = "params") -> Iterator[
     """
     binding = binding_for(model)
     check_weights(state, binding)
+    state = with_whole_weights(state, weights)
     constant = evolve(state, params=FrozenDict({k: p.detach() for k, p in state.params.items()}))
     params, buffers = copy_of_weights(constant, weights)
     tensors = params | state.frozen | buffers
@@ -72,7 +77,8 @@ def state_dict(model: Any, state: TrainState, *, weights: str = "params") -> dic
 
 def copy_of_weights(state: TrainState, weights: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Parameters and buffers in the model's dtypes: the state's own, or an average of them."""
-    averages = [] if weights == "params" else _find(state.opt_state, weights)
+    state = with_whole_weights(state, weights)
+    _, *averages = weights_in(state, weights)
     if weights != "params" and not averages:
         names = ["params", *dict.fromkeys(name for name, _ in _averages(state.opt_state))]
         raise ValueError(
@@ -87,22 +93,41 @@ def copy_of_weights(state: TrainState, weights: str) -> tuple[dict[str, Tensor],
     return copies("params", state.params), copies("buffers", state.buffers)
 
 
+def weights_in(state: TrainState, weights: str) -> list[Any]:
+    """The parts of the state that `weights` are made of: the parameters, then the averages."""
+    return [state.params, *([] if weights == "params" else _find(state.opt_state, weights))]
+
+
+def with_whole_weights(state: TrainState, weights: str) -> TrainState:
+    """The state in which nothing that `weights` needs is split. Collective, if something is."""
+    params, *averages = weights_in(state, weights)
+    tables = [params, *(average["params"] for average in averages)]
+    if not any(is_dtensor(p) for table in tables for p in table.values()):
+        return state
+    params, *wholes = unshard([params, *averages])
+    return evolve(state, params=params, opt_state=_swapped(state.opt_state, averages, wholes))
+
+
 def with_buffers(state: TrainState, weights: str, buffers: Mapping[str, Tensor]) -> TrainState:
     """The state in which these buffers go with `weights`."""
-    averages = [] if weights == "params" else _find(state.opt_state, weights)
+    _, *averages = weights_in(state, weights)
     holders = [average["buffers"] for average in averages if "buffers" in average]
-
-    def written(node: Any) -> Any:
-        if any(node is holder for holder in holders):
-            return node | {k: buffers[k].to(b.dtype) for k, b in node.items() if k in buffers}
-        if isinstance(node, Mapping):
-            return FrozenDict({key: written(child) for key, child in node.items()})
-        return node
-
+    written = [
+        own | {k: buffers[k].to(b.dtype) for k, b in own.items() if k in buffers} for own in holders
+    ]
     if holders:
-        return evolve(state, opt_state=written(state.opt_state))
+        return evolve(state, opt_state=_swapped(state.opt_state, holders, written))
     new = {key: b.to(state.buffers[key].dtype) for key, b in buffers.items()}
     return evolve(state, buffers=state.buffers | new)
+
+
+def _swapped(node: Any, olds: Sequence[Any], news: Sequence[Any]) -> Any:
+    for old, new in zip(olds, news, strict=True):
+        if node is old:
+            return new
+    if isinstance(node, Mapping):
+        return FrozenDict({key: _swapped(child, olds, news) for key, child in node.items()})
+    return node
 
 
 def _find(entries: Mapping[str, Any], wanted: str) -> list[Mapping[str, Any]]:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
+from fstep.core import tree
+from fstep.core.internals import is_dtensor
 from fstep.core.messages import describe, listing
 from fstep.core.state import TrainState, require_state
 from fstep.core.transform import Transform
@@ -135,6 +137,16 @@ def _members(model: nn.Module, optimizer: Optimizer) -> Members:
 def _weights(model: nn.Module, state: TrainState) -> dict[str, Tensor]:
     require_state(state)
     own = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    if any(map(is_dtensor, tree.leaves(state))):
+        raise TypeError(
+            "This state is split among ranks, and torch's optimizer is not. Give "
+            "fstep.unshard(state), called on every rank. `step.init(state=state)` splits one again."
+        )
+    if split := [name for name, tensor in own.items() if is_dtensor(tensor)]:
+        raise TypeError(
+            f"The model holds DTensors, as after fully_shard: {listing(split)}. Load its full "
+            "state_dict, and the optimizer's, into a plain model and optimizer, and give those."
+        )
     held = state.params | state.frozen | state.buffers
     sides = {name: (describe(own.get(name)), describe(held.get(name))) for name in own | held}
     if wrong := [

@@ -2,6 +2,9 @@
 
 import contextlib
 import datetime
+import functools
+import importlib
+import inspect
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -84,6 +87,27 @@ class Ranks:
             except (EOFError, ConnectionError):
                 self.processes[rank].join()
                 yield rank, ("died", self.processes[rank].exitcode)
+
+
+def on_ranks(size, *, inductor=False):
+    """Makes a test run on each of `size` ranks, or of `size(**parameters)`."""
+
+    def decorate(body):
+        @functools.wraps(body)
+        def test(ranks, **parameters):
+            count = size(**parameters) if callable(size) else size
+            ranks(count).run(_body, body.__module__, body.__name__, parameters, inductor=inductor)
+
+        own = inspect.signature(body).parameters.values()
+        fixture = inspect.Parameter("ranks", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        test.__signature__ = inspect.Signature([fixture, *own])
+        return test
+
+    return decorate
+
+
+def _body(module, name, parameters):
+    getattr(importlib.import_module(module), name).__wrapped__(**parameters)
 
 
 _meshes = {}

@@ -18,6 +18,7 @@ from fstep.compiler.capture.draws import Draws, may_draw
 from fstep.compiler.capture.recurrent import RECURRENT, layer_by_layer
 from fstep.compiler.capture.stand_ins import Array
 from fstep.compiler.errors import Untraceable
+from fstep.distributed.spread import Spread
 
 _READS_VALUES = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 _CONVERTERS = (torch.as_tensor, torch.tensor, torch.asarray)
@@ -40,6 +41,8 @@ class Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if Spread in types:
+            return NotImplemented  # It comes back as operations on this rank's rows.
         if op.namespace == "prim" or op is torch.ops.aten.lift_fresh.default:
             return op(*args, **kwargs)  # A question about a tensor, or a literal one.
         args, kwargs = pytree.tree_map_only(Tensor, self._fake, (args, kwargs))

@@ -28,6 +28,7 @@ from fstep.compiler.errors import Untraceable
 from fstep.core import nest
 from fstep.core.layout import Layout, Structures, flatten_fields
 from fstep.core.state import Store, TrainState, fields_of, store_of
+from fstep.distributed.collectives import in_turn
 from fstep.step.randomness import AROUND_STEPS, Key, generator_devices, traced_seeding
 
 
@@ -116,9 +117,12 @@ def _trace(function: Callable[..., Any], call: Call, plan: Plan, looked_at: set[
         state = TrainState(Store({}, (inputs[: len(state_leaves)], layout)))
         batch, options = _traced_arguments(call, plan, fakes, symbols, looked_at)
         key = Key(state.rng, state.step, AROUND_STEPS)
-        with _seeding_through(draws), draws.seeded(key), functions, operations:
+        collectives = in_turn(state.applied)
+        with _seeding_through(draws), draws.seeded(key), collectives as turn, functions, operations:
             result = function(state, batch, **options)
         results.append(nest.map_leaves(functools.partial(_as_output, outputs), result))
+        if (end := turn.end()) is not None:
+            outputs.append(end)  # Other ranks may need a collective that this one has no use for.
         gate.mark(functions.gradients, [c.all() if c.ndim else c for c in bounds.checks])
         return outputs
 

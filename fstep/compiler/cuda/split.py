@@ -16,6 +16,7 @@ from fstep.compiler.gate import gate
 from fstep.compiler.passes.elementwise import is_donation
 from fstep.compiler.passes.memory import Memory
 from fstep.compiler.passes.nodes import insert, is_symbolic, tensors_of
+from fstep.distributed.collectives import has_collectives
 
 aten = torch.ops.aten
 
@@ -46,6 +47,8 @@ class Split:
 
 
 def split(module: fx.GraphModule, memory: Memory) -> Split:
+    if has_collectives(module.graph):
+        raise Uncapturable("it has collectives")
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     inputs, returned = graph.find_nodes(op="placeholder"), graph.output_node().args[0]

@@ -58,6 +58,10 @@ class Prefetch:
         self._thread: _Ahead | None = None
         self._position: Any = None  # Of the loop, while the source is further on.
 
+    def over(self, source: Any) -> "Prefetch":
+        """Another source, loaded in the same way."""
+        return Prefetch(source, self._sender, self._size)
+
     def __len__(self) -> int:
         return len(self.source)
 

@@ -1,19 +1,24 @@
 """The interface of a logger, and the rule that one never stops a run."""
 
 import functools
+import inspect
 import operator
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from fstep.core.messages import describe
+from fstep.distributed.world import World, settled_world, world
 from fstep.loop.loggers.values import flattened, readable
+
+_METHODS = "write", "log", "progress", "state_dict", "load_state_dict", "close"
 
 
 class Logger:
     """Where rows of metrics go. A logger of your own overrides `write`, and perhaps the rest.
 
     An error in `write` becomes a warning, once for each kind, and the next row is tried as usual.
+    Among several ranks, only rank 0 calls these methods, also those of a subclass.
 
     >>> class Printer(Logger):
     ...     def write(self, row, step):
@@ -22,6 +27,24 @@ class Logger:
     ...     logger.log({"eval": {"loss": 0.5}}, step=3)
     3 {'eval/loss': 0.5}
     """
+
+    _world: World | None = None
+
+    def __new__(cls, *args: Any, **options: Any) -> Self:
+        logger = super().__new__(cls)  # A subclass need not call `super().__init__`.
+        logger._world = settled_world()
+        return logger
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name in (*_METHODS, "__enter__", "__exit__"):
+            if inspect.isfunction(method := vars(cls).get(name)):
+                setattr(cls, name, _unless_silent(method, name))
+
+    @property
+    def is_silent(self) -> bool:
+        """True on every rank but 0. An `__init__` that opens something can ask first."""
+        return (self._world or world()).rank != 0
 
     def log(self, values: Mapping[str, Any], *, step: Any) -> None:
         """Record numbers, text, `Histogram`s and `Image`s. Nested dicts give names like "a/b".
@@ -34,6 +57,8 @@ class Logger:
             step = operator.index(step)
         except TypeError:
             raise TypeError(f"step must be a whole number, not {step!r}.") from None
+        if self.is_silent:
+            return
         row = {}
         for name, value in flattened(values):
             if type(value) is not float:
@@ -85,6 +110,16 @@ class Logger:
         return set()
 
 
+def _unless_silent(method: Callable[..., Any], name: str) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def guarded(self: Logger, /, *args: Any, **options: Any) -> Any:
+        if not self.is_silent:
+            return method(self, *args, **options)
+        return self if name == "__enter__" else {} if name == "state_dict" else None
+
+    return guarded
+
+
 class Loggers(Logger):
     """Several loggers as one. A failure of any of their methods warns, and spares the others."""
 
@@ -102,6 +137,11 @@ class Loggers(Logger):
                 name += "+"
             self._members[name] = logger
         self._watchers = [each for each in loggers if type(each).progress is not Logger.progress]
+
+    @property
+    def is_silent(self) -> bool:
+        """Each member decides for itself: one may have been made `alone`."""
+        return False
 
     def write(self, row: dict[str, Any], step: int) -> None:
         for logger in self._members.values():

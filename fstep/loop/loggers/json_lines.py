@@ -22,7 +22,8 @@ class JsonLinesLogger(Logger):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
         self._file: BinaryIO | None = None
-        self._attempt("write", _mend, self.path)
+        if not self.is_silent:
+            self._attempt("write", _mend, self.path)
 
     def write(self, row: dict[str, Any], step: int) -> None:
         record = {"step": step, "time": time.time()}

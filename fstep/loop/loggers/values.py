@@ -11,14 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fstep.core.internals import is_dtensor
 from fstep.core.messages import describe
 from fstep.core.metrics import Output, Scalar
+from fstep.distributed.splits import local_part, split_of
+from fstep.distributed.world import World, world
 
 
 class Histogram:
     """The distribution of a tensor's finite entries, for the loggers that can show one.
 
-    It is counted at once, on the tensor's device, and keeps no reference to the tensor.
+    It is counted at once, on the tensor's device, and keeps no reference to the tensor. That of
+    a leaf that is split among ranks counts all its rows, so every rank must make it.
 
     >>> histogram = Histogram(torch.tensor([0.0, 0.5, 3.0, 4.0, math.nan]), bins=2)
     >>> histogram.counts, histogram.edges
@@ -28,10 +32,13 @@ class Histogram:
     def __init__(self, values: Any, *, bins: int = 64) -> None:
         if isinstance(bins, bool) or not isinstance(bins, int) or not 1 <= bins <= 512:
             raise ValueError(f"bins must be a whole number from 1 to 512, not {bins!r}.")
-        values = _tensor(values).flatten()
+        split = split_of(values)
+        ranks, rows = (world(), split.rows(values.shape[0])) if split else (World(), None)
+        values = _tensor(local_part(values)).flatten()
         # A piece at a time, so that a large weight needs no copy of its own size.
         pieces = values.split(1 << 22)
         ends = [end.item() for piece in _finite(pieces) for end in piece.aminmax()]
+        ends = [end for own in ranks.exchange(ends, "a Histogram") for end in own]
         low, high = min(ends, default=0.0), max(ends, default=0.0)
         if low == high:
             margin = max(abs(low) * 2**-20, 0.5)
@@ -40,7 +47,8 @@ class Histogram:
         for piece in _finite(pieces):
             share = (piece / 2 - low / 2) / (high / 2 - low / 2)  # Halves cannot overflow.
             counts += (share * bins).long().clamp(0, bins - 1).bincount(minlength=bins)
-        self.counts: list[int] = counts.tolist()
+        by_rows = dict(ranks.exchange((rows, counts.tolist()), "a Histogram"))  # Replicas once.
+        self.counts: list[int] = [sum(each) for each in zip(*by_rows.values(), strict=True)]
         self.edges = [low * (1 - i / bins) + high * (i / bins) for i in range(bins + 1)]
 
 
@@ -80,6 +88,7 @@ def readable(value: Any) -> Any:
         return value
     if value is None or isinstance(value, Output):
         return None
+    _require_whole(value)
     if isinstance(value, Tensor | np.ndarray | np.generic) and math.prod(value.shape) == 1:
         return readable(value.item())
     if isinstance(value, numbers.Real | Scalar):
@@ -97,7 +106,13 @@ def _is_a(value: Any, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
+def _require_whole(value: Any) -> None:
+    if is_dtensor(value):
+        raise TypeError("it is split among ranks. Call fstep.unshard on it first, on every rank")
+
+
 def _tensor(values: Any) -> Tensor:
+    _require_whole(values)
     if not isinstance(values, Tensor):
         if (array := np.array(values)).dtype.kind not in "biufc":
             raise TypeError(

@@ -46,7 +46,10 @@ class WandbLogger(Logger):
 
     @property
     def run(self) -> Any:
-        """The `wandb.Run`, for artifacts, tables and the like. Asking for it starts it."""
+        """The `wandb.Run`, for artifacts, tables and the like. Asking for it starts it.
+
+        On other ranks than 0 it is a disabled one, which records nothing.
+        """
         self._bursts.flush()
         return self._opened()
 
@@ -106,10 +109,12 @@ class WandbLogger(Logger):
     def _start(self) -> Any:
         import wandb
 
-        self._is_borrowed = wandb.run is not None and not self._options
+        self._is_borrowed = wandb.run is not None and not self._options and not self.is_silent
         if self._is_borrowed:
             return wandb.run
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # It, too, ignores offline mode.
+        if self.is_silent:
+            return wandb.init(mode="disabled", reinit="create_new", settings=_OFFLINE)
         defaults = wandb.setup().settings
         mode = self._options.get("mode") or self._settings.get("mode") or defaults.mode
         if mode in ("offline", "dryrun", "disabled"):
@@ -121,7 +126,7 @@ class WandbLogger(Logger):
         except wandb.Error as error:
             reason = f"wandb could not start online ({error})."
         advice = "This run is logged offline. Upload it later with `wandb sync`."
-        warnings.warn(f"{reason} {advice}", RuntimeWarning, stacklevel=6)
+        warnings.warn(f"{reason} {advice}", RuntimeWarning, stacklevel=7)
         return self._init("offline", defaults, _OFFLINE)
 
     def _init(self, mode: str, defaults: Any, settings: dict[str, Any]) -> Any:

@@ -1,0 +1,72 @@
+"""Telling whether tensors have the same bits, without having them side by side."""
+
+import functools
+import zlib
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from fstep.checkpoint.arrays import bytes_of
+
+# Polynomials over GF(2) as CRC-32 writes them, with the lowest power in the highest bit.
+_MODULUS, _ONE, _X_TO_THE_8 = 0xEDB88320, 1 << 31, 1 << 23
+
+
+def checksum(tensor: Tensor) -> int:
+    return zlib.crc32(bytes_of(tensor).cpu().numpy().data)
+
+
+def joined(parts: Iterable[tuple[int, int]]) -> int:
+    """The CRC-32 of a whole, from that of each part and its number of bytes.
+
+    >>> joined([(zlib.crc32(b"ab"), 2), (zlib.crc32(b"cde"), 3)]) == zlib.crc32(b"abcde")
+    True
+    """
+    return functools.reduce(lambda crc, part: _times(crc, _shift(part[1])) ^ part[0], parts, 0)
+
+
+def fingerprint(tensor: Tensor) -> int:
+    """A sum over the bits. It is weaker than a checksum, but runs on the tensor's own device."""
+    data = bytes_of(tensor)
+    data = data.clone() if data.storage_offset() % 8 else data
+    end = len(data) // 8 * 8
+    words = int(data[:end].view(torch.int64).sum()) if end else 0
+    return words + (int.from_bytes(bytes(data[end:].tolist())) if end < len(data) else 0)
+
+
+class FrozenChecksums:
+    """Checksums of weights that are large and seldom change.
+
+    A fingerprint, taken at the speed of memory, tells whether a tensor's checksum is still good.
+    Its version counter would miss a change through `.data`.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[str, tuple[tuple[int, int], int]] = {}
+
+    def of(self, name: str, tensor: Tensor) -> int:
+        data = bytes_of(tensor)
+        if data.numel() % 8 or data.storage_offset() % 8:
+            return checksum(data)
+        witness = (tensor.data_ptr(), fingerprint(data))
+        if name not in self._known or self._known[name][0] != witness:
+            self._known[name] = (witness, checksum(data))
+        return self._known[name][1]
+
+
+@functools.lru_cache(maxsize=1024)
+def _shift(size: int) -> int:
+    """x to the power of the number of bits in `size` bytes."""
+    if size == 0:
+        return _ONE
+    half = _shift(size // 2)
+    return _times(_times(half, half), _X_TO_THE_8 if size % 2 else _ONE)
+
+
+def _times(a: int, b: int) -> int:
+    product = 0
+    while a:
+        product ^= b if a & _ONE else 0
+        a, b = (a << 1) & 0xFFFFFFFF, (b >> 1) ^ (_MODULUS if b & 1 else 0)
+    return product

@@ -1,0 +1,91 @@
+"""A leaf as stretches of rows, which different ranks hold and write."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fstep.checkpoint.arrays import Spec, torch_dtype
+from fstep.checkpoint.checksums import joined
+from fstep.distributed.splits import Shards, ranks_of, split_of
+
+
+class Piece(NamedTuple):
+    """Some rows of a leaf. `shard` is the folder that has their values, unless none has."""
+
+    rows: range
+    crc32: int
+    shard: str | None
+
+
+class Leaf(NamedTuple):
+    """A tensor of the state. Its `crc32` is that of the whole, however it is cut."""
+
+    spec: Spec
+    crc32: int
+    pieces: tuple[Piece, ...]
+
+    @property
+    def is_saved(self) -> bool:
+        return self.pieces[0].shard is not None
+
+
+def shard_name(rank: int) -> str:
+    return f"shard_{rank}"
+
+
+def writer_of(file: str) -> int:
+    """The rank in whose shard a checkpoint's file is."""
+    return int(file.partition("/")[0].removeprefix("shard_"))
+
+
+def all_rows(shape: tuple[int, ...]) -> range:
+    """A scalar counts as one row."""
+    return range(shape[0] if shape else 1)
+
+
+def rows_held(leaf: Tensor) -> range:
+    split = split_of(leaf)
+    return split.rows(leaf.shape[0]) if split and leaf.numel() else all_rows(leaf.shape)
+
+
+def is_carry(name: str) -> bool:
+    return name.partition("/")[0] == "carry"
+
+
+def is_written_by(rank: int, name: str, leaf: Tensor) -> bool:
+    """Of the ranks that hold the same rows, the first writes them. Each writes its own carry."""
+    split = split_of(leaf)
+    if split is None or not leaf.numel():
+        return rank == 0 or is_carry(name)
+    if isinstance(split, Shards):
+        return bool(rows_held(leaf)) and not any(split.mesh.get_coordinate()[:-1])
+    return bool(rows_held(leaf)) and rank == min(ranks_of(split.mesh))
+
+
+def has_replicas(name: str, leaf: Tensor) -> bool:
+    """Whether other ranks may hold what this one holds, and should then have the same bits."""
+    split = split_of(leaf)
+    return not is_carry(name) and not (isinstance(split, Shards) and split.mesh.ndim == 1)
+
+
+def spec_of_rows(spec: Spec, rows: range) -> Spec:
+    return Spec(spec.dtype, (len(rows), *spec.shape[1:])) if spec.shape else spec
+
+
+def size_of(spec: Spec, rows: range) -> int:
+    return len(rows) * math.prod(spec.shape[1:]) * torch_dtype(spec.dtype).itemsize
+
+
+def leaf_of(spec: Spec, pieces: Iterable[Piece]) -> Leaf | None:
+    """The leaf that the pieces make up, or `None` if rows are missing. Repeats are dropped."""
+    chain: list[Piece] = []
+    end = 0
+    for piece in sorted(pieces, key=lambda piece: (piece.rows.start, -piece.rows.stop)):
+        if piece.rows.start == end and (piece.rows or not chain):
+            chain.append(piece)
+            end = piece.rows.stop
+    if not chain or end != len(all_rows(spec.shape)):
+        return None
+    return Leaf(spec, joined((own.crc32, size_of(spec, own.rows)) for own in chain), tuple(chain))

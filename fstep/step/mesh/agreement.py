@@ -1,0 +1,77 @@
+"""Making ranks start alike, and decide alike."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fstep.core.flow import Flow
+from fstep.core.frozen import FrozenDict
+from fstep.core.messages import listing
+from fstep.core.numerics import laid_out
+from fstep.core.transform import Transform, walk
+from fstep.distributed.collectives import Group, current_turn
+from fstep.distributed.packing import broadcasts
+from fstep.distributed.spread import made_whole
+from fstep.distributed.world import world
+from fstep.step.binding import Weights
+from fstep.step.printing import render
+
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+|, device='[a-z]+:\d+'")
+_SET = re.compile(r"(?<=\{)[^{}:]*(?=\})")  # Its order varies with the process.
+
+
+def require_same_steps(weights: Weights, options: Mapping[str, Any]) -> None:
+    """Raise on every rank if one has another model, or another value of one of the options."""
+    own = {
+        f"{field}[{name!r}]": f"{tensor.dtype} {list(tensor.shape)} on {tensor.device.type}"
+        for field, tensors in weights._asdict().items()
+        for name, tensor in tensors.items()
+    }
+    own["the order of the weights"] = listing(own, len(own))
+    own |= {name: _text(value) for name, value in options.items()}
+    first, *others = world().exchange(own, "`init` of a step")
+    for rank, other in enumerate(others, 1):
+        names = [name for name in first | other if first.get(name) != other.get(name)]
+        if differences := [
+            f"\n  {name} is {first.get(name, 'absent')} on rank 0, "
+            f"and {other.get(name, 'absent')} on rank {rank}"
+            for name in names
+            if len(names) == 1 or name != "the order of the weights"
+        ]:
+            raise ValueError(f"The ranks have different steps:{''.join(differences[:10])}")
+
+
+def those_of_first(own: Weights, seed: int, group: Group) -> tuple[Weights, int]:
+    """Rank 0's. Weights that this rank has already are not replaced, so frozen ones stay shared."""
+
+    def first(tensor: Tensor) -> Tensor:
+        tensor = tensor.detach()
+        (value,) = broadcasts(current_turn(tensor), [tensor], group, 0)
+        raw = [x.contiguous().reshape(-1).view(torch.uint8) for x in (value, tensor)]
+        return tensor if torch.equal(*raw) else laid_out(value, tensor)
+
+    weights = Weights(*(FrozenDict({k: first(x) for k, x in each.items()}) for each in own))
+    return weights, world().exchange(seed, "the choice of a seed")[0]
+
+
+def has_users_part(transform: Transform) -> bool:
+    """fstep's own transforms decide by what all ranks share, apart from the carry."""
+    modules = (getattr(part.update, "__module__", None) or "" for part in walk(transform))
+    return not all(module.startswith("fstep.") for module in modules)
+
+
+def unanimous(flow: Flow, group: Group) -> Flow:
+    """A flow that is accepted only if it is on every rank."""
+    accept = made_whole(flow.accept)
+    if not (isinstance(accept, Tensor) and accept.dtype == torch.bool and accept.ndim == 0):
+        return flow  # `commit` says what is wrong.
+    return flow.replace(accept=current_turn(accept).gather(accept[None], group).all())
+
+
+def _text(value: Any) -> str:
+    """The same in two processes for values that are made in the same way."""
+    text = re.sub(r"\s+", " ", _ADDRESS.sub("", render(value)))
+    return _SET.sub(lambda items: ", ".join(sorted(items[0].split(", "))), text)

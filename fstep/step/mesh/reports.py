@@ -1,0 +1,146 @@
+"""A rank's report as a row of numbers, and the report of all ranks from their rows."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fstep.core.messages import listing
+from fstep.core.metrics import Max, Mean, Min, Output, Sum
+from fstep.distributed.collectives import current_turn
+from fstep.distributed.world import World
+from fstep.step.losses import Report
+from fstep.step.microbatches import merge_reports
+
+MARK, APPLIED, EXAMPLES, WEIGHT = range(4)  # The columns before those of the metrics.
+
+# Rows are padded to a multiple of this, since gloo ends a process that gets too long a message.
+_ROW_UNIT = 32
+
+
+class Entry(NamedTuple):
+    """A metric without its values. `kind` is `Tensor` for a bare scalar."""
+
+    name: str
+    is_term: bool
+    kind: type
+    dtypes: tuple[torch.dtype, ...]
+
+
+Form = tuple[Entry, ...]
+
+
+class Table:
+    """Lays reports out in rows, which all ranks must read alike.
+
+    Args:
+        world: Given where ranks report different metrics. They then tell each other once.
+    """
+
+    def __init__(self, size: int, world: World | None) -> None:
+        self._size, self._world = size, world
+        self._forms: list[Form] = []
+
+    def row(self, report: Report, weight: Tensor, applied: Tensor) -> Tensor:
+        """In float64, which holds every metric and count exactly."""
+        form = _form_of(report)
+        forms = self._of_each_rank(form)
+        numbers = [applied, report.examples, weight]
+        for entry in sorted(form):
+            metric = report.weighted((report.terms if entry.is_term else report.aux)[entry.name])
+            if isinstance(metric, Mean):
+                numbers += [torch.where(metric.count == 0, 0, metric.total), metric.count]
+            else:
+                numbers.append(metric.value)
+        own = torch.stack([number.double() for number in numbers])
+        width = max(WEIGHT + 1 + sum(len(entry.dtypes) for entry in each) for each in forms)
+        padding = own.new_zeros(width + -width % _ROW_UNIT - 1 - len(own))
+        return torch.cat([own.new_full((1,), _mark(forms)), own, padding])
+
+    def merged(self, own: Report, rows: Tensor) -> Report:
+        """The report of all the ranks' batches, with the `Output`s of this rank's."""
+        is_in_step = (rows[:, : APPLIED + 1] == rows[0, : APPLIED + 1]).all()
+        current_turn(rows).require(is_in_step, _OUT_OF_STEP)
+        forms = self._of_each_rank(_form_of(own))
+        ranks = {form: [rank for rank, f in enumerate(forms) if f == form] for form in forms}
+        reports = [_report_of(form, rows_at(rows, each)) for form, each in ranks.items()]
+        report = reports[0] if len(reports) == 1 else merge_reports(reports)
+        outputs = {name: m for name, m in own.aux.items() if isinstance(m, Output)}
+        return Report(report.terms, {**report.aux, **outputs}, report.examples)
+
+    def _of_each_rank(self, own: Form) -> list[Form]:
+        if self._world is None:
+            return [own] * self._size
+        if not self._forms:
+            with ThreadPoolExecutor(1) as thread:  # It is not traced, where this one may be.
+                self._forms = thread.submit(self._world.exchange, own, "a first step").result()
+        if changed := _outline(own) ^ _outline(self._forms[self._world.rank]):
+            raise ValueError(
+                "Under a mesh, tasks must report the same metrics at every call, but "
+                f"{listing(sorted({name for name, *_ in changed}))} changed. Give each of a rank's "
+                "tasks a batch every time, if only one with no rows."
+            )
+        return self._forms
+
+
+def rows_at(rows: Tensor, ranks: Sequence[int]) -> Tensor:
+    return rows if len(ranks) == len(rows) else torch.stack([rows[rank] for rank in ranks])
+
+
+_OUT_OF_STEP = (
+    "The ranks report different metrics, or their states are at different steps. Every rank must "
+    "call the step equally often, and its loss must return the same names and kinds of metric. For "
+    "one that a batch lacks, return fstep.Mean(total=0.0, count=0)."
+)
+
+
+def _form_of(report: Report) -> Form:
+    def entries(metrics: Mapping[str, Any], is_term: bool) -> list[Entry]:
+        return [
+            Entry(name, is_term, Tensor if isinstance(m, Tensor) else type(m), _dtypes(m))
+            for name, m in metrics.items()
+            if not isinstance(m, Output)
+        ]
+
+    return (*entries(report.terms, True), *entries(report.aux, False))
+
+
+def _dtypes(metric: Any) -> tuple[torch.dtype, ...]:
+    if isinstance(metric, Tensor):  # It travels as a mean.
+        return torch.promote_types(metric.dtype, torch.float32), torch.int64
+    if isinstance(metric, Mean):
+        return torch.promote_types(metric.total.dtype, torch.float32), metric.count.dtype
+    return (metric.value.dtype,)
+
+
+def _outline(form: Form) -> set[tuple[Any, ...]]:
+    """What ranks must agree on. One may have a Python float where another has a tensor."""
+    return {
+        (name, is_term, kind.__name__, *(dtype.is_floating_point for dtype in dtypes))
+        for name, is_term, kind, dtypes in form
+    }
+
+
+def _mark(forms: Sequence[Form]) -> int:
+    return zlib.crc32(repr([sorted(_outline(form)) for form in dict.fromkeys(forms)]).encode())
+
+
+def _report_of(form: Form, rows: Tensor) -> Report:
+    sums, column = rows.sum(0), WEIGHT + 1
+    metrics: dict[str, Any] = {}
+    for name, _, kind, dtypes in sorted(form):
+        if kind is Tensor:
+            metrics[name] = Mean(sums[column], sums[column + 1]).value.to(dtypes[0])
+        elif kind is Min or kind is Max:
+            extreme = rows[:, column].amin() if kind is Min else rows[:, column].amax()
+            metrics[name] = kind(extreme.to(dtypes[0]))
+        else:
+            numbers = (sums[column + i].to(dtype, copy=True) for i, dtype in enumerate(dtypes))
+            metrics[name] = Sum(*numbers) if kind is Sum else Mean(*numbers)
+        column += len(dtypes)
+    terms = {entry.name: metrics[entry.name] for entry in form if entry.is_term}
+    aux = {entry.name: metrics[entry.name] for entry in form if not entry.is_term}
+    return Report(terms, aux, sums[EXAMPLES].long())
