@@ -11,7 +11,7 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -22,7 +22,7 @@ from typing import Any
 import psutil
 import torch
 
-from benchmarks.contenders import CONTENDERS
+from benchmarks.contenders import CONTENDERS, Contender
 from benchmarks.workloads import Workload
 
 # Every worker has these before anything is counted, so that no loop is charged for an import.
@@ -38,6 +38,12 @@ class Job:
     device: str = "cpu"
     precision: str | None = None
     microbatches: int = 1
+
+    def contender(self) -> Contender:
+        return CONTENDERS[self.loop]
+
+    def runner(self) -> "Runner":
+        return Runner(self)
 
 
 class WorkerFailed(Exception):
@@ -63,10 +69,7 @@ class Worker:
         self._answer(None)  # Making the workload may take a download.
 
     def ask(self, method: str, *arguments: Any) -> Any:
-        time.sleep(PAUSE)
-        with suppress(BrokenPipeError):  # The missing answer says what has happened.
-            self._pipe.send((method, arguments))
-        return self._answer(self.limit)
+        return ask_all([self], method, *arguments)[0]
 
     def close(self) -> None:
         self._pipe.close()  # An idle worker takes that as its end.
@@ -101,12 +104,21 @@ class Worker:
         return value
 
 
+def ask_all(workers: Sequence[Worker], method: str, *arguments: Any) -> list[Any]:
+    """Each worker's answer. They work at the same time."""
+    time.sleep(PAUSE)
+    for worker in workers:
+        with suppress(BrokenPipeError):  # The missing answer says what has happened.
+            worker._pipe.send((method, arguments))
+    return [worker._answer(worker.limit) for worker in workers]
+
+
 class Runner:
     def __init__(self, job: Job) -> None:
         job.cache.mkdir(parents=True, exist_ok=True)
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(job.cache)
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-        contender = CONTENDERS[job.loop]
+        contender = job.contender()
         for module in filter(None, [*PRELOADED, contender.needs]):
             importlib.import_module(module)
         torch.manual_seed(0)
@@ -175,7 +187,7 @@ def _status(field: str) -> int:
 def _serve(job: Job, pipe: Connection) -> None:
     os.dup2(2, 1)  # Standard output is for the table.
     try:
-        runner = Runner(job)
+        runner = job.runner()
         pipe.send((None, None))
         while True:
             method, arguments = pipe.recv()

@@ -180,8 +180,12 @@ def test_torchrun_restarts_a_run_that_is_killed_in_a_save_and_it_ends_on_the_sam
     command += ["--max-restarts=1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     command += ["--local-addr=127.0.0.1", "-m", "tests.distributed.restarted", tmp_path]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    root = Path(__file__).parents[2]
-    subprocess.run(command, check=True, env=environment, cwd=root, timeout=TIME_LIMIT)
+    environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # See docs/distributed.md.
+    with subprocess.Popen(command, env=environment, cwd=Path(__file__).parents[2]) as launcher:
+        try:
+            assert launcher.wait(TIME_LIMIT) == 0
+        finally:
+            launcher.terminate()  # It then ends its ranks.
     assert json.loads((tmp_path / "outcome.json").read_text()) == {"restarts": 1, "resumed": 3}
     like = fstep.tree.map(torch.zeros_like, make_step().init())
     killed, whole = (

@@ -1,0 +1,74 @@
+"""The step of `loops`, on several ranks."""
+
+from dataclasses import replace
+from functools import partial
+from itertools import cycle
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import fstep
+from benchmarks.contenders import Contender
+from benchmarks.loops import DECAY, MAX_NORM, Losses, make_step, torch_loop
+from benchmarks.workloads import Workload, loss_fn
+from fstep.distributed.splits import local_part
+
+held = {}  # The bytes of this rank's weights, moments and averages, once a step has run.
+
+
+def fstep_loop(work: Workload, *, shard: str | None) -> Losses:
+    step = make_step(work.model, work.lr, mesh=_mesh(work), shard=shard)
+    state, step = step.init(), fstep.compile(step, donate=True, fullgraph=True)
+    _note(fstep.tree.leaves([state.params, state.opt_state]))
+    for batch in cycle(work.batches):
+        state, metrics = step(state, batch)
+        yield metrics["loss"]
+
+
+def ddp_loop(work: Workload, *, mode: str | None = None) -> Losses:
+    _note([*work.model.parameters()] * 4)
+    model = nn.parallel.DistributedDataParallel(work.model, gradient_as_bucket_view=True)
+    return torch_loop(replace(work, model=model), fused=True, mode=mode)
+
+
+def fsdp_loop(work: Workload, *, by_block: bool) -> Losses:
+    """As one unit it has the fewest collectives, and by block the least memory."""
+    model, mesh = work.model, _mesh(work)
+    for block in getattr(model, "blocks", model.children()) if by_block else ():
+        if any(True for _ in block.parameters()):
+            fully_shard(block, mesh=mesh)
+    params = list(fully_shard(model, mesh=mesh).parameters())
+    averages = [p.to_local().detach().clone() for p in params]
+    optimizer = torch.optim.AdamW(params, lr=work.lr, fused=True)
+    _note(params * 4)
+    for batch in cycle(work.batches):
+        optimizer.zero_grad()
+        loss = loss_fn(model, batch)
+        loss.backward()
+        if nn.utils.clip_grad_norm_(params, MAX_NORM, foreach=True).full_tensor().isfinite():
+            optimizer.step()
+            with torch.no_grad():
+                torch._foreach_lerp_(averages, [p.to_local() for p in params], 1 - DECAY)
+        yield loss.detach()
+
+
+def _mesh(work: Workload) -> dist.DeviceMesh:
+    return init_device_mesh(work.device.type, (dist.get_world_size(),))
+
+
+def _note(tensors: list[torch.Tensor]) -> None:
+    held["bytes"] = sum(local_part(tensor).nbytes for tensor in tensors)
+
+
+LOOPS = {
+    "ddp": Contender(ddp_loop),
+    "ddp-compiled": Contender(partial(ddp_loop, mode="default")),
+    "fsdp2": Contender(partial(fsdp_loop, by_block=False)),
+    "fsdp2-by-block": Contender(partial(fsdp_loop, by_block=True)),
+    "fstep": Contender(partial(fstep_loop, shard=None)),
+    "fstep-optimizer": Contender(partial(fstep_loop, shard="optimizer")),
+    "fstep-params": Contender(partial(fstep_loop, shard="params")),
+}
