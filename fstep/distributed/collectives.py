@@ -99,7 +99,10 @@ class Traffic:
 
 def _sum(vector: Tensor, group: Group) -> Tensor:
     if _takes_one_trip(vector, group):
-        return functools.reduce(torch.add, _from_all(vector, group))
+        # In the order of ranks, but for the first two, which commute. Fresh memory is slow.
+        first, *rest = _from_others(vector, group)
+        rest.insert(max(0, group.position - 1), vector)
+        return functools.reduce(Tensor.add_, rest, first)
     dist.all_reduce(result := vector.clone(), group=process_group(group.name))
     return result
 
@@ -116,7 +119,9 @@ def _scatter(rows: Tensor, group: Group) -> Tensor:
 def _gather(vector: Tensor, group: Group) -> Tensor:
     raw = vector.view(torch.uint8)  # Back ends lack some dtypes.
     if _takes_one_trip(raw, group):
-        return torch.stack(_from_all(raw, group)).view(vector.dtype)
+        others = _from_others(raw, group)
+        others.insert(group.position, raw)
+        return torch.stack(others).view(vector.dtype)
     rows = vector.new_empty(group.size, len(vector))
     gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
     gather(rows.view(torch.uint8).flatten(), raw, group=process_group(group.name))
@@ -133,15 +138,13 @@ def _takes_one_trip(vector: Tensor, group: Group) -> bool:
     return vector.is_cpu and (group.size == 2 or vector.nbytes * group.size <= _ONE_TRIP_BYTES)
 
 
-def _from_all(vector: Tensor, group: Group) -> list[Tensor]:
+def _from_others(vector: Tensor, group: Group) -> list[Tensor]:
     others = group.size - 1
     sizes = [len(vector) * (position != group.position) for position in range(group.size)]
     sent = vector if others == 1 else vector.repeat(others)
     got = torch.empty_like(sent)
     dist.all_to_all_single(got, sent, sizes, sizes, group=process_group(group.name))
-    vectors = [got] if others == 1 else list(got.split(len(vector)))
-    vectors.insert(group.position, vector)
-    return vectors
+    return [got] if others == 1 else list(got.split(len(vector)))
 
 
 def _real(

@@ -9,8 +9,9 @@ from fstep.core import nest
 from fstep.core.calls import factory
 from fstep.core.flow import Flow
 from fstep.core.hyper import Number, hypers_in
-from fstep.core.metrics import REFUSALS
+from fstep.core.metrics import REFUSALS, Output, Scalar
 from fstep.core.numerics import cast, device_of, finest_float, global_norm, scalar
+from fstep.core.selectors import Selector, selected
 from fstep.core.transform import Tensors, Transform
 from fstep.transforms.common import (
     check_choice,
@@ -27,13 +28,17 @@ class LearningGuard(Transform):
 
 
 @factory
-def skip_nonfinite(*, name: str = "skip_nonfinite") -> Transform:
+def skip_nonfinite(*, metrics: Selector = (), name: str = "skip_nonfinite") -> Transform:
     """Refuse an update whose loss, gradients, new buffers or new carry hold a NaN or an infinity.
 
     Gradients whose squares overflow count as non-finite, since they would poison a second moment.
     An entry that was already non-finite, such as the `-inf` of an attention mask, does not count.
     It never gives up: watch `state.skip_streak` to learn that a run is stuck. Like every guard, it
     reports `skipped/<name>`, which is true where it was the first to refuse the call.
+
+    Args:
+        metrics: Selects metrics that must be finite too, such as "loss/*" for the losses that are
+            reported and not differentiated.
 
     >>> import fstep
     >>> transform = fstep.chain(skip_nonfinite(), fstep.sgd(1.0))
@@ -46,6 +51,11 @@ def skip_nonfinite(*, name: str = "skip_nonfinite") -> Transform:
     def update(flow: Flow, own: None) -> tuple[Flow, None]:
         norm = global_norm(flow.grads.values(), 2.0, flow.loss.device)
         is_sound = flow.loss.isfinite() & norm.square().isfinite()
+        if metrics:
+            scalars = {k: m for k, m in flow.metrics.items() if not isinstance(m, Output)}
+            values = {k: m.value if isinstance(m, Scalar) else m for k, m in scalars.items()}
+            for key in selected(metrics, values, f"{name}: metrics"):
+                is_sound = is_sound & values[key].isfinite()
         before = dict(nest.named_leaves((flow.state.buffers, flow.state.carry)))
         for key, new in nest.named_leaves((flow.buffers, flow.carry)):
             if new is not None and (new.is_floating_point() or new.is_complex()):

@@ -160,3 +160,20 @@ def test_a_guard_in_a_partition_refuses_the_whole_call_under_its_label():
 def test_bad_arguments(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize("kind", [lambda x: x, fstep.Max, lambda x: fstep.Mean(x, 1)])
+def test_skip_nonfinite_can_watch_metrics(kind):
+    def loss_fn(model, x):
+        return model["w"], {"loss/watched": kind(x), "other": torch.nan, "x": fstep.Output(x)}
+
+    def skips(x, **options):
+        transform = fstep.chain(fstep.skip_nonfinite(**options), fstep.sgd())
+        step = fstep.make_step({"w": torch.ones(())}, loss_fn, transform)
+        return bool(step(step.init(), torch.tensor(x))[1]["skipped"])
+
+    assert skips(torch.nan, metrics="loss/*")
+    assert not skips(1.0, metrics="loss/*")
+    assert not skips(torch.nan)
+    with pytest.raises(ValueError, match="matches nothing"):
+        skips(1.0, metrics="los/*")
