@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-torch lint benchmark
+.PHONY: demo test test-torch lint docs notebooks benchmark
 
 demo: $(VENV)/.runtime
 	$(BIN)/python -m fstep.demo $(ARGS)
@@ -20,6 +20,13 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.dev
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build
+
+# SHORT=1 takes fewer steps, and leaves the files as they are.
+notebooks: $(VENV)/.dev
+	SHORT=$(SHORT) $(BIN)/jupyter execute $(if $(SHORT),,--inplace) notebooks/*.ipynb
 
 benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks.speed $(ARGS)

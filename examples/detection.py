@@ -1,4 +1,4 @@
-"""Find the digits on canvases of different sizes, in fp16. It reaches a held-out mAP of 0.9.
+"""Find the digits on canvases of different sizes, in fp16. It reaches a held-out mAP of 0.95.
 
     python examples/detection.py
     torchrun --nproc-per-node 2 examples/detection.py

@@ -64,7 +64,7 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--model", default="sentence-transformers/all-MiniLM-L6-v2", help="a name or a folder")
-    add("--epochs", type=float, default=3.5)
+    add("--epochs", type=float, default=2.5)
     add("--evaluate-every", type=int, default=50)
     add("--wandb", choices=["offline", "online", "disabled"], default="offline")
     add("--out", type=Path, default=Path("runs/fine_tuning"))

@@ -1,4 +1,4 @@
-"""Three tasks on one trunk, from scikit-learn's digits. It names 97% of held-out digits.
+"""Three tasks on one trunk, from scikit-learn's digits. It names 98% of held-out digits.
 
     python examples/multi_task.py
     torchrun --nproc-per-node 2 examples/multi_task.py

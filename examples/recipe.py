@@ -49,8 +49,11 @@ def with_fstep(model: nn.Module, batches: Tensor) -> Tensor:
     steps, losses = len(batches), []
     rate = fstep.warmup_cosine(PEAK, warmup_steps=steps // 20, total_steps=steps, final=FINAL)
     optimizer = fstep.partition(
-        matrices=(lambda _, p: p.ndim > 1, fstep.adamw(rate, BETAS, weight_decay=WEIGHT_DECAY)),
-        gains=("*", fstep.adamw(rate, BETAS, weight_decay=0.0)),
+        matrices=(
+            lambda _, p: p.ndim > 1,
+            fstep.adamw(rate, betas=BETAS, weight_decay=WEIGHT_DECAY),
+        ),
+        gains=("*", fstep.adamw(rate, betas=BETAS, weight_decay=0.0)),
     )
     transform = fstep.chain(fstep.clip_by_global_norm(MAX_NORM), optimizer)
     step = fstep.compile(fstep.make_step(model, loss_fn, transform), donate=True)

@@ -1,4 +1,4 @@
-"""A GRU puts the spaces and capitals back into Python's manual. It gets 97% of the gaps right.
+"""A GRU puts the spaces and capitals back into Python's manual. It gets 98% of the gaps right.
 
     python examples/sequences.py [--time-major]
     tensorboard --logdir runs/sequences

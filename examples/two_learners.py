@@ -1,4 +1,4 @@
-"""A selector learns by REINFORCE which pixels a predictor needs: 90% right from a sixth of them.
+"""A selector learns by REINFORCE which pixels a predictor needs: 95% right from a sixth of them.
 
     python examples/two_learners.py
 

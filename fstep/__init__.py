@@ -36,12 +36,12 @@ from fstep.loop.ranks import Vote
 from fstep.loop.skips import SkipLimit
 from fstep.step.batch_norm import recompute_batch_norm
 from fstep.step.evaluation import make_eval_step
+from fstep.step.making import make_step
 from fstep.step.per_example import clip_per_example
 from fstep.step.sam import sam
 from fstep.step.sweeps import member, stack, sweep
 from fstep.step.taps import tap
 from fstep.step.tasks import Task, Tasks
-from fstep.step.train import make_step
 from fstep.step.weights import bind, state_dict
 from fstep.transforms.accumulation import accumulate
 from fstep.transforms.averages import ema, swa

@@ -1,5 +1,7 @@
 import logging
 import os
+import select
+import socket
 
 # Test processes share the cores, and OpenMP's idle threads would spin on them.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -7,6 +9,8 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from tests.support import interpret
 
 settings.register_profile(
     "seeded",
@@ -32,13 +36,26 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def without_inductor(monkeypatch):
     """Run graphs as traced and rewritten. For what is decided before Inductor, which is slow."""
-    from fstep.compiler import executable
+    monkeypatch.setattr("fstep.compiler.executable.lower", interpret)
 
-    def interpret(module, *_):
-        module.recompile()
-        return lambda inputs: module.forward(*inputs)
 
-    monkeypatch.setattr(executable, "lower", interpret)
+@pytest.fixture
+def no_key_and_no_network(tmp_path, monkeypatch):
+    """wandb finds no key, and its server is a socket of ours that nothing may connect to."""
+    import wandb
+
+    for name in [name for name in os.environ if name.startswith("WANDB_")]:
+        monkeypatch.delenv(name)
+    for name in ("DIR", "CONFIG_DIR", "CACHE_DIR", "DATA_DIR"):
+        monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.getsockname()[1]}")
+        wandb.teardown()
+        yield
+        wandb.teardown()
+        assert select.select([server], [], [], 0)[0] == []
 
 
 @pytest.hookimpl(tryfirst=True)

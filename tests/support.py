@@ -67,6 +67,12 @@ def torch_train(model, loss_fn, data, make_optimizer, *, before=None, after=None
     return model
 
 
+def interpret(module, *_):
+    """In place of the compiler's `lower`: the graph as it is, without Inductor."""
+    module.recompile()
+    return lambda inputs: module.forward(*inputs)
+
+
 def named(tree):
     return dict(zip(fstep.tree.paths(tree), fstep.tree.leaves(tree), strict=True))
 

@@ -91,7 +91,7 @@ class EvalStep(PureFunction):
         with seeded(self._key(state, seed), state), with_autograd():
             report, _ = self._objective.call(live, forward)
         if self.mesh is not None:
-            row = self._table.row(report, examples, state.applied)
+            row = self._table.row(report, examples, state)
             report = self._table.merged(report, current_turn(row).gather(row, self._group))
         return report.metrics()
 

@@ -3,12 +3,12 @@
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, MISSING, dataclass, fields, replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fstep.core import nest
 from fstep.core.calls import Call
@@ -20,10 +20,10 @@ from fstep.core.numerics import global_norm, scalar, without_history
 from fstep.core.selectors import Selector, selected
 from fstep.core.state import TrainState, evolve
 from fstep.core.transform import Transform, require_transform, update_entries
-from fstep.distributed.spread import from_whole, made_whole, spreading
+from fstep.distributed.spread import made_whole, spreading
 from fstep.step import initial
 from fstep.step.batches import CountExamples, Split, count_examples, fresh_copy, split_batch
-from fstep.step.binding import Binding, Weights, binding_for
+from fstep.step.binding import Binding, Weights
 from fstep.step.calling import PureFunction, outside_dynamo
 from fstep.step.commit import commit
 from fstep.step.gradients import Objective, Pass, changed
@@ -46,81 +46,6 @@ Metrics = dict[str, Any]
 Changed = Callable[[Mapping[str, Tensor], Mapping[str, Tensor]], Any]
 
 
-def make_step(
-    model: Any,
-    loss_fn: LossFunction,
-    transform: Transform,
-    *,
-    precision: Precision = None,
-    microbatches: int = 1,
-    split: Split | None = None,
-    examples: CountExamples | None = None,
-    freeze: Selector = (),
-    gradients: Gradients | Method | None = None,
-    taps: Sequence[Tap] = (),
-    carry: Any = None,
-    allow_eval_mode: bool = False,
-    mesh: Any = None,
-    shard: Shard = None,
-    sync_batch_norm: bool = False,
-    buffers: BufferPolicy = "mean",
-) -> "Step":
-    """Make a pure function `(state, batch) -> (state, metrics)` that trains `model`.
-
-    Args:
-        model: An `nn.Module` or a pytree of tensors. It is never changed. Submodules run in the
-            modes that they have now.
-        loss_fn: `(model, batch) -> loss` or `(loss, aux)`. If it declares a keyword `state`, it
-            gets that too.
-        transform: What becomes of the gradients: an optimizer, or a `chain` around one.
-        precision: "bf16" or "fp16" for autocast. fp16 also scales the loss.
-        microbatches: Take the gradient of the batch in this many parts.
-        split: `(batch, n) -> list of batches`, where dimension 0 does not count examples.
-        examples: `batch -> int`, where the length of its first tensor is not its size.
-        freeze: Selects parameters that this step leaves alone.
-        gradients: Another way to take them: `sam(...)`, `clip_per_example(...)`, or a function
-            `(differentiate, state, batch)` that returns what `differentiate(state, batch)` does.
-        taps: Each `tap(...)` reports some modules' activations, or their gradients, as metrics.
-        carry: The initial `state.carry`.
-        allow_eval_mode: Train a model whose root is in eval mode.
-        mesh: A `DeviceMesh` of all ranks. Each calls the step with its own batch, and gets what
-            one process would for all of them. Without one, the next three do nothing.
-        shard: Split `opt_state` among the ranks of the mesh's last dimension, with "optimizer",
-            or the parameters too, with "params".
-        sync_batch_norm: Take BatchNorm's statistics over the examples of all ranks.
-        buffers: Whether floating buffers become the ranks' "mean", weighted by their examples, or
-            those of the "first".
-
-    >>> import fstep
-    >>> step = make_step({"w": torch.tensor(3.0)}, lambda m, x: (m["w"] - x) ** 2, fstep.sgd(0.25))
-    >>> state, metrics = step(step.init(), torch.tensor(1.0))
-    >>> state.params["w"], metrics["loss"]
-    (tensor(2.), tensor(4.))
-    """
-    if isinstance(model, nn.Module) and not model.training and not allow_eval_mode:
-        raise ValueError(
-            "The model is in eval mode, as from_pretrained leaves it, so dropout and BatchNorm "
-            "would not train. Call model.train() first, or pass allow_eval_mode=True."
-        )
-    return Step(
-        binding_for(model),
-        loss_fn,
-        transform,
-        precision=precision,
-        microbatches=microbatches,
-        split=split,
-        examples=examples,
-        freeze=freeze,
-        gradients=gradients,
-        taps=taps,
-        carry=carry,
-        mesh=mesh,
-        shard=shard,
-        sync_batch_norm=sync_batch_norm,
-        buffers=buffers,
-    )
-
-
 @dataclass(eq=False, repr=False)
 class Step(PureFunction):
     """`state, metrics = step(state, batch)`. Made by `make_step`, and changed by `replace`."""
@@ -129,11 +54,11 @@ class Step(PureFunction):
     loss_fn: LossFunction
     transform: Transform
     _: KW_ONLY
-    precision: Precision
-    microbatches: int
-    split: Split | None
-    examples: CountExamples | None
-    freeze: Selector
+    precision: Precision = None
+    microbatches: int = 1
+    split: Split | None = None
+    examples: CountExamples | None = None
+    freeze: Selector = ()
     gradients: Gradients | Method | None = None
     taps: Sequence[Tap] = ()
     carry: Any
@@ -185,7 +110,7 @@ class Step(PureFunction):
         one is split as this step needs it.
         """
         if self._team is not None:
-            agreement.require_same_steps(self.binding.own, self._shared_options())
+            agreement.require_same_steps(self, self._trained, self._team.peers)
         if state is None:
             weights = self.binding.read()
             if self._team is not None:
@@ -222,22 +147,12 @@ class Step(PureFunction):
         size = sum(self.binding.own.params[name].numel() for name in self._trained)
         model = Verbatim(f"<{type(self.binding.model).__name__}, training {size:,} values>")
         options = {
-            name: value
-            for name, default in (make_step.__kwdefaults__ or {}).items()
-            if name != "carry" and (value := getattr(self, name, default)) != default
+            field.name: value
+            for field in fields(self)
+            if field.default is not MISSING
+            and (value := getattr(self, field.name)) != field.default
         }
         return render(Call("Step", (model, self.loss_fn, self.transform), options))
-
-    def _shared_options(self) -> dict[str, Any]:
-        names = "transform", "precision", "gradients", "shard", "sync_batch_norm", "buffers"
-        options = {name: getattr(self, name) for name in names}
-        norms = self._objective.peers and self._objective.peers.norms
-        return options | {
-            "what is trained": ", ".join(self._trained),
-            "the mesh's shape": self.mesh.shape,
-            "the tasks": repr(self.loss_fn) if isinstance(self.loss_fn, Tasks) else None,
-            "microbatches, with synchronized BatchNorm": self.microbatches if norms else None,
-        }
 
     def _run(self, state: TrainState, batch: Any, seed: None) -> tuple[TrainState, Metrics]:
         if torch.compiler.is_dynamo_compiling() or not in_func_transform():
@@ -314,15 +229,12 @@ class Step(PureFunction):
     def _update(self, state: TrainState, result: Pass) -> tuple[TrainState, Metrics]:
         if self._team is None:
             return self._conclude(state, result)[:2]
-        placement, splits = self._placement, self._placement.splits
+        placement = self._placement
         with spreading():
             if self.gradients is None:
-                result = self._reduced(state, result, splits)
-            else:
-                whole = result.grads.items()
-                grads = {k: from_whole(splits[k], g) if k in splits else g for k, g in whole}
-                result = replace(result, grads=grads)
-            result = replace(result, params=placement.spread(result.params))
+                result = self._reduced(state, result, placement.splits)
+            grads, params = placement.spread(result.grads), placement.spread(result.params)
+            result = replace(result, grads=grads, params=params)
             new, metrics, _ = self._conclude(placement.for_transforms(state), result)
             return settled(new, like=state), made_whole(metrics)
 

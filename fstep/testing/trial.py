@@ -16,7 +16,8 @@ from fstep.core.messages import describe, listing
 from fstep.core.state import TrainState, fields_of
 from fstep.core.transform import Transform, walk
 from fstep.step.losses import LossFunction
-from fstep.step.train import Step, make_step
+from fstep.step.making import make_step
+from fstep.step.train import Step
 from fstep.transforms.combinators import chain
 
 Call = tuple[TrainState, dict[str, Any]]

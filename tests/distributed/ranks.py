@@ -10,16 +10,22 @@ import multiprocessing.connection
 import os
 import pickle
 import signal
+import subprocess
+import sys
 import tempfile
 import time
 import traceback
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
+from tests.support import interpret
+
+ROOT = Path(__file__).parents[2]
 TIME_LIMIT = 300  # Seconds for a call, a cold compile on a busy machine included.
 
 
@@ -110,6 +116,20 @@ def _body(module, name, parameters):
     getattr(importlib.import_module(module), name).__wrapped__(**parameters)
 
 
+def torchrun(*arguments, cwd=ROOT, restarts=0):
+    """Two ranks under torch's own launcher, which must succeed."""
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    environment = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+    environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # See docs/distributed.md.
+    command += [f"--max-restarts={restarts}", *arguments]
+    with subprocess.Popen(command, env=os.environ | environment, cwd=cwd) as launcher:
+        try:
+            assert launcher.wait(TIME_LIMIT) == 0
+        finally:
+            launcher.terminate()  # It then ends its ranks.
+
+
 _meshes = {}
 
 
@@ -142,12 +162,7 @@ def _outcome(message):
             scope.enter_context(warnings.catch_warnings(action="error"))
             warnings.filterwarnings("ignore", "`torch.jit.script.* is deprecated")
             if not inductor:
-                scope.enter_context(mock.patch("fstep.compiler.executable.lower", _interpret))
+                scope.enter_context(mock.patch("fstep.compiler.executable.lower", interpret))
             return pickle.dumps(("returned", function(*args, **kwargs)))
     except BaseException:
         return pickle.dumps(("raised", traceback.format_exc()))
-
-
-def _interpret(module, *_):
-    module.recompile()
-    return lambda inputs: module.forward(*inputs)

@@ -3,8 +3,6 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,7 +12,7 @@ import torch.distributed as dist
 import fstep
 from fstep.checkpoint import orbax_io
 from tests.checkpoint import test_format as format_1
-from tests.distributed.ranks import TIME_LIMIT, Ranks, mesh_of, on_ranks
+from tests.distributed.ranks import Ranks, mesh_of, on_ranks, torchrun
 from tests.distributed.test_loop import examples_of
 from tests.distributed.test_tasks import data_of, model_of, tasks_on
 from tests.running.common import make_step
@@ -176,16 +174,7 @@ def test_a_checkpoint_exists_only_when_all_ranks_have_written(victim, tmp_path):
 
 
 def test_torchrun_restarts_a_run_that_is_killed_in_a_save_and_it_ends_on_the_same_bits(tmp_path):
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command += ["--max-restarts=1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    command += ["--local-addr=127.0.0.1", "-m", "tests.distributed.restarted", tmp_path]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # See docs/distributed.md.
-    with subprocess.Popen(command, env=environment, cwd=Path(__file__).parents[2]) as launcher:
-        try:
-            assert launcher.wait(TIME_LIMIT) == 0
-        finally:
-            launcher.terminate()  # It then ends its ranks.
+    torchrun("-m", "tests.distributed.restarted", tmp_path, restarts=1)
     assert json.loads((tmp_path / "outcome.json").read_text()) == {"restarts": 1, "resumed": 3}
     like = fstep.tree.map(torch.zeros_like, make_step().init())
     killed, whole = (

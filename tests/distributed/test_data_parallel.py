@@ -345,7 +345,7 @@ def test_init_finds_ranks_that_differ(difference, message):
 
 
 @pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("fault", ["metric", "step", "term"])
+@pytest.mark.parametrize("fault", ["metric", "step", "hyper", "term"])
 @on_ranks(2)
 def test_ranks_that_fall_out_of_step_raise(fault, route):
     def loss_fn(model, batch):
@@ -355,8 +355,9 @@ def test_ranks_that_fall_out_of_step_raise(fault, route):
             "only": 1.0
         } if fault == "metric" and dist.get_rank() else {}
 
-    step = fstep.make_step(mlp(), loss_fn, fstep.sgd(0.1), mesh=mesh_of())
-    state = step.init().replace(applied=dist.get_rank() if fault == "step" else 0)
+    step = fstep.make_step(mlp(), loss_fn, fstep.sgd(fstep.hyper("lr", 0.1)), mesh=mesh_of())
+    changes = {"step": {"applied": 1}, "hyper": {"hypers": {"lr": 0.05}}}.get(fault, {})
+    state = step.init().replace(**changes if dist.get_rank() else {})
     with pytest.raises(fstep.RankError, match="different"):
         routed(step, route)(state, batch_of())
 

@@ -1,9 +1,6 @@
 import contextlib
 import json
 import math
-import os
-import select
-import socket
 import subprocess
 import sys
 import time
@@ -20,22 +17,7 @@ from tests.reporting.wandb_files import records, rows, run_files
 
 QUIET = {"x_disable_stats": True, "x_disable_meta": True, "x_disable_machine_info": True}
 
-
-@pytest.fixture(autouse=True)
-def no_key_and_no_network(tmp_path, monkeypatch):
-    """wandb finds no key, and its server is a socket of ours that nothing may connect to."""
-    for name in [name for name in os.environ if name.startswith("WANDB_")]:
-        monkeypatch.delenv(name)
-    for name in ("DIR", "CONFIG_DIR", "CACHE_DIR", "DATA_DIR"):
-        monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
-    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.getsockname()[1]}")
-        wandb.teardown()
-        yield
-        wandb.teardown()
-        assert select.select([server], [], [], 0)[0] == []
+pytestmark = pytest.mark.usefixtures("no_key_and_no_network")
 
 
 def offline(**options):

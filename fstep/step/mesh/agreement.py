@@ -1,7 +1,7 @@
 """Making ranks start alike, and decide alike."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,21 +17,26 @@ from fstep.distributed.packing import broadcasts
 from fstep.distributed.spread import made_whole
 from fstep.distributed.world import world
 from fstep.step.binding import Weights
+from fstep.step.mesh.peers import Peers
 from fstep.step.printing import render
 
+_SHARED_OPTIONS = "transform", "precision", "gradients", "shard", "sync_batch_norm", "buffers"
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+|, device='[a-z]+:\d+'")
 _SET = re.compile(r"(?<=\{)[^{}:]*(?=\})")  # Its order varies with the process.
 
 
-def require_same_steps(weights: Weights, options: Mapping[str, Any]) -> None:
-    """Raise on every rank if one has another model, or another value of one of the options."""
+def require_same_steps(step: Any, trained: Sequence[str], peers: Peers) -> None:
+    """Raise on every rank if one has another model, or another option that all must share."""
     own = {
         f"{field}[{name!r}]": f"{tensor.dtype} {list(tensor.shape)} on {tensor.device.type}"
-        for field, tensors in weights._asdict().items()
+        for field, tensors in step.binding.own._asdict().items()
         for name, tensor in tensors.items()
     }
     own["the order of the weights"] = listing(own, len(own))
-    own |= {name: _text(value) for name, value in options.items()}
+    own |= {name: _text(getattr(step, name)) for name in _SHARED_OPTIONS}
+    own |= {"what is trained": ", ".join(trained), "the mesh's shape": str(step.mesh.shape)}
+    own |= {"loss_fn": repr(step.loss_fn)} if peers.has_tasks else {}
+    own |= {"microbatches": str(step.microbatches)} if peers.norms else {}
     first, *others = world().exchange(own, "`init` of a step")
     for rank, other in enumerate(others, 1):
         names = [name for name in first | other if first.get(name) != other.get(name)]

@@ -73,7 +73,7 @@ class Placement:
         return evolve(state, params=FrozenDict(params), opt_state=opt_state)
 
     def spread(self, params: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Whole parameters as transforms take them. Those that are `Spread`s already stay so."""
+        """Whole parameters or gradients as transforms take them. A `Spread` stays as it is."""
 
         def one(name: str, p: Tensor) -> Tensor:
             if (split := self.splits.get(name)) is None or isinstance(p, Spread):

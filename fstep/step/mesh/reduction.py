@@ -39,7 +39,7 @@ def reduced(
     grads = {name: _weighted(team, name, state, own, weight) for name in trained}
     precision = next(iter(grads.values())).dtype.to_real()
     changes = _buffer_changes(team, state.buffers, own, precision)
-    row = team.table.row(own.report, own.weight, state.applied)
+    row = team.table.row(own.report, own.weight, state)
     grads, changes, rows = _exchanged(team, turn, splits, grads, changes, row)
 
     report = team.table.merged(own.report, rows)

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from fstep.core.messages import listing
 from fstep.core.metrics import Max, Mean, Min, Output, Sum
+from fstep.core.state import TrainState
 from fstep.distributed.collectives import current_turn
 from fstep.distributed.world import World
 from fstep.step.losses import Report
 from fstep.step.microbatches import merge_reports
 
-MARK, APPLIED, EXAMPLES, WEIGHT = range(4)  # The columns before those of the metrics.
+MARK, WITNESS, EXAMPLES, WEIGHT = range(4)  # The columns before those of the metrics.
 
 # Rows are padded to a multiple of this, since gloo ends a process that gets too long a message.
 _ROW_UNIT = 32
@@ -44,11 +45,12 @@ class Table:
         self._size, self._world = size, world
         self._forms: list[Form] = []
 
-    def row(self, report: Report, weight: Tensor, applied: Tensor) -> Tensor:
+    def row(self, report: Report, weight: Tensor, state: TrainState) -> Tensor:
         """In float64, which holds every metric and count exactly."""
         form = _form_of(report)
         forms = self._of_each_rank(form)
-        numbers = [applied, report.examples, weight]
+        witness = sum((value.sum() for value in state.hypers.values()), state.applied.double())
+        numbers = [witness, report.examples, weight]
         for entry in sorted(form):
             metric = report.weighted((report.terms if entry.is_term else report.aux)[entry.name])
             if isinstance(metric, Mean):
@@ -62,7 +64,7 @@ class Table:
 
     def merged(self, own: Report, rows: Tensor) -> Report:
         """The report of all the ranks' batches, with the `Output`s of this rank's."""
-        is_in_step = (rows[:, : APPLIED + 1] == rows[0, : APPLIED + 1]).all()
+        is_in_step = (rows[:, : WITNESS + 1] == rows[0, : WITNESS + 1]).all()
         current_turn(rows).require(is_in_step, _OUT_OF_STEP)
         forms = self._of_each_rank(_form_of(own))
         ranks = {form: [rank for rank, f in enumerate(forms) if f == form] for form in forms}
@@ -91,9 +93,9 @@ def rows_at(rows: Tensor, ranks: Sequence[int]) -> Tensor:
 
 
 _OUT_OF_STEP = (
-    "The ranks report different metrics, or their states are at different steps. Every rank must "
-    "call the step equally often, and its loss must return the same names and kinds of metric. For "
-    "one that a batch lacks, return fstep.Mean(total=0.0, count=0)."
+    "The ranks report different metrics, or their states have different steps or hypers. Change a "
+    "state in the same way on every rank, and return the same names and kinds of metric from the "
+    "loss. For one that a batch lacks, return fstep.Mean(total=0.0, count=0)."
 )
 
 

@@ -1,0 +1,1 @@
+"""Whole trainers. Each file runs by itself: see docs/examples.md."""
