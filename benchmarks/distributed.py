@@ -10,6 +10,7 @@ import statistics
 import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from benchmarks import rank_loops
+from benchmarks import rank_loops, workloads
 from benchmarks.comparison import (
     CHECKED_STEPS,
     SECONDS_A_TURN,
@@ -30,8 +31,10 @@ from benchmarks.comparison import (
 from benchmarks.contenders import Contender
 from benchmarks.rank_loops import LOOPS
 from benchmarks.worker import Job, Runner, Worker, ask_all, preload
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import Workload
 
+# `large` has so many buckets that one of them does not show in the peak.
+WORKLOADS = workloads.WORKLOADS | {"large": partial(workloads.mlp, *[2048] * 17, 10)}
 LIMIT = 600
 COLUMNS = "workload", "loop", "ms a step", "over DDP", "over FSDP2", "sent, MB", "held, MB"
 COLUMNS += "peak, MB", "first call, s", "loss"

@@ -30,8 +30,10 @@ def fstep_loop(work: Workload, *, shard: str | None) -> Losses:
 
 def ddp_loop(work: Workload, *, mode: str | None = None) -> Losses:
     _note([*work.model.parameters()] * 4)
-    model = nn.parallel.DistributedDataParallel(work.model, gradient_as_bucket_view=True)
-    return torch_loop(replace(work, model=model), fused=True, mode=mode)
+    # Compiled from outside, DDP would leave a model of torch's own modules as it is.
+    model = torch.compile(work.model, mode=mode) if mode else work.model
+    model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    return torch_loop(replace(work, model=model), fused=True)
 
 
 def fsdp_loop(work: Workload, *, by_block: bool) -> Losses:

@@ -121,9 +121,8 @@ def mean_average_precision(found: list[tuple[dict[str, Any], Target]]) -> float:
             guesses.append((score, label, is_hit.any()))
     _, labels, hits = map(np.array, zip(*sorted(guesses, key=lambda own: -own[0]), strict=True))
     by_class = [(hits[labels == label], counts[label]) for label in np.flatnonzero(counts)]
-    return float(
-        np.mean([(h.cumsum() / np.arange(1, len(h) + 1))[h].sum() / n for h, n in by_class])
-    )
+    areas = [(own.cumsum() / np.arange(1, len(own) + 1))[own].sum() / n for own, n in by_class]
+    return float(np.mean(areas))
 
 
 def main(arguments: list[str] | None = None) -> dict[str, float]:
@@ -132,10 +131,8 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     parser.add_argument("--out", type=Path, default=Path("runs/detection"))
     options = parser.parse_args(arguments)
 
-    device, ranks = (
-        "cuda" if torch.cuda.is_available() else "cpu",
-        int(os.getenv("WORLD_SIZE", "1")),
-    )
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    ranks = int(os.getenv("WORLD_SIZE", "1"))
     mesh = dist.init_device_mesh(device, (ranks,)) if ranks > 1 else None
     loader = fstep.StepLoader(Canvases(held_out=False), 16, drop_last=True, collate_fn=collate)
     validation = fstep.StepLoader(Canvases(held_out=True), 64, shuffle=False, collate_fn=collate)
@@ -159,13 +156,11 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
                 continue
             seen = fstep.gather(fstep.Output.join(found)).tree
             log.log({**meter.read(), "mAP": mean_average_precision(seen)}, step=n)
-            scores = fstep.evaluate(
-                eval_step, state, fstep.prefetch(validation, device), gather=True
-            )
+            held_out = fstep.prefetch(validation, device)
+            scores = fstep.evaluate(eval_step, state, held_out, gather=True)
             scores["mAP"] = mean_average_precision(scores.pop("found").tree)
-            log.log(
-                {"eval": scores, "weights": fstep.tree.map(fstep.Histogram, state.params)}, step=n
-            )
+            histograms = fstep.tree.map(fstep.Histogram, state.params)
+            log.log({"eval": scores, "weights": histograms}, step=n)
             meter.reset()
             found.clear()
     if mesh is not None:

@@ -70,10 +70,8 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     add("--out", type=Path, default=Path("runs/fine_tuning"))
     options = parser.parse_args(arguments)
 
-    device, ranks = (
-        "cuda" if torch.cuda.is_available() else "cpu",
-        int(os.getenv("WORLD_SIZE", "1")),
-    )
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    ranks = int(os.getenv("WORLD_SIZE", "1"))
     mesh = dist.init_device_mesh(device, (ranks,)) if ranks > 1 else None
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
@@ -102,10 +100,8 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
         fstep.ConsoleLogger(options.out / "log.txt"),
         fstep.WandbLogger(project="fstep", config=config, dir=options.out, mode=options.wandb),
     ]
-    checkpoints = fstep.Checkpointer(
-        options.out / "checkpoints", keep=1, best="eval/f1", mode="max"
-    )
-    with checkpoints:
+    folder = options.out / "checkpoints"
+    with fstep.Checkpointer(folder, keep=1, best="eval/f1", mode="max") as checkpoints:
         last = fstep.fit(
             train_step,
             train_step.init(),

@@ -29,21 +29,20 @@ NOISY_STEPS, WIDTH = 1500, 256
 class Model(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        layers = (
+        self.trunk = nn.Sequential(
+            nn.Flatten(),
             nn.Linear(64, WIDTH),
             nn.GELU(),
             nn.Dropout(0.1),
             nn.Linear(WIDTH, WIDTH),
             nn.GELU(),
         )
-        self.trunk = nn.Sequential(nn.Flatten(), *layers)
         self.heads = nn.ModuleDict({task: nn.Linear(WIDTH, n) for task, n in CLASSES.items()})
 
     def forward(self, task: str, images: Tensor, labels: Tensor, step: Tensor) -> dict[str, Any]:
         if self.training:  # Noise that fades. Like dropout, it is fixed by the seed and the step.
-            images = images + 0.3 * (1 - step / NOISY_STEPS).clamp_min(0.3) * torch.randn_like(
-                images
-            )
+            noise = 0.3 * (1 - step / NOISY_STEPS).clamp_min(0.3)
+            images = images + noise * torch.randn_like(images)
         logits = self.heads[task](self.trunk(images))
         return {
             "class": F.cross_entropy(logits, labels),
@@ -62,10 +61,8 @@ def datasets(*, held_out: bool) -> dict[str, TensorDataset]:
     """Every fifth digit is held out. The tasks' sets differ in size."""
     data = load_digits()
     chosen = (torch.arange(len(data.target)) % 5 == 0) == held_out
-    images, digits = (
-        torch.tensor(data.images / 16).float()[chosen],
-        torch.tensor(data.target)[chosen],
-    )
+    images = torch.tensor(data.images / 16).float()[chosen]
+    digits = torch.tensor(data.target)[chosen]
     turned = torch.cat([images.rot90(turns, (1, 2)) for turns in range(4)])
     return {
         "digit": TensorDataset(images, digits),
@@ -94,10 +91,8 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)
 
-    device, ranks = (
-        "cuda" if torch.cuda.is_available() else "cpu",
-        int(os.getenv("WORLD_SIZE", "1")),
-    )
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    ranks = int(os.getenv("WORLD_SIZE", "1"))
     mesh = dist.init_device_mesh(device, (ranks,)) if ranks > 1 else None
     torch.manual_seed(options.seed)
     model, tasks = Model().to(device), make_tasks(ranks)

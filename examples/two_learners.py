@@ -81,9 +81,8 @@ def make_phases(models: nn.ModuleDict) -> dict[str, Any]:
         }
         has_examples = fstep.when(lambda flow: flow.count > 0, fstep.partition(**groups))
         transform = fstep.chain(fstep.skip_above_norm(4.0, name="too_steep"), has_examples)
-        return fstep.compile(
-            fstep.make_step(models, loss_fn, transform, freeze=freeze), donate=True
-        )
+        eager = fstep.make_step(models, loss_fn, transform, freeze=freeze)
+        return fstep.compile(eager, donate=True)
 
     return {
         "warm-up": step(predictor=(1.0, 3e-3), freeze=("selector.*",)),
@@ -101,9 +100,8 @@ class Report:
         self.meter.add(metrics)
         if int(state.step) % self.every == 0:
             shown = "loss/predictor", "accuracy", "recall_of_8", "selected", "skipped/too_steep"
-            self.log.log(
-                {k: v for k, v in self.meter.read().items() if k in shown}, step=state.step
-            )
+            values = self.meter.read()
+            self.log.log({name: values[name] for name in shown}, step=state.step)
             self.meter.reset()
 
 

@@ -59,3 +59,16 @@ def test_a_run_joins_the_report_and_outlives_a_loop_that_fails(tmp_path):
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(SystemExit, match="another --out"):
         report.earlier(tmp_path, report.setting("cpu", "bf16"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="ranks meet on Linux's loopback interface")
+def test_the_peers_on_ranks_reach_the_same_losses():
+    command = [sys.executable, "-m", "benchmarks.distributed", "small", "--rounds", "1"]
+    output = subprocess.check_output(
+        [*command, "--loops", "ddp", "fsdp2"], cwd=Path(__file__).parents[1], text=True
+    )
+    rows = [line.strip("| ").split(" | ") for line in output.splitlines()[2:]]
+    assert [(row[1], row[6], row[-1]) for row in rows] == [
+        ("ddp", "0.42", "same"),
+        ("fsdp2", "0.21", "same"),
+    ]

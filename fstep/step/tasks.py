@@ -56,7 +56,7 @@ class Tasks:
 
     Each task reports `loss/<task>`, which is weighted, and `<task>/loss`, `<task>/examples` and
     `<task>/<name>` for its other metrics. In one process, a batch may leave tasks out. Under a
-    mesh, each rank takes those that name it, and all get the metrics of all.
+    mesh, a rank's batch has its own tasks, and all get the metrics of all.
 
     >>> import fstep, torch
     >>> model = {"trunk": torch.tensor(1.0), "a": torch.tensor(2.0), "b": torch.tensor(3.0)}
@@ -169,9 +169,12 @@ class Tasks:
                 f"but this one has {found or describe(batch)}."
             )
         own = self._of(self._rank)
-        if not (parts := {name: batch[name] for name in own if name in batch}):
-            raise ValueError(f"The batch has none of the tasks of this rank: {listing(own)}.")
-        return parts
+        if not batch or not set(batch) <= set(own):  # Their data would be dropped in silence.
+            raise ValueError(
+                f"This rank trains {listing(own)}, but its batch has {listing(batch)}. Give it the "
+                "tasks in `tasks.local`, and each task's StepLoader the task's `ranks`."
+            )
+        return {name: batch[name] for name in own if name in batch}
 
     def _size(self, name: str, batch: Any) -> int:
         return (self[name].examples or count_examples)(batch)

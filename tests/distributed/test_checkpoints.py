@@ -225,3 +225,12 @@ def test_a_split_state_is_not_exported_to_torch():
     model, state = mlp(), step_for("optimizer").init()
     with pytest.raises(TypeError, match="unshard"):
         fstep.export_run(state, model, torch.optim.AdamW(model.parameters()))
+
+
+@on_ranks(2)
+def test_a_partial_restore_into_a_split_state(tmp_path):
+    saved, like = write(tmp_path, "optimizer"), step_for("params").init()
+    state, _ = fstep.Checkpointer(tmp_path).restore_partial(like=like, only="params", skip="2.*")
+    state, like = fstep.unshard((state, like))
+    taken = {name: saved.params[name] for name in ("0.weight", "0.bias")}
+    assert_same(state, like.replace(params=like.params | taken))

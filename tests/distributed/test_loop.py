@@ -262,5 +262,5 @@ def test_a_stuck_run_is_explained_on_the_rank_that_has_the_fault(tmp_path):
 @on_ranks(2)
 def test_a_profile_has_the_same_parts():
     step = fstep.make_step(model_of(), tasks_on([0], [1]), fstep.adam(), mesh=mesh_of())
-    parts = fstep.profile(step, step.init(), {"a": batch_of(), "b": batch_of()}, repeats=1).parts
+    parts = fstep.profile(step, step.init(), {"ab"[dist.get_rank()]: batch_of()}, repeats=1).parts
     assert list(parts) == ["forward", "backward", "adam", "commit", "other"]

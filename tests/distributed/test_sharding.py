@@ -188,3 +188,23 @@ def test_purity_and_donation():
     with pytest.raises(fstep.DonatedError):
         step(state, batch)
     assert_same(fstep.unshard(held), before.params["0.weight"])  # It was not written into.
+
+
+@pytest.mark.parametrize("route", ["eager", "compiled"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.complex128])
+@on_ranks(2)
+def test_other_dtypes(dtype, route):
+    def loss_fn(model, batch):
+        outputs = batch["x"].to(dtype) @ model["w"] + model["b"]
+        return (outputs.abs().double() - 1).square().mean()
+
+    model = {"w": torch.randn(4, 3, dtype=dtype), "b": torch.randn(3, dtype=dtype)}
+    step = fstep.make_step(model, loss_fn, full_chain())
+    tolerance = 3e-2 if dtype is torch.bfloat16 else 1e-9
+    assert_like_one_process(step, batches(3), (2, 4), route, shard="params", tolerance=tolerance)
+
+
+@on_ranks(1)
+def test_a_mesh_of_one():
+    step = fstep.make_step(mlp(nn.BatchNorm1d(8)), classify, full_chain())
+    assert_like_one_process(step, batches(2), (6,), shard="params", sync_batch_norm=True)

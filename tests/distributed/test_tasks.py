@@ -131,7 +131,7 @@ def test_a_heads_batch_norm_stays_within_its_group():
     sizes = {"a": (5, 0, 0), "b": (0, 3, 6)}
     alone, data = fstep.make_step(model, tasks, full_chain()), data_of()
     step = routed(alone.replace(mesh=mesh_of(), sync_batch_norm=True), "compiled")
-    state = train(step, [{k: share(batch[k], sizes[k]) for k in batch} for batch in data])
+    state = train(step, [{k: share(batch[k], sizes[k]) for k in tasks.local} for batch in data])
     assert_close(fstep.unshard(state), train(alone, data))
 
 
@@ -139,7 +139,8 @@ def test_a_heads_batch_norm_stays_within_its_group():
 def test_a_nan_in_one_task_skips_all():
     step = fstep.make_step(model_of(), tasks_on([0], [1]), full_chain(), mesh=mesh_of())
     before = step.init()
-    state, metrics = step(before, {"a": batch_of(), "b": poisoned(batch_of())})
+    batch = {"b": poisoned(batch_of())} if dist.get_rank() else {"a": batch_of()}
+    state, metrics = step(before, batch)
     assert metrics["skipped"]
     assert_refused(fstep.unshard(state), fstep.unshard(before))
 
@@ -165,6 +166,8 @@ def test_wrong_divisions_are_refused():
     crossed["b"] = fstep.Task(second, head="a.*", ranks=[1])
     step = make(fstep.Tasks(**crossed))
     with pytest.raises(ValueError, match=f"rank {dist.get_rank()} depends on"):
+        step(step.init(), {"ab"[dist.get_rank()]: batch_of()})
+    with pytest.raises(ValueError, match="but its batch has a, b"):
         step(step.init(), data_of(1)[0])
 
 
