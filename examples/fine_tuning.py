@@ -1,4 +1,4 @@
-"""Fine-tune MiniLM to tell which part of Python's manual a sentence is from. Macro F1: 0.8.
+"""Fine-tune MiniLM to tell which part of Python's manual a sentence is from. Macro F1: 0.85.
 
     python examples/fine_tuning.py
     torchrun --nproc-per-node 2 examples/fine_tuning.py

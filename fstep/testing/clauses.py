@@ -24,7 +24,7 @@ def pure(trial: Trial) -> None:
         seen.append((given, copied(given)))
         return flow
 
-    step = trial.step(before=[stateless("note", note)])
+    step = trial.step(just_before=[stateless("note", note)])
     for number, batch in enumerate(trial.batches):
         state = trial.state(number)
         result = step(state, batch)

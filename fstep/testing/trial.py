@@ -32,11 +32,14 @@ class Trial:
     loss_fn: LossFunction
     batches: Sequence[Any]
 
-    def step(self, *, before: Sequence[Transform] = ()) -> Step:
-        parts = [*before, self.transform]
+    def step(
+        self, *, before: Sequence[Transform] = (), just_before: Sequence[Transform] = ()
+    ) -> Step:
+        """`before` comes first, and `just_before` sees the flow that the transform gets."""
+        parts = [*before, *just_before, self.transform]
         if not any(part.stage == "optimizer" for part in walk(self.transform)):
             # A clip shows only in a descent after it, and an average only in one before it.
-            parts = [*before, stateless("early", _descend), self.transform]
+            parts = [*before, stateless("early", _descend), *just_before, self.transform]
             parts.append(stateless("late", _descend))
         return make_step(self.model, self.loss_fn, chain(*parts))
 

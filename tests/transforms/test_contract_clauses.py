@@ -63,9 +63,15 @@ def unwrapping(g):
     return g / torch.func.debug_unwrap(g).norm()
 
 
+def shrinking_in_place(flow):
+    flow.params["0.weight"].mul_(0.9)
+    return flow
+
+
 BROKEN = [
     ("pure", lambda: momentum(add=torch.Tensor.add_), r"wrote into the state.*\['mine'\]"),
     ("pure", lambda: rewriting(lambda g: g.mul_(0.5)), r"wrote into the flow.*grads"),
+    ("pure", lambda: stateless(shrinking_in_place), r"wrote into the flow.*params"),
     ("pure", lambda: rewriting(lambda g: g * torch.rand((), generator=OWN)), "another result"),
     ("rollback", lambda: momentum(add=torch.Tensor.add_), "changed the state"),
     ("rollback", counting_in_python, "changed the next one"),
