@@ -59,7 +59,7 @@ def test_what_n_ranks_write_opens_on_m_and_in_one_process(size, layout, ranks, t
 def test_heads_are_written_by_their_ranks(tmp_path):
     model, tasks = model_of(), tasks_on([0], [1])
     step = fstep.make_step(model, tasks, full_chain(), mesh=mesh_of())
-    state = train(step, data_of(2))
+    state = train(step, [{name: batch[name] for name in tasks.local} for batch in data_of(2)])
     with fstep.Checkpointer(tmp_path) as checkpoints:
         checkpoints.save(state)
     whole = fstep.unshard(state)
