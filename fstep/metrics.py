@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fstep.core.messages import describe
 from fstep.core.metrics import Mean, Min
-from fstep.core.numerics import widen
+from fstep.core.numerics import is_inexact, widen
 
 __all__ = [
     "accuracy",
@@ -126,10 +126,7 @@ def _errors(predictions: Tensor, targets: Tensor, mask: Tensor | None) -> tuple[
     _check_same_shape(predictions, targets)
     counted = _counted(mask, targets)
     # Unsigned pixels would wrap around, and squares overflow in fp16.
-    a, b = (
-        widen(t if t.is_floating_point() or t.is_complex() else t.float())
-        for t in (predictions, targets)
-    )
+    a, b = (widen(t if is_inexact(t) else t.float()) for t in (predictions, targets))
     # Masking comes first, which keeps a hidden NaN out of the gradient too.
     return torch.where(counted, a - b, 0).abs(), counted
 

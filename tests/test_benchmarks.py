@@ -15,6 +15,7 @@ from benchmarks import report
 from benchmarks.comparison import CHECKED_STEPS, TOLERANCE, same_loss
 from benchmarks.contenders import CONTENDERS
 from benchmarks.workloads import WORKLOADS
+from tests.distributed.ranks import linux_only
 
 
 def losses(loop, workload, **changes):
@@ -61,7 +62,7 @@ def test_a_run_joins_the_report_and_outlives_a_loop_that_fails(tmp_path):
         report.earlier(tmp_path, report.setting("cpu", "bf16"))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="ranks meet on Linux's loopback interface")
+@linux_only
 def test_the_peers_on_ranks_reach_the_same_losses():
     command = [sys.executable, "-m", "benchmarks.distributed", "small", "--rounds", "1"]
     output = subprocess.check_output(

@@ -3,7 +3,6 @@
 import re
 import shlex
 import subprocess
-import sys
 import tomllib
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import fstep
-from tests.distributed.ranks import torchrun
+from tests.distributed.ranks import linux_only, torchrun
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
@@ -32,7 +31,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch, without_inductor):
     assert scope["state"].applied > 0
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="ranks meet on Linux's loopback interface")
+@linux_only
 def test_the_code_for_many_processes_runs_under_torchrun(tmp_path):
     (tmp_path / "train.py").write_text("\n".join(blocks("python", ON_RANKS)))
     torchrun("-m", "tests.distributed.quickly", "train.py", cwd=tmp_path)

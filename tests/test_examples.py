@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -13,10 +12,9 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 
 import fstep
 from examples import detection, fine_tuning, multi_task, recipe, sequences, two_learners
-from tests.distributed.ranks import torchrun
+from tests.distributed.ranks import linux_only, torchrun
 from tests.support import assert_close, assert_same, snapshot
 
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="ranks meet on Linux's loopback")
 pytestmark = pytest.mark.usefixtures("without_inductor", "no_key_and_no_network")
 
 
@@ -40,7 +38,7 @@ def test_multi_task_learns_and_repeats():
     assert multi_task.main(["--steps", "60"]) == scores
 
 
-@on_linux
+@linux_only
 def test_multi_task_on_rank_groups(capfd):
     on_two_ranks(multi_task, "--steps", "60")
     output = capfd.readouterr()
@@ -83,7 +81,7 @@ def test_sequences_stop_at_a_nan_by_name_and_survive_infinite_gradients():
         )
 
 
-@on_linux
+@linux_only
 def test_detection_learns_alike_on_one_rank_and_two(capfd):
     scores = detection.main(["--epochs", "1"])
     assert scores["mAP"] > 0.05
@@ -105,7 +103,7 @@ def test_mean_average_precision():
     assert detection.mean_average_precision(found) == pytest.approx(((1 + 2 / 3) / 2 + 0) / 2)
 
 
-@on_linux
+@linux_only
 def test_fine_tuning_resumes_on_two_ranks_and_exports_the_best():
     try:
         AutoConfig.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")

@@ -91,10 +91,9 @@ def has_collectives(graph: torch.fx.Graph) -> bool:
 
 
 class Traffic:
-    """What this process has handed to collectives so far."""
+    """How many collectives this process has begun."""
 
     calls = 0
-    bytes = 0
 
 
 def _sum(vector: Tensor, group: Group) -> Tensor:
@@ -154,7 +153,6 @@ def _real(
         token, result = _fake(after, tensor, kind, name, size, position, source)
         return token, result.copy_(tensor[0] if kind == "scatter" else tensor)
     Traffic.calls += 1
-    Traffic.bytes += tensor.nbytes
     group, tensor = Group(name, size, position), tensor.contiguous()
     with among_ranks("a step"):
         if kind == "broadcast":

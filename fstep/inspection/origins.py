@@ -18,6 +18,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from fstep.compiler.observing import TorchDispatchMode
 from fstep.core import nest
+from fstep.core.numerics import is_inexact
 from fstep.inspection.sites import Site
 
 Kinds = tuple[str, ...]
@@ -50,7 +51,7 @@ def kinds_in(value: Any) -> Kinds:
     library: Any
     if isinstance(value, np.ndarray) and value.dtype.kind in "fc":
         value, library = np.stack([value.real, value.imag]), np
-    elif isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()):
+    elif isinstance(value, Tensor) and is_inexact(value):
         value, library = _real_values(value), torch
     else:
         return ()

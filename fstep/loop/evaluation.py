@@ -78,7 +78,7 @@ def evaluate(
             if has_mesh and is_empty(batch):
                 continue
             metrics = eval_step(state, batch, seed=index * ranks.size + ranks.rank)
-            if not has_mesh and Traffic.calls == calls:
+            if index == 0 and not has_mesh and Traffic.calls == calls:
                 refuse_share(loader, "make_eval_step")
             meter.add(metrics)
             outputs = {name: m.tree for name, m in metrics.items() if isinstance(m, Output)}

@@ -11,6 +11,7 @@ from fstep.core import nest
 from fstep.core.flow import Flow
 from fstep.core.messages import listing
 from fstep.core.metrics import Scalar
+from fstep.core.numerics import is_inexact
 from fstep.core.state import TrainState, fields_of
 from fstep.core.transform import Transform
 from fstep.distributed.splits import local_part
@@ -103,7 +104,7 @@ def _is_finite(value: Any) -> bool:
         return math.isfinite(value)
     if isinstance(value, np.ndarray):
         return value.dtype.kind not in "fc" or bool(np.isfinite(value).all())
-    if isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()):
+    if isinstance(value, Tensor) and is_inexact(value):
         value = local_part(value).to_dense()
         return bool((value.float() if value.itemsize == 1 else value).isfinite().all())
     return True

@@ -13,6 +13,7 @@ from fstep.core import tree
 from fstep.core.frozen import FrozenDict
 from fstep.core.internals import gradient_hooks, tensor_tables, transient_buffers
 from fstep.core.messages import describe, listing
+from fstep.core.numerics import is_inexact
 
 Result = TypeVar("Result")
 
@@ -187,10 +188,8 @@ class TreeBinding(Binding):
                 )
             if paths.count(name) > 1:
                 raise ValueError(f"Two leaves of the model would both be named {name!r}.")
-        params = _once_each((k, t) for k, t in named if t.is_floating_point() or t.is_complex())
-        buffers = _once_each(
-            (k, t) for k, t in named if not (t.is_floating_point() or t.is_complex())
-        )
+        params = _once_each((k, t) for k, t in named if is_inexact(t))
+        buffers = _once_each((k, t) for k, t in named if not is_inexact(t))
         return _sort(params, buffers, lambda p: p.requires_grad or not isinstance(p, nn.Parameter))
 
     def lend(self, tensors: Mapping[str, Tensor]) -> Any:

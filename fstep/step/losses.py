@@ -13,7 +13,7 @@ from fstep.core import nest
 from fstep.core.frozen import FrozenDict
 from fstep.core.messages import describe
 from fstep.core.metrics import Max, Mean, Min, Output, Sum, SumOfMeans
-from fstep.core.numerics import scalar, widen, without_history
+from fstep.core.numerics import is_inexact, scalar, widen, without_history
 
 LossFunction = Callable[..., Any]
 Terms = Mapping[str, Tensor | Mean]
@@ -150,4 +150,4 @@ def _read_scalar(value: Any, name: str, device: torch.device, hint: str) -> Tens
         raise ValueError(f"{name} must be a scalar, but is {describe(value)}. {hint}")
     value = scalar(value, device)
     # Bools would add up to True, and narrow integers wrap around.
-    return value if value.is_floating_point() or value.is_complex() else value.long()
+    return value if is_inexact(value) else value.long()

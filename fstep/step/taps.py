@@ -15,7 +15,7 @@ from fstep.core.calls import factory
 from fstep.core.frozen import FrozenDict
 from fstep.core.messages import describe, listing
 from fstep.core.metrics import Mean, Output
-from fstep.core.numerics import cast, widen
+from fstep.core.numerics import cast, is_inexact, widen
 from fstep.core.selectors import selected
 from fstep.step.losses import read_metric
 from fstep.step.precision import no_autocast
@@ -167,7 +167,7 @@ def _modules(model: nn.Module) -> FrozenDict[nn.Module]:
 
 def _first_float(output: Any) -> Tensor | None:
     leaves = (leaf for _, leaf in nest.named_leaves(output) if isinstance(leaf, Tensor))
-    return next((leaf for leaf in leaves if leaf.is_floating_point() or leaf.is_complex()), None)
+    return next((leaf for leaf in leaves if is_inexact(leaf)), None)
 
 
 def _merged(values: list[Any]) -> Any:

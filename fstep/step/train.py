@@ -96,6 +96,7 @@ class Step(PureFunction):
                 + (" that `freeze` does not select." if left_alone else ".")
             )
         self._entries = self._outline_entries()
+        self._has_users_part = agreement.has_users_part(self.transform)
 
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         return self._call(state, batch, None)
@@ -266,7 +267,7 @@ class Step(PureFunction):
             flow, opt_state = update_entries(self.transform, flow, state.opt_state)
             if self._team is not None:
                 may_differ = flow.accept is not unguarded and flow.carry is not None
-                if may_differ or agreement.has_users_part(self.transform):
+                if may_differ or self._has_users_part:
                     flow = agreement.unanimous(flow, self._team.group)
             guarded = flow.accept is not unguarded
             state = commit(flow, result.params, opt_state, guarded=guarded)

@@ -68,9 +68,10 @@ def state_dict(model: Any, state: TrainState, *, weights: str = "params") -> dic
     The tensors are copies, apart from the frozen ones, and so stay valid when the state is
     donated. For a model that is a pytree, the keys are those of the state.
     """
-    with bind(model, state, weights=weights):
-        if isinstance(model, nn.Module):
+    if isinstance(model, nn.Module):
+        with bind(model, state, weights=weights):
             return model.state_dict()
+    check_weights(state, binding_for(model))
     params, buffers = copy_of_weights(state, weights)
     return {**params, **state.frozen, **buffers}
 

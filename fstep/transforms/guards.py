@@ -10,7 +10,7 @@ from fstep.core.calls import factory
 from fstep.core.flow import Flow
 from fstep.core.hyper import Number, hypers_in
 from fstep.core.metrics import REFUSALS, Output, Scalar
-from fstep.core.numerics import cast, device_of, finest_float, global_norm, scalar
+from fstep.core.numerics import cast, device_of, finest_float, global_norm, is_inexact, scalar
 from fstep.core.selectors import Selector, selected
 from fstep.core.transform import Tensors, Transform
 from fstep.transforms.common import (
@@ -58,7 +58,7 @@ def skip_nonfinite(*, metrics: Selector = (), name: str = "skip_nonfinite") -> T
                 is_sound = is_sound & values[key].isfinite()
         before = dict(nest.named_leaves((flow.state.buffers, flow.state.carry)))
         for key, new in nest.named_leaves((flow.buffers, flow.carry)):
-            if new is not None and (new.is_floating_point() or new.is_complex()):
+            if new is not None and is_inexact(new):
                 is_sound = is_sound & _stays_finite(new, before.get(key))
         return refuse_unless(is_sound, flow, name), own
 

@@ -12,6 +12,7 @@ from tests.distributed.ranks import mesh_of
 from tests.support import assert_close, named, train
 
 SHARDS = [None, "optimizer", "params"]
+ROUTES = ["eager", "compiled"]
 
 
 def share(batch, sizes):
@@ -29,14 +30,18 @@ def routed(step, route):
     return step if route == "eager" else fstep.compile(step, donate=True, fullgraph=True)
 
 
+def everyones(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
 def assert_identical_on_all_ranks(tree):
     sums = {
         path: zlib.crc32(x.contiguous().reshape(-1).view(torch.uint8).numpy().tobytes())
         for path, x in named(fstep.unshard(tree)).items()
     }
-    everyones = [None] * dist.get_world_size()
-    dist.all_gather_object(everyones, sums)
-    assert all(own == sums for own in everyones)
+    assert all(own == sums for own in everyones(sums))
 
 
 def numbers(metrics):

@@ -19,6 +19,7 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -27,6 +28,8 @@ from tests.support import interpret
 
 ROOT = Path(__file__).parents[2]
 TIME_LIMIT = 300  # Seconds for a call, a cold compile on a busy machine included.
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="ranks meet on Linux's loopback")
 
 
 class Ranks:

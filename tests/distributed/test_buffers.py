@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fstep
 from tests.distributed.common import (
+    ROUTES,
     assert_identical_on_all_ranks,
     assert_like_one_process,
     masked,
@@ -28,8 +29,6 @@ from tests.support import (
     mlp,
     torch_train,
 )
-
-ROUTES = ["eager", "compiled"]
 
 
 class Remembering(nn.Linear):

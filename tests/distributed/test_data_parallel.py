@@ -13,6 +13,7 @@ import fstep
 from fstep.distributed.collectives import Traffic
 from fstep.step.mesh import reduction
 from tests.distributed.common import (
+    ROUTES,
     SHARDS,
     assert_identical_on_all_ranks,
     assert_like_one_process,
@@ -39,8 +40,6 @@ from tests.support import (
     torch_train,
     train,
 )
-
-ROUTES = ["eager", "compiled"]
 
 
 @pytest.mark.parametrize("route", ROUTES)

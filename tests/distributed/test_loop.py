@@ -11,17 +11,11 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader, DistributedSampler
 
 import fstep
-from tests.distributed.common import assert_identical_on_all_ranks
+from tests.distributed.common import assert_identical_on_all_ranks, everyones
 from tests.distributed.ranks import Ranks, mesh_of, on_ranks
 from tests.distributed.test_tasks import model_of, tasks_on
 from tests.running.common import Augmented, Rows, loss_fn, make_model, make_step
 from tests.support import assert_close, assert_same, batch_of, classify, full_chain, mlp, poisoned
-
-
-def everyones(value):
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
 
 
 def examples_of(count):

@@ -10,7 +10,7 @@ from torch import nn
 import fstep
 from fstep.distributed.collectives import Traffic
 from fstep.distributed.splits import local_part
-from tests.distributed.common import assert_like_one_process, routed, share, shares, trained
+from tests.distributed.common import ROUTES, assert_like_one_process, routed, share, shares, trained
 from tests.distributed.ranks import mesh_of, on_ranks
 from tests.support import (
     assert_close,
@@ -101,7 +101,7 @@ def test_each_rank_holds_its_rows_and_trains_as_torch_does(shape, shard):
         assert "on this rank" in repr(state)
 
 
-@pytest.mark.parametrize("route", ["eager", "compiled"])
+@pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("shard", ["optimizer", "params"])
 @on_ranks(2)
 def test_the_collectives_do_not_grow_with_the_model(shard, route):
@@ -113,7 +113,7 @@ def test_the_collectives_do_not_grow_with_the_model(shard, route):
     assert Traffic.calls - before == 3  # The gradients, their norms, and the parameters.
 
 
-@pytest.mark.parametrize("route", ["eager", "compiled"])
+@pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("shard", ["optimizer", "params"])
 @on_ranks(2)
 def test_awkward_weights(shard, route):
@@ -138,7 +138,7 @@ def test_awkward_weights(shard, route):
     assert local_part(state.params["conv.weight"]).is_contiguous(memory_format=torch.channels_last)
 
 
-@pytest.mark.parametrize("route", ["eager", "compiled"])
+@pytest.mark.parametrize("route", ROUTES)
 @on_ranks(2)
 def test_a_loss_can_take_a_split_average_for_its_teacher(route):
     def loss_fn(model, batch, *, state):
@@ -190,7 +190,7 @@ def test_purity_and_donation():
     assert_same(fstep.unshard(held), before.params["0.weight"])  # It was not written into.
 
 
-@pytest.mark.parametrize("route", ["eager", "compiled"])
+@pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.complex128])
 @on_ranks(2)
 def test_other_dtypes(dtype, route):

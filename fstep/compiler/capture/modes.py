@@ -18,6 +18,7 @@ from fstep.compiler.capture.draws import Draws, may_draw
 from fstep.compiler.capture.recurrent import RECURRENT, layer_by_layer
 from fstep.compiler.capture.stand_ins import Array
 from fstep.compiler.errors import Untraceable
+from fstep.core.numerics import is_inexact
 from fstep.distributed.spread import Spread
 
 _READS_VALUES = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
@@ -138,7 +139,7 @@ class Functions(TorchFunctionMode):
             if isinstance(result, Tensor) and result.dtype == torch.float64:
                 self._floats[id(result)] = result
             return result
-        inexact = [tensor for tensor in others if tensor.is_floating_point() or tensor.is_complex()]
+        inexact = [tensor for tensor in others if is_inexact(tensor)]
         if any(tensor.ndim for tensor in inexact):
             return function(*args, **kwargs)  # Beside these, a 0-d tensor promotes as a float does.
         dtype = inexact[0].dtype if inexact else torch.get_default_dtype()

@@ -41,22 +41,11 @@ class Placement:
             form = torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device="meta")
             return split.dtensor(own_part(split, as_spread(leaf)), form)
 
-        params = {
-            name: place(p, self.splits[name] if name in self.split_params else None)
-            for name, p in state.params.items()
-        }
-        opt_state = self._map_entries(place, state.opt_state, state.params)
+        params, opt_state = self._map(place, state)
         return evolve(state, params=FrozenDict(params), opt_state=opt_state)
 
     def check(self, state: TrainState) -> None:
-        def is_misplaced(leaf: Any, split: Split | None) -> bool:
-            return split_of(leaf) != split
-
-        params = {
-            name: is_misplaced(p, self.splits[name] if name in self.split_params else None)
-            for name, p in state.params.items()
-        }
-        entries = self._map_entries(is_misplaced, state.opt_state, state.params)
+        params, entries = self._map(lambda leaf, split: split_of(leaf) != split, state)
         found = [*nest.named_leaves(params, "params"), *nest.named_leaves(entries, "opt_state")]
         if wrong := [name for name, is_wrong in found if is_wrong]:
             raise ValueError(
@@ -83,6 +72,14 @@ class Placement:
             return from_whole(split, p)
 
         return {name: one(name, p) for name, p in params.items()}
+
+    def _map(self, function: Any, state: TrainState) -> tuple[dict[str, Any], Any]:
+        """`params` and `opt_state`, with `function` of each leaf and the split that it is due."""
+        params = {
+            name: function(p, self.splits[name] if name in self.split_params else None)
+            for name, p in state.params.items()
+        }
+        return params, self._map_entries(function, state.opt_state, state.params)
 
     def _map_entries(
         self, function: Any, node: Any, params: Mapping[str, Tensor], name: str | None = None

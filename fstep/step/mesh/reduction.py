@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fstep.core.messages import describe
-from fstep.core.numerics import cast, laid_out, widen
+from fstep.core.numerics import cast, is_inexact, laid_out, widen
 from fstep.core.state import TrainState
 from fstep.distributed.collectives import Turn, current_turn
 from fstep.distributed.packing import as_digits, from_digits, sums
@@ -40,7 +40,7 @@ def reduced(
     precision = next(iter(grads.values())).dtype.to_real()
     changes = _buffer_changes(team, state.buffers, own, precision)
     row = team.table.row(own.report, own.weight, state)
-    grads, changes, rows = _exchanged(team, turn, splits, grads, changes, row)
+    grads, changes, rows = _exchanged(team, turn, splits, grads, changes, row, precision)
 
     report = team.table.merged(own.report, rows)
     count = rows[:, WEIGHT].sum()
@@ -74,13 +74,14 @@ def _exchanged(
     turn: Turn,
     splits: Mapping[str, Split],
     grads: Mapping[str, Tensor],
-    changes: Mapping[str, Tensor],
+    changes: dict[str, Tensor],
     row: Tensor,
+    precision: torch.dtype,
 ) -> tuple[dict[str, Tensor], dict[str, Tensor], Tensor]:
     """The sums of the gradients and of the changes, and every rank's row."""
     table = []
     if team.size <= MOST_RANKS_IN_A_BUCKET:
-        digits = as_digits(row.view(torch.int64), next(iter(grads.values())).dtype.to_real())
+        digits = as_digits(row.view(torch.int64), precision)
         is_own = torch.arange(team.size, device=row.device) == team.rank
         table = [digits * is_own[:, None, None]]
 
@@ -102,7 +103,7 @@ def _exchanged(
         rows = from_digits(arrived[0], torch.int64).view(torch.float64)
     else:
         rows = turn.gather(row, team.group)
-    return {name: summed[name] for name in grads}, dict(changes), rows
+    return {name: summed[name] for name in grads}, changes, rows
 
 
 # An averaged buffer travels as its change, so that an entry which no rank changed keeps its bits.
@@ -114,7 +115,7 @@ def _buffer_changes(
     changes, examples = {}, own.report.examples
     for name, old in before.items():
         new, users = own.buffers.get(name, old), team.ranks_using(name)
-        if name in team.binding.transient and not _is_inexact(old):
+        if name in team.binding.transient and not is_inexact(old):
             continue  # A mask or a table of positions, which may be large.
         if new.shape != old.shape or new.dtype != old.dtype:
             raise ValueError(
@@ -126,7 +127,7 @@ def _buffer_changes(
             changes[name] = torch.where(weight == 0, 0, (widen(new) - _base(old)) * weight)
         else:
             value = torch.where(examples == 0, old, new)
-            value = widen(value) if _is_inexact(old) else as_digits(value, precision)
+            value = widen(value) if is_inexact(old) else as_digits(value, precision)
             changes[name] = value if team.rank == users[0] else torch.zeros_like(value)
     return changes
 
@@ -135,7 +136,7 @@ def _changed_buffer(team: Team, name: str, old: Tensor, change: Tensor, rows: Te
     if _is_averaged(team, old):
         examples = rows_at(rows, team.ranks_using(name))[:, EXAMPLES].sum().long()
         new = torch.where(examples == 0, old, cast(_base(old) + change / examples, old.dtype))
-    elif _is_inexact(old):
+    elif is_inexact(old):
         new = change.to(old.dtype, copy=True)
     else:
         new = from_digits(change, old.dtype)
@@ -147,8 +148,4 @@ def _base(old: Tensor) -> Tensor:
 
 
 def _is_averaged(team: Team, buffer: Tensor) -> bool:
-    return team.buffers == "mean" and _is_inexact(buffer)
-
-
-def _is_inexact(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
+    return team.buffers == "mean" and is_inexact(buffer)
