@@ -114,7 +114,7 @@ class Checkpointer:
                     f"The ranks are saving different steps, {listing(map(str, steps.all))}, so "
                     "nothing is saved. Decide when to save by `state.step`, not by the clock."
                 )
-            snapshot = saving.Snapshot(step, copies, share, scores)
+            snapshot = saving.Snapshot(step, copies, share, scores, self._staging.wait)
             self._job, self._resumed = Job(), None
             work = partial(saving.save, snapshot, self._directory, self._retention)
             saving.start_in_turn(self._job, self._world, work)

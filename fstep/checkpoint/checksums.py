@@ -2,9 +2,10 @@
 
 import functools
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fstep.checkpoint.arrays import bytes_of
@@ -26,13 +27,23 @@ def joined(parts: Iterable[tuple[int, int]]) -> int:
     return functools.reduce(lambda crc, part: _times(crc, _shift(part[1])) ^ part[0], parts, 0)
 
 
-def fingerprint(tensor: Tensor) -> int:
-    """A sum over the bits. It is weaker than a checksum, but runs on the tensor's own device."""
+def fingerprints(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    """A sum over each tensor's bits. It is weaker than a checksum, but runs on the tensor's own
+    device, and one wait for that serves all."""
+    found: dict[str, int] = {}
+    for device in {tensor.device for tensor in tensors.values()}:
+        sums = {name: _sum_of_bits(x) for name, x in tensors.items() if x.device == device}
+        found |= zip(sums, torch.stack(list(sums.values())).tolist(), strict=True)
+    return {name: found[name] for name in tensors}
+
+
+def _sum_of_bits(tensor: Tensor) -> Tensor:
     data = bytes_of(tensor)
     data = data.clone() if data.storage_offset() % 8 else data
     end = len(data) // 8 * 8
-    words = int(data[:end].view(torch.int64).sum()) if end else 0
-    return words + (int.from_bytes(bytes(data[end:].tolist())) if end < len(data) else 0)
+    parts = [data[:end]] if end else []
+    parts += [F.pad(data[end:], (0, 8 - len(data) % 8))] if end < len(data) or not end else []
+    return functools.reduce(torch.add, [part.view(torch.int64).sum() for part in parts])
 
 
 class FrozenChecksums:
@@ -49,7 +60,7 @@ class FrozenChecksums:
         data = bytes_of(tensor)
         if data.numel() % 8 or data.storage_offset() % 8:
             return checksum(data)
-        witness = (tensor.data_ptr(), fingerprint(data))
+        witness = (tensor.data_ptr(), int(_sum_of_bits(data)))
         if name not in self._known or self._known[name][0] != witness:
             self._known[name] = (witness, checksum(data))
         return self._known[name][1]

@@ -26,12 +26,14 @@ _lines: WeakKeyDictionary[World, tuple[World, Job[Any]]] = WeakKeyDictionary()
 
 @dataclass(frozen=True)
 class Snapshot:
-    """All that a rank writes. It shares nothing with the loop."""
+    """All that a rank writes. It shares nothing with the loop. `wait` returns once `tensors` have
+    arrived from their devices."""
 
     step: int
     tensors: Mapping[str, Tensor]
     share: Share
     metrics: Mapping[str, float]
+    wait: Callable[[], None]
 
 
 def start_in_turn(job: Job[list[str]], world: World, work: Callable[[World], list[str]]) -> None:
@@ -69,6 +71,7 @@ def _save(
 ) -> list[str]:
     """Rank 0 makes a draft, all write into it, and rank 0 publishes it."""
     step, leads = snapshot.step, world.rank == 0
+    snapshot.wait()
     with ExitStack() as held:
         with together(world, f"the start of the save of step {step}") as drafts:
             disk.make_folder(directory.path)

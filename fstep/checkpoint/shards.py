@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fstep.checkpoint import disk, orbax_io
 from fstep.checkpoint.arrays import Spec, spec_of, to_numpy
-from fstep.checkpoint.checksums import FrozenChecksums, checksum, fingerprint
+from fstep.checkpoint.checksums import FrozenChecksums, checksum, fingerprints
 from fstep.checkpoint.errors import CheckpointError
 from fstep.checkpoint.manifest import Manifest
 from fstep.checkpoint.pieces import (
@@ -52,8 +52,8 @@ class Sharer:
         # What is stored comes first in a manifest.
         specs = {k: spec_of(tensors[k]) for k in sorted(tensors, key=self._is_saved, reverse=True)}
         rows = {name: rows_held(leaf) for name, leaf in tensors.items()}
-        fingerprints = {
-            name: fingerprint(local_part(leaf))
+        replicated = {
+            name: local_part(leaf)
             for name, leaf in tensors.items()
             if self._world.size > 1 and has_replicas(name, leaf)
         }
@@ -62,7 +62,7 @@ class Sharer:
             for name, own in self._own(tensors).items()
             if not self._is_saved(name)
         }
-        return Share(specs, rows, fingerprints, unsaved, extra)
+        return Share(specs, rows, fingerprints(replicated), unsaved, extra)
 
     def _own(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         rank = self._world.rank

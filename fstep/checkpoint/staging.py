@@ -1,12 +1,14 @@
-"""The part of a save that the loop waits for: one copy of the state."""
+"""The part of a save that comes before the next step: one copy of the state."""
 
 import ctypes
 import mmap
 import sys
 import threading
+import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from torch import Tensor
 from fstep.checkpoint.arrays import Spec, spec_of
 
 _ALIGNMENT = 64
+_FOR_ALL_GPUS = 1  # cudaHostRegisterPortable
 _WORTH_THREADS = 1 << 26
 _MADV_WIPEONFORK, _MADV_POPULATE_WRITE = 18, 23
 _POPULATED_AT_ONCE = 1 << 21  # The process can map no other memory meanwhile.
@@ -26,15 +29,31 @@ class Staging:
         self.lock = threading.RLock()
         self._specs: dict[str, Spec] = {}
         self._slots: dict[str, Tensor] = {}
+        self._arrivals: list[torch.cuda.Event] = []
+        self._unpin: weakref.finalize[[], Any] | None = None
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def copy(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """Contiguous copies on the CPU, which are valid until the next call."""
+        """Contiguous copies on the CPU, which are valid from `wait` until the next call.
+
+        Those from a GPU are queued on its current stream, ahead of any step that overwrites them.
+        """
         self._fit(tensors)
-        for name, tensor in tensors.items():
-            _copy(tensor, self._slots[name])
+        gpus = {tensor.device for tensor in tensors.values() if tensor.is_cuda}
+        if gpus and self._unpin is None:
+            self._pin(next(iter(gpus)))
+        try:
+            for name, tensor in tensors.items():
+                _copy(tensor, self._slots[name])
+        finally:
+            self._arrivals = [torch.cuda.current_stream(gpu).record_event() for gpu in gpus]
         return self._slots
+
+    def wait(self) -> None:
+        """Return once the copies have arrived. Any thread may call it."""
+        for event in self._arrivals:
+            event.synchronize()
 
     @torch.inference_mode(False)
     def prepare(self, tensors: Mapping[str, Tensor]) -> None:
@@ -51,8 +70,28 @@ class Staging:
             self._slots = _slots_for(tensors)
             self._specs = specs
 
+    def _pin(self, gpu: torch.device) -> None:
+        """`pin_memory=True` would round the size up to a power of two, and never free it."""
+        memory, runtime = next(iter(self._slots.values())).untyped_storage(), torch.cuda.cudart()
+        with torch.cuda.device(gpu):
+            if int(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes(), _FOR_ALL_GPUS)):
+                # The copies then block. CUDA reports the refusal once more, at the next launch.
+                with suppress(RuntimeError):
+                    torch.ones((), device=gpu)
+                return
+
+        def unpin() -> None:
+            with torch.cuda.device(gpu):
+                runtime.cudaHostUnregister(memory.data_ptr())
+
+        self._unpin = weakref.finalize(self, unpin)
+        self._unpin.atexit = False
+
     def release(self) -> None:
-        self._specs, self._slots = {}, {}
+        self.wait()
+        if self._unpin is not None:
+            self._unpin()
+        self._specs, self._slots, self._arrivals, self._unpin = {}, {}, [], None
 
 
 def _copy(tensor: Tensor, slot: Tensor) -> None:
@@ -61,7 +100,7 @@ def _copy(tensor: Tensor, slot: Tensor) -> None:
     if tensor.is_cpu and is_its_bytes and tensor.data_ptr() and tensor.nbytes < _WORTH_THREADS:
         ctypes.memmove(slot.data_ptr(), tensor.data_ptr(), slot.nbytes)
     else:
-        slot.copy_(tensor)
+        slot.copy_(tensor, non_blocking=tensor.is_cuda)
 
 
 def _populate(memory: torch.UntypedStorage) -> None:

@@ -1,6 +1,8 @@
 """The private torch APIs that fstep needs outside its compiler."""
 
+import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
@@ -10,6 +12,7 @@ import torch.utils._pytree as torch_pytree
 from torch import Tensor, nn
 
 NAMESPACE = "fstep"
+_LONGEST_ASSERTION = 254  # Characters, on CUDA.
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -157,12 +160,26 @@ def process_group(name: str) -> Any:
 
 def time_limit(group: Any) -> Any:
     """How long the collectives of a process group wait."""
-    return group._get_backend(group._device_types[0]).options._timeout
+    device = torch.device("cuda") if uses_nccl(group) else group._device_types[0]
+    return group._get_backend(device).options._timeout
+
+
+def abort_collectives(device: torch.device) -> None:
+    """End all of NCCL's work for this device, in every process group. gloo's goes on."""
+    groups = torch.distributed.distributed_c10d._world.pg_map
+    backends = [g._get_backend(device) for g in list(groups) if uses_nccl(g)]
+    # One abort may wait for another's kernels.
+    with ThreadPoolExecutor(len(backends) or 1) as threads:
+        list(threads.map(lambda backend: backend.abort(), backends))
+
+
+def uses_nccl(group: Any) -> bool:
+    return "nccl" in torch.distributed.get_backend_config(group)
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
     """Fail when the device gets there, with no wait for it now."""
-    torch._assert_async(condition, message)
+    torch._assert_async(condition, textwrap.shorten(message, _LONGEST_ASSERTION))
 
 
 def hollow_tensor(cls: type, shape: Sequence[int], like: Tensor) -> Any:

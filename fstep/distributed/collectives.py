@@ -16,6 +16,7 @@ from torch import Tensor
 
 from fstep.core.internals import assert_on_device, process_group
 from fstep.core.operations import define
+from fstep.distributed import watchdog
 from fstep.distributed.world import RankError, among_ranks
 
 # gloo's ring takes several round trips, and `all_to_all` takes one. Up to so many bytes a rank,
@@ -149,7 +150,7 @@ def _from_others(vector: Tensor, group: Group) -> list[Tensor]:
 def _real(
     after: Tensor, tensor: Tensor, kind: str, name: str, size: int, position: int, source: int
 ) -> tuple[Tensor, Tensor]:
-    if size == 1 or not tensor.numel():
+    if (size == 1 and tensor.is_cpu) or not tensor.numel():
         token, result = _fake(after, tensor, kind, name, size, position, source)
         return token, result.copy_(tensor[0] if kind == "scatter" else tensor)
     Traffic.calls += 1
@@ -159,6 +160,7 @@ def _real(
             result = _broadcast(tensor, group, source)
         else:
             result = {"sum": _sum, "scatter": _scatter, "gather": _gather}[kind](tensor, group)
+    watchdog.watch(tensor.device)
     return _token(tensor), result
 
 

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from datetime import timedelta
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
-from fstep.core.internals import process_group, time_limit
+from fstep.core.internals import process_group, time_limit, uses_nccl
+from fstep.distributed import watchdog
 
 Value = TypeVar("Value")
 
@@ -20,13 +22,25 @@ class RankError(RuntimeError):
 @contextmanager
 def among_ranks(what: str) -> Iterator[None]:
     """Around a collective: says what its failure means."""
+    if watchdog.has_aborted():
+        raise _lost("an earlier step")
     try:
         yield
     except RuntimeError as error:
-        raise RankError(
-            f"Rank {dist.get_rank()} lost the others during {what}. One of them has died, or did "
-            "not get there within the process group's timeout: look for an error in its output."
-        ) from error
+        raise _lost(what) from error
+
+
+def _lost(what: str) -> RankError:
+    return RankError(
+        f"Rank {dist.get_rank()} lost the others during {what}. One of them has died, or did "
+        "not get there within the process group's timeout: look for an error in its output."
+    )
+
+
+def _side_timeout() -> timedelta:
+    """NCCL's timeout is meant for a step. Over gloo, ranks wait for each other's disks and data."""
+    limit = time_limit(dist.group.WORLD)
+    return max(limit, dist.default_pg_timeout) if uses_nccl(dist.group.WORLD) else limit
 
 
 class World:
@@ -45,7 +59,7 @@ class World:
         """The process group, which is made on first use."""
         if self._group_name is None:
             with among_ranks("their first exchange"):
-                group: Any = dist.new_group(backend="gloo", timeout=time_limit(dist.group.WORLD))
+                group: Any = dist.new_group(backend="gloo", timeout=_side_timeout())
             self._group_name = group.group_name
         return process_group(self._group_name)
 

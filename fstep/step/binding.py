@@ -33,12 +33,14 @@ class Binding:
         own: The model's own tensors. One that it holds in several places is there once.
         transient: The buffers that are no part of a `state_dict`, such as caches.
         hooks: The gradient hooks that parameters have.
+        flattened: The weights that a recurrent layer moves into one buffer, for cuDNN.
     """
 
     def __init__(self, model: Any) -> None:
         self.model = model
         self.own = self.read()
         self.transient: set[str] = set()
+        self.flattened: set[str] = set()
         self.hooks = {k: gradient_hooks(p) for k, p in self.own.params.items() if gradient_hooks(p)}
 
     def read(self) -> Weights:
@@ -87,6 +89,7 @@ class ModuleBinding(Binding):
             if tensor is not None
         ]
         self.transient = {name for m, _, key, name in self._slots if key in transient_buffers(m)}
+        self.flattened = {name for m, *_, name in self._slots if isinstance(m, nn.RNNBase)}
 
     def read(self) -> Weights:
         params = _once_each(self.model.named_parameters(remove_duplicate=False))

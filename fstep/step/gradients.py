@@ -105,10 +105,12 @@ class Objective:
         """`binding.call` with the state's tensors, of which the frozen ones are not copies."""
         if torch.compiler.is_dynamo_compiling() or in_func_transform():
             return self.binding.call({**state.frozen, **state.params, **state.buffers}, function)
-        lent = {name: p.detach() for name, p in state.frozen.items()}
-        writes = [write_count(p) for p in lent.values()]
+        flattened = self.binding.flattened
+        shared = {k: p for k, p in state.frozen.items() if not (k in flattened and p.is_cuda)}
+        lent = {k: p.detach() if k in shared else p.clone() for k, p in state.frozen.items()}
+        writes = [write_count(p) for p in shared.values()]
         result, after = self.binding.call({**lent, **state.params, **state.buffers}, function)
-        for (name, p), count in zip(state.frozen.items(), writes, strict=True):
+        for (name, p), count in zip(shared.items(), writes, strict=True):
             has_moved = type(p) is Tensor and after[name].data_ptr() != p.data_ptr()
             if has_moved or write_count(p) != count:
                 raise ValueError(

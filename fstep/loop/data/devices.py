@@ -68,7 +68,8 @@ class Sender:
                 sent.append(tensor.to(stream.device, non_blocking=True))
             return sent[-1]
 
-        return move(batch, stream.device, send), (sent, stream.record_event())
+        with torch.cuda.device(stream.device):  # Or pinning would open a context on another.
+            return move(batch, stream.device, send), (sent, stream.record_event())
 
     def receive(self, batch: Any, transfer: Any) -> Any:
         if self._stream is not None:

@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
 from fstep.loop.arguments import whole_number
@@ -141,6 +142,7 @@ class _Ahead(threading.Thread):
         self._taken = self._made = 0
         self._is_wanted = True
         self._process = os.getpid()
+        self._cuda_device = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
         atexit.register(self.stop)  # Exiting while a thread is inside torch aborts the process.
         self.start()
 
@@ -170,6 +172,8 @@ class _Ahead(threading.Thread):
         fetch, self._fetch = self._fetch, None  # A finished thread must not keep workers alive.
         assert fetch is not None
         try:
+            if self._cuda_device:  # A new thread starts on device 0, whatever the loop's is.
+                torch.cuda.set_device(self._cuda_device)
             while self._wait_for_turn():
                 with BeforeDraws(self._before_draw):
                     self._results.put(fetch())

@@ -20,6 +20,7 @@ class Counts:
         launches: Kernels, and copies and fills within a device, outside of CUDA graphs.
         replays: Launches of CUDA graphs.
         waits: Times that the host waited for a device, a stream or an event.
+        copies: Those of the launches that are plain copies within a device.
         uploads: Copies from the host to a device.
         downloads: Copies from a device to the host.
         pageable_copies: Uploads and downloads whose host memory was not pinned.
@@ -30,6 +31,7 @@ class Counts:
     launches: int = 0
     replays: int = 0
     waits: int = 0
+    copies: int = 0
     uploads: int = 0
     downloads: int = 0
     pageable_copies: int = 0

@@ -56,6 +56,7 @@ def main():
         "TORCHINDUCTOR_CACHE_DIR": caches / "inductor",
         "TRITON_CACHE_DIR": caches / "triton",
         "TORCH_CUDNN_V8_API_DISABLED": 1,  # The older API is the one that the mock has.
+        "TORCH_CUDNN_SDPA_DEPRIORITIZED": 1,  # cuDNN's attention needs the newer one.
     }
     environment = os.environ | {name: str(value) for name, value in settings.items()}
     os.execve(sys.executable, [sys.executable, *sys.argv[1:]], environment)

@@ -15,8 +15,8 @@
 #include "mock.h"
 
 // What Python reads and sets. `Counts` in __init__.py describes the counters.
-atomic_long launches, replays, waits, uploads, downloads, pageable_copies, captured_uploads;
-atomic_long reserved_bytes, devices_used;
+atomic_long launches, replays, waits, copies, uploads, downloads, pageable_copies;
+atomic_long captured_uploads, reserved_bytes, devices_used;
 atomic_int is_stuck;
 
 long new_handle(void) {
@@ -109,6 +109,8 @@ int cudaGetDriverEntryPointByVersion(char *name, void **call, int version, long 
   return 0;
 }
 
+const char *cudaGetErrorName(void) { return "cudaErrorMock"; }
+
 const char *cudaGetErrorString(int error) {
   return error == cudaErrorStreamCaptureUnsupported
              ? "operation not permitted when stream is capturing"
@@ -129,6 +131,16 @@ static int is_captured(void *stream) {
 }
 
 static int is_capturing(void) { return capture && pthread_equal(capturing_thread, pthread_self()); }
+
+// A thread in the relaxed mode may wait while it captures.
+static __thread int capture_mode;
+
+int cudaThreadExchangeStreamCaptureMode(int *mode) {
+  int before = capture_mode;
+  capture_mode = *mode;
+  *mode = before;
+  return 0;
+}
 
 GIVES(cudaStreamCreateWithPriority, long, new_handle())
 GIVES(cudaStreamCreateWithFlags, long, new_handle())
@@ -201,7 +213,8 @@ int cudaStreamWaitEvent(void *stream, struct Event *event) {
 int cudaEventQuery(void) { return is_stuck ? cudaErrorNotReady : 0; }
 
 static int wait_for_device(void) {
-  if (is_capturing()) return cudaErrorStreamCaptureUnsupported;
+  if (is_capturing() && capture_mode != cudaStreamCaptureModeRelaxed)
+    return cudaErrorStreamCaptureUnsupported;
   waits++;
   while (is_stuck) usleep(1000);
   return 0;
@@ -326,6 +339,7 @@ int cudaMemcpyAsync(char *to, char *from, size_t size, enum cudaMemcpyKind kind)
     downloads++;
     pageable_copies += !is_pinned(to);
   } else {
+    copies++;
     launch();
   }
   if (!is_large(to)) is_large(from) ? memset(to, 0, size) : memmove(to, from, size);
