@@ -6,6 +6,7 @@ from typing import Any
 from fstep.compiler.options import Options
 from fstep.compiler.requirements import obstacle
 from fstep.compiler.wrapper import Wrapper
+from fstep.step.evaluation import EvalStep
 
 
 def compile(
@@ -28,7 +29,8 @@ def compile(
         fullgraph: Raise `CompileError` where a part would otherwise run eagerly, with a warning.
         exact_shapes: How many shapes of batch get a graph of their own. Up to four more graphs
             serve many shapes each, and after those, new shapes run eagerly.
-        cuda_graphs: On a GPU, replay a donating step with fixed shapes as one CUDA graph.
+        cuda_graphs: On a GPU, replay each call with fixed shapes as one CUDA graph. Any function
+            but an evaluation step must donate.
         without: Optimizations to leave out, by name, such as "attention". The manual lists them.
     """
     if isinstance(step, Wrapper):
@@ -37,6 +39,11 @@ def compile(
         raise TypeError(
             f"fstep.compile takes a function of (state, batch), not a {type(step).__name__}. "
             "Give it the result of fstep.make_step(model, loss_fn, transform)."
+        )
+    if cuda_graphs and not donate and not isinstance(step, EvalStep):
+        raise ValueError(
+            "cuda_graphs=True needs donate=True: a CUDA graph writes the new state where the "
+            "old one was."
         )
     off = frozenset([without] if isinstance(without, str) else without)
     options = Options(donate, fullgraph, exact_shapes, cuda_graphs, off)

@@ -29,7 +29,8 @@ class Compiled(Wrapper):
     step runs in its two stages, the gradients and the update, each compiled if it can be.
 
     So does a step with a mesh. Ranks may differ in their batches, and so in their first graphs,
-    but they share the second, and with it every rounding of the update.
+    but they share the second, and with it every rounding of the update. A CUDA graph holds both:
+    there the update is cut off from the model and compiled by itself anyway.
     """
 
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
@@ -54,12 +55,9 @@ class Compiled(Wrapper):
         require_state(state)
         if torch.compiler.is_dynamo_compiling() or in_func_transform() or traced_seeding.get():
             return self.__wrapped__(state, batch, **options)  # Part of a larger function.
-        if self._step is not None and self._step.microbatches > 1 and not options:
-            with self._step._checked(state, batch):
-                gradients = self._step._gradients(state, batch, self._differentiate)
-            return self._apply(self._step, state, gradients)
-        if self._step is not None and self._step.mesh is not None and not options:
-            return self._apply(self._step, state, self._own_pass(self._step, state, batch))
+        step = self._step
+        if step is not None and (step.microbatches > 1 or step.mesh is not None) and not options:
+            return self._in_stages(step, state, batch)
         if type(self.__wrapped__) is EvalStep and not isinstance(options.get("seed"), Tensor):
             options["seed"] = torch.tensor(options.get("seed", 0), device="cpu")
         try:
@@ -75,6 +73,18 @@ class Compiled(Wrapper):
             if not self._has_warned:
                 self._step._update(state, gradients)  # The mistake may be in this half.
         return self._apply(self._step, state, gradients)
+
+    def _in_stages(self, step: Step, state: TrainState, batch: Any) -> Any:
+        if self._options.cuda_graphs and state.applied.is_cuda:
+            try:
+                return self._whole(state, batch, {})  # A replay has no host between its stages.
+            except (NotCompiled, OutOfRange):
+                pass  # The stages meet the cause again, and report it.
+        if step.microbatches == 1:
+            return self._apply(step, state, self._own_pass(step, state, batch))
+        with step._checked(state, batch):
+            gradients = step._gradients(state, batch, self._differentiate)
+        return self._apply(step, state, gradients)
 
     def _own_pass(self, step: Step, state: TrainState, batch: Any) -> Pass:
         try:

@@ -12,11 +12,12 @@ from fstep.compiler.arguments import Kind, Plan, as_input
 from fstep.compiler.backend import lower
 from fstep.compiler.capture.trace import FromArgument, FromOutput, StateFromOutputs, Trace
 from fstep.compiler.changes import without_unchanged
-from fstep.compiler.cuda.graphed import Graphed, warn_uncaptured
-from fstep.compiler.cuda.split import Uncapturable, split
+from fstep.compiler.cuda import backend as cuda
+from fstep.compiler.cuda.runtime import Runtime
 from fstep.compiler.donation import claim, void
+from fstep.compiler.ops import Kernels
 from fstep.compiler.options import Options
-from fstep.compiler.passes import PASSES, chosen
+from fstep.compiler.passes import CUDA_PASSES, PASSES, chosen
 from fstep.compiler.passes.memory import Memory
 from fstep.compiler.wiring import wire
 from fstep.core import nest
@@ -28,17 +29,24 @@ Builder = Callable[[list[Any], list[Any]], Any]
 
 
 class Executable:
-    def __init__(self, trace: Trace, plan: Plan, *, options: Options, lend: bool) -> None:
+    def __init__(
+        self, trace: Trace, plan: Plan, *, options: Options, lend: bool, runtime: Runtime
+    ) -> None:
         graph, donate = trace.module.graph, options.donate
         memory = Memory(graph)
-        for rewrite in chosen(PASSES, options.without):
+        is_for_cuda = cuda.suits(graph, options)
+        for rewrite in chosen(CUDA_PASSES if is_for_cuda else PASSES, options.without):
             rewrite(graph, memory)
         result = without_unchanged(trace.result, graph)
         outputs = list(graph.find_nodes(op="output")[0].args[0])
         self.has_collectives = has_collectives(graph)
         self._wiring = wire(trace, memory, donate=donate, lend=lend)
-        graphed = options.cuda_graphs and self._graphed(trace, plan, memory, options)
-        self._code = graphed or lower(trace.module, memory, options.without)
+        self._code: Kernels
+        if is_for_cuda:
+            lasting = self._lasting(trace, plan)
+            self._code = cuda.CudaCode(trace.module, memory, options, lasting, runtime)
+        else:
+            self._code = lower(trace.module, memory, options.without)
 
         self.plan = plan
         self.closed_over = trace.closed_over if trace.closed_over.tensors else None
@@ -53,20 +61,11 @@ class Executable:
         self._guards = env.produce_guards_expression(trace.symbols) if trace.symbols else None
         self._env: Any = env if trace.symbols else None
 
-    def _graphed(
-        self, trace: Trace, plan: Plan, memory: Memory, options: Options
-    ) -> Graphed | None:
-        if plan.symbols or all(form.device.type == "cpu" for form in trace.layout.forms):
-            return None
-        try:
-            parts = split(trace.module, memory)
-        except Uncapturable as reason:
-            warn_uncaptured(str(reason))
-            return None
+    def _lasting(self, trace: Trace, plan: Plan) -> frozenset[int]:
+        """The graph's inputs that are not from the batch."""
         first = len(trace.layout.forms)
         batch = range(first, first + len(plan.positions(Kind.TENSOR, Kind.ARRAY, Kind.FLOAT)))
-        lasting = frozenset(i for i, read in enumerate(self._wiring.reads) if read not in batch)
-        return Graphed(parts, lower(parts.remote, memory, options.without), lasting)
+        return frozenset(i for i, read in enumerate(self._wiring.reads) if read not in batch)
 
     def admits(self, sizes: Sequence[int]) -> bool:
         """Whether all that the trace assumed about its symbolic sizes holds for these."""

@@ -15,18 +15,20 @@ from torch import Tensor, fx
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._inductor.codegen.cpp import CppKernel
 from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch._inductor.lowering import register_lowering
 
+from fstep.compiler import lowerings  # noqa: F401
 from fstep.compiler.ops import Kernels
 from fstep.compiler.passes import LOWERED_PASSES, chosen
-from fstep.compiler.passes.scalars import stored
+from fstep.compiler.passes.layouts import wants_channels_last
 
 
 def compile_stock(module: fx.GraphModule, off: frozenset[str], threads: int) -> Kernels:
     """The graph as Inductor runs it, from Inductor's disk cache if it is there."""
+    # It would try kernels out on made-up inputs, and an index among those may kill the context.
+    later = {"triton.autotune_at_compile_time": False}
     with prepared(module, off, threads) as inputs:
         compiled = torch._inductor.standalone_compile(
-            module, inputs, dynamic_shapes="from_tracing_context"
+            module, inputs, dynamic_shapes="from_tracing_context", options={"config_patches": later}
         )
     return lambda arguments: compiled(*arguments)
 
@@ -52,7 +54,11 @@ def prepared(
         # Either would choose by timing, and a resumed run might choose otherwise.
         settings |= {"deterministic": True, "shape_padding": False}
     settings |= {"cpp.threads": 1} if threads == 1 else {}
-    settings |= {"layout_optimization": False} if "channels_last" in off else {}
+    if "channels_last" in off:
+        settings |= {"layout_optimization": False}
+    elif any(map(wants_channels_last, module.graph.nodes)):
+        # Inductor gives it up where convolutions are few among the nodes, as in a whole step.
+        settings |= {"force_layout_optimization": True}
     with (
         torch._inductor.config.patch(settings),
         tracing(TracingContext(detect_fake_mode(values))),
@@ -83,12 +89,11 @@ class _LoweredPasses(CustomGraphPass):
 
     def uuid(self) -> str:
         """Part of the disk cache's key, so that a changed pass is never served stale."""
-        sources = sorted(Path(__file__).with_name("passes").glob("*.py"))
+        here = Path(__file__).parent
+        sources = [
+            *sorted(here.glob("passes/*.py")),
+            here / "lowerings.py",
+            here / "draws/philox.py",
+        ]
         names = [rewrite.__name__.encode() for rewrite in self._rewrites]
         return hashlib.sha256(b"".join([*names, *map(Path.read_bytes, sources)])).hexdigest()
-
-
-@register_lowering(stored, type_promotion_kind=None)
-def _store(value: Any) -> Any:
-    value.realize()
-    return value

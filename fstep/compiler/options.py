@@ -15,6 +15,7 @@ SWITCHES = (
         "serial",
     ),
     *("replay", "leaves", "products", "attention", "convolutions", "functions"),
+    *("draws", "multi_tensor", "activations"),
 )
 
 
@@ -35,9 +36,4 @@ class Options:
             raise ValueError(
                 f"without: there is no optimization called {', '.join(sorted(map(repr, unknown)))}."
                 f" They are {', '.join(SWITCHES)}."
-            )
-        if self.cuda_graphs and not self.donate:
-            raise ValueError(
-                "cuda_graphs=True needs donate=True: a CUDA graph writes the new state where the "
-                "old one was."
             )

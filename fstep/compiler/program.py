@@ -10,6 +10,7 @@ import torch
 
 from fstep.compiler.arguments import Kind, Plan, can_pin, scan
 from fstep.compiler.capture.trace import Call, capture
+from fstep.compiler.cuda.runtime import Runtime
 from fstep.compiler.donation import DonatedTensor
 from fstep.compiler.errors import OUT_OF_RANGE, NotCompiled, OutOfRange, explain, where
 from fstep.compiler.executable import Executable
@@ -37,7 +38,10 @@ class Program:
         self.function = function
         self._source = source
         self._exact_shapes = options.exact_shapes
-        self._executable = functools.partial(Executable, options=options, lend=lend)
+        self._inlines_draws = "draws" not in options.without
+        self._executable = functools.partial(
+            Executable, options=options, lend=lend, runtime=Runtime()
+        )
         self._variants: dict[tuple[Any, ...], Variants] = {}
         self._attempts = 0
         self._failed: Variants | None = None
@@ -96,7 +100,7 @@ class Program:
             looked_at: set[int] = set()
             try:
                 with torch.inference_mode(False), seldom_collecting():
-                    trace = capture(self.function, call, plan, looked_at)
+                    trace = capture(self.function, call, plan, looked_at, self._inlines_draws)
                     executable = self._executable(trace, plan)
             except Exception as error:
                 logger.debug("A trace failed.", exc_info=True)

@@ -143,5 +143,5 @@ def _strided(graph: fx.Graph, node: fx.Node, form: Form) -> fx.Node:
     if node.meta["val"].stride() == form.stride:
         return node
     options: dict[str, Any] = {"dtype": form.dtype, "device": form.device}
-    empty = graph.call_function(aten.empty_strided.default, (form.shape, form.stride), options)
-    return graph.call_function(aten.copy_.default, (empty, node))
+    empty = insert(graph, aten.empty_strided.default, form.shape, form.stride, **options)
+    return insert(graph, aten.copy.default, empty, node)

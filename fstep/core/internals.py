@@ -85,6 +85,25 @@ def is_readable(tensor: Tensor) -> bool:
     )
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its entries fill a stretch of memory, in any order of the dimensions."""
+    return tensor.is_contiguous() or torch._prims_common.is_non_overlapping_and_dense_or_false(
+        tensor
+    )
+
+
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """`copy_` for each pair. On a GPU, one launch serves dozens of a dtype."""
+    for dtype in {target.dtype for target in targets}:
+        pairs = [pair for pair in zip(targets, sources, strict=True) if pair[0].dtype == dtype]
+        torch._foreach_copy_(*zip(*pairs, strict=True))
+
+
+def norm_each(tensors: Sequence[Tensor], order: float, dtype: torch.dtype) -> Sequence[Tensor]:
+    """`vector_norm` of each. On a GPU, a few launches serve dozens of a dtype."""
+    return torch._foreach_norm(list(tensors), order, dtype)
+
+
 def write_count(tensor: Tensor) -> int:
     """How often the tensor has been written in place, other than through `.data`."""
     return 0 if tensor.is_inference() else tensor._version

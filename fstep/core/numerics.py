@@ -1,19 +1,32 @@
 """Tensor arithmetic that transforms and the step share."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fstep.core import nest
-from fstep.core.internals import in_func_transform, is_readable
+from fstep.core.foreach import foreach, is_launched
+from fstep.core.internals import in_func_transform, is_readable, norm_each
 from fstep.core.messages import describe
 
 
 def widen(tensor: Tensor) -> Tensor:
     """Half precision as fp32, in which small increments are not lost. Others as they are."""
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that `widen` gives."""
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
+def is_finite(tensor: Tensor) -> Tensor:
+    """`isfinite`, in two launches where that takes four."""
+    return tensor.isfinite() if tensor.is_complex() else tensor.abs() < math.inf
 
 
 def is_inexact(tensor: Tensor) -> bool:
@@ -60,9 +73,16 @@ def device_of(tensors: Iterable[Tensor]) -> torch.device:
 
 def global_norm(tensors: Iterable[Tensor], order: float, device: torch.device) -> Tensor:
     """The norm of all the tensors' entries as one vector, in at least fp32."""
-    norms = [torch.linalg.vector_norm(widen(tensor), order) for tensor in tensors if tensor.numel()]
-    if not norms:
+    filled = [tensor for tensor in tensors if tensor.numel()]
+    if not filled:
         return torch.zeros((), device=device)
+    if all(map(is_launched, filled)):
+        norms: list[Tensor] = []
+        for dtype in dict.fromkeys(tensor.dtype for tensor in filled):
+            alike = [tensor for tensor in filled if tensor.dtype == dtype]
+            norms += norm_each(alike, order, wide_dtype(dtype))
+    else:
+        norms = [torch.linalg.vector_norm(widen(tensor), order) for tensor in filled]
     return torch.linalg.vector_norm(torch.stack(norms), order)
 
 
@@ -73,30 +93,50 @@ def select(condition: Tensor | bool, new: Any, old: Any, name: str) -> Any:
     """
     if isinstance(condition, Tensor) and is_readable(condition):
         condition = bool(condition)  # Free on a CPU, and it saves a pass over every leaf.
-    return _select(condition, new, old, name)
+    if condition is True:
+        return _map_changes(_new, new, old, name)
+    if condition is False:
+        # A new object for the old memory: donating one state must not void the other.
+        return _map_changes(lambda new, old: old.detach(), new, old, name)
+    pairs: list[tuple[Tensor, Tensor]] = []
+
+    def noted(new: Tensor, old: Tensor) -> Tensor:
+        pairs.append((new, old))
+        return old
+
+    _map_changes(noted, new, old, name)
+    chosen = iter(foreach(partial(_choose, condition), dict(enumerate(pairs))).values())
+    return _map_changes(lambda *_: next(chosen), new, old, name)
 
 
-def _select(condition: Tensor | bool, new: Any, old: Any, name: str) -> Any:
+def _choose(condition: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    return torch.where(condition, cast(new, old.dtype), old)
+
+
+def _new(new: Tensor, old: Tensor) -> Tensor:
+    return cast(new, old.dtype)
+
+
+def _map_changes(choose: Callable[[Tensor, Tensor], Tensor], new: Any, old: Any, name: str) -> Any:
+    """`old`, with `choose` of the two leaves wherever `new` has another."""
     if new is old:
         return old
     if isinstance(new, Tensor) and isinstance(old, Tensor):
         same_kind = new.is_floating_point() == old.is_floating_point()
         if new.shape != old.shape or not same_kind:
             raise _changed(name, new, old)
-        new = cast(new, old.dtype)
-        if isinstance(condition, bool):
-            # A new object for the old memory: donating one state must not void the other.
-            return new if condition else old.detach()
-        return torch.where(condition, new, old)
+        return choose(new, old)
     new_items, old_items = nest.children(new), nest.children(old)
     if new_items is None or old_items is None or set(new_items) != set(old_items):
         raise _changed(name, new, old)
     chosen = {}
     for key, child in old_items.items():
-        if condition is True and _is_like(new_items[key], child):
+        if choose is _new and _is_like(new_items[key], child):
             chosen[key] = new_items[key]  # Most leaves of an eager step: spare them the rest.
         else:
-            chosen[key] = _select(condition, new_items[key], child, nest.child_name(name, old, key))
+            chosen[key] = _map_changes(
+                choose, new_items[key], child, nest.child_name(name, old, key)
+            )
     return nest.rebuild(old, chosen)
 
 

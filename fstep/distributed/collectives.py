@@ -91,6 +91,14 @@ def has_collectives(graph: torch.fx.Graph) -> bool:
     return bool(graph.find_nodes(op="call_function", target=_collective))
 
 
+@contextmanager
+def replaying_collectives(device: torch.device) -> Iterator[None]:
+    """Around the replay of a CUDA graph that holds some, which no Python code sees."""
+    with among_ranks("a step"):
+        yield
+    watchdog.watch(device)
+
+
 class Traffic:
     """How many collectives this process has begun."""
 

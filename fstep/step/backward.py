@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fstep.core import nest
+from fstep.core.foreach import copies
 from fstep.core.internals import in_func_transform, requires_grad_allowed
 
 Result = TypeVar("Result")
@@ -34,7 +35,7 @@ def with_differentiable_copies(
     They are copies because a forward pass may write into its weights, as `max_norm` does.
     """
     if not in_func_transform():
-        return function({name: _tracked_copy(p) for name, p in params.items()})
+        return function(_tracked_copies(params))
 
     # Only torch.func may turn on autograd here. It takes tensors out of its scope, nothing else.
     results = []
@@ -50,10 +51,11 @@ def with_differentiable_copies(
     return nest.map_tensors(lambda _: next(released), results[0])
 
 
-def _tracked_copy(tensor: Tensor) -> Tensor:
+def _tracked_copies(params: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    detached = {name: p.detach() for name, p in params.items()}
     if torch.compiler.is_dynamo_compiling() and _BREAKS_AT_REQUIRES_GRAD:
-        return tensor.detach() + _TRACKED_ZERO.to(tensor.dtype)
-    return tensor.detach().clone().requires_grad_()
+        return {name: p + _TRACKED_ZERO.to(p.dtype) for name, p in detached.items()}
+    return {name: p.requires_grad_() for name, p in copies(detached).items()}
 
 
 def backward(

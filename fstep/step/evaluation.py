@@ -8,6 +8,7 @@ from torch import Tensor
 from fstep.core.frozen import FrozenDict
 from fstep.core.numerics import scalar
 from fstep.core.state import TrainState, evolve
+from fstep.core.tracing import update_scope
 from fstep.distributed.collectives import current_turn
 from fstep.distributed.splits import everyone
 from fstep.step.backward import with_autograd
@@ -77,7 +78,8 @@ class EvalStep(PureFunction):
         return self._call(state, batch, seed)
 
     def _run(self, state: TrainState, batch: Any, seed: Tensor | int) -> dict[str, Any]:
-        params, buffers = copy_of_weights(state, self.weights)
+        with update_scope():
+            params, buffers = copy_of_weights(state, self.weights)
         live = evolve(state, params=FrozenDict(params), buffers=FrozenDict(buffers))
         examples = scalar(size := self._count(batch), state.applied.device)
         is_absent = self.mesh is not None and size == 0

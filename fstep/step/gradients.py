@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from fstep.core import nest
+from fstep.core.foreach import copies, foreach, rows_of
 from fstep.core.frozen import FrozenDict
 from fstep.core.internals import in_func_transform, write_count
 from fstep.core.metrics import Mean
 from fstep.core.numerics import cast, scalar, widen, without_history
 from fstep.core.state import TrainState, as_leaves, evolve
+from fstep.core.tracing import model_scope
 from fstep.distributed.collectives import current_turn
 from fstep.step.backward import PROBE, backward, with_autograd, with_differentiable_copies
 from fstep.step.batches import fresh_copy
@@ -104,12 +106,15 @@ class Objective:
     ) -> tuple[Result, dict[str, Tensor]]:
         """`binding.call` with the state's tensors, of which the frozen ones are not copies."""
         if torch.compiler.is_dynamo_compiling() or in_func_transform():
-            return self.binding.call({**state.frozen, **state.params, **state.buffers}, function)
+            tensors = {**state.frozen, **state.params, **state.buffers}
+            with model_scope():
+                return self.binding.call(tensors, function)
         flattened = self.binding.flattened
         shared = {k: p for k, p in state.frozen.items() if not (k in flattened and p.is_cuda)}
         lent = {k: p.detach() if k in shared else p.clone() for k, p in state.frozen.items()}
         writes = [write_count(p) for p in shared.values()]
-        result, after = self.binding.call({**lent, **state.params, **state.buffers}, function)
+        with model_scope():
+            result, after = self.binding.call({**lent, **state.params, **state.buffers}, function)
         for (name, p), count in zip(shared.items(), writes, strict=True):
             has_moved = type(p) is Tensor and after[name].data_ptr() != p.data_ptr()
             if has_moved or write_count(p) != count:
@@ -167,8 +172,8 @@ class Objective:
             for name, hooks in self.binding.hooks.items():
                 for hook in hooks if name in tracked else ():
                     tracked[name].register_hook(hook)
-            params = {k: tracked[k] if k in tracked else p.clone() for k, p in state.params.items()}
-            buffers = {name: buffer.clone() for name, buffer in state.buffers.items()}
+            own = tracked | copies({k: p for k, p in state.params.items() if k not in tracked})
+            params, buffers = {name: own[name] for name in state.params}, copies(state.buffers)
             live = evolve(state, params=FrozenDict(params), buffers=FrozenDict(buffers))
             recording = Recording(self.taps, tracked.get(PROBE), device) if self.taps.taps else None
 
@@ -205,7 +210,7 @@ class Objective:
 
         def finished(grads: dict[str, Tensor], report: Report) -> dict[str, Tensor]:
             if scale is not None:
-                grads = {name: widen(g) / scale for name, g in grads.items()}
+                grads = foreach(lambda g: widen(g) / scale, rows_of(grads))
             # Through shared statistics, even a fully masked batch bears on other ranks' losses.
             return grads if is_coupled else _zero_if_empty(grads, report)
 
@@ -241,7 +246,7 @@ def _zero_if_empty(grads: dict[str, Tensor], report: Report) -> dict[str, Tensor
     if all(isinstance(term, Mean) for term in report.terms.values()):
         # The loss of a fully masked batch may have been 0/0 on its way to becoming 0.
         is_empty = report.loss_and_count()[1] == 0
-        grads = {name: torch.where(is_empty, 0, g) for name, g in grads.items()}
+        grads = foreach(lambda g: torch.where(is_empty, 0, g), rows_of(grads))
     return grads
 
 

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from fstep.core import nest
+from fstep.core.foreach import foreach, rows_of
 from fstep.core.frozen import FrozenDict, freeze
 from fstep.core.metrics import Output
-from fstep.core.numerics import widen
+from fstep.core.numerics import cast, wide_dtype, widen
 from fstep.core.state import TrainState, evolve
 from fstep.step.gradients import Objective, Pass
 from fstep.step.losses import Report
@@ -43,10 +44,7 @@ def accumulate(
             result = differentiate(
                 evolve(current, carry=carry), part, examples=size, microbatch=index, counts=counts
             )
-            weight = result.weight if counts is None else None
-            for name, grad in result.grads.items():
-                grad = widen(grad) if weight is None else widen(grad) * weight
-                sums[name] = sums[name] + grad if name in sums else grad
+            sums |= _added(sums, result.grads, result.weight if counts is None else None)
             params, buffers = FrozenDict(result.params), FrozenDict(result.buffers)
             current = evolve(state, params=params, buffers=buffers, carry=result.carry)
             reports.append(result.report)
@@ -59,7 +57,7 @@ def accumulate(
         if counts is None:
             count = report.loss_and_count()[1] if own_count is None else own_count
             count = torch.where(count == 0, 1, count)
-            sums = {name: sums.pop(name) / count for name in list(sums)}
+            sums = _divided(sums, count)
         grads = {name: sums[name] for name in state.params if name in sums}
         carry = _join(state.carry, carries, sizes)
         return Pass(grads, report, current.params, current.buffers, carry, own_count), reports
@@ -71,6 +69,20 @@ def accumulate(
         del whole
         whole, _ = sweep(objective.counts(report))
     return whole
+
+
+def _added(
+    sums: Mapping[str, Tensor], grads: Mapping[str, Tensor], weight: Tensor | None
+) -> dict[str, Tensor]:
+    def added(grad: Tensor, *total: Tensor) -> Tensor:
+        grad = widen(grad) if weight is None else cast(widen(grad) * weight, wide_dtype(grad.dtype))
+        return total[0] + grad if total else grad
+
+    return foreach(added, {k: (g, sums[k]) if k in sums else (g,) for k, g in grads.items()})
+
+
+def _divided(sums: Mapping[str, Tensor], count: Tensor) -> dict[str, Tensor]:
+    return foreach(lambda total: cast(total / count, total.dtype), rows_of(sums))
 
 
 def merge_reports(reports: Sequence[Report]) -> Report:

@@ -16,9 +16,10 @@ from fstep.core.flow import Flow
 from fstep.core.frozen import FrozenDict
 from fstep.core.internals import in_func_transform
 from fstep.core.messages import listing
-from fstep.core.numerics import global_norm, scalar, without_history
+from fstep.core.numerics import global_norm, is_finite, scalar, without_history
 from fstep.core.selectors import Selector, selected
 from fstep.core.state import TrainState, evolve
+from fstep.core.tracing import update_scope
 from fstep.core.transform import Transform, require_transform, update_entries
 from fstep.distributed.spread import made_whole, spreading
 from fstep.step import initial
@@ -188,7 +189,9 @@ class Step(PureFunction):
             )
 
     def _differentiate(self, state: TrainState, batch: Any, **options: Any) -> Pass:
-        return self._method.of_part(self._objective, state, batch, trained=self._trained, **options)
+        of_part = self._method.of_part
+        with update_scope():
+            return of_part(self._objective, state, batch, trained=self._trained, **options)
 
     def _gradients(
         self, state: TrainState, batch: Any, differentiate: Differentiate, only: Changed = changed
@@ -198,11 +201,12 @@ class Step(PureFunction):
             return outside_dynamo(
                 "taps or `gradients=`", self._gradients, state, batch, differentiate
             )
-        if self._team is None:
-            return self._method.of_batch(partial(self._own, differentiate), state, batch)
-        state = for_the_model(state)
-        of_batch = self._own if self.gradients is None else self._joint
-        result = self._method.of_batch(partial(of_batch, differentiate), state, batch)
+        with update_scope():
+            if self._team is None:
+                return self._method.of_batch(partial(self._own, differentiate), state, batch)
+            state = for_the_model(state)
+            of_batch = self._own if self.gradients is None else self._joint
+            result = self._method.of_batch(partial(of_batch, differentiate), state, batch)
         params, buffers = only(result.params, state.params), only(result.buffers, state.buffers)
         return replace(result, params=params, buffers=buffers)
 
@@ -229,9 +233,10 @@ class Step(PureFunction):
 
     def _update(self, state: TrainState, result: Pass) -> tuple[TrainState, Metrics]:
         if self._team is None:
-            return self._conclude(state, result)[:2]
+            with update_scope():
+                return self._conclude(state, result)[:2]
         placement = self._placement
-        with spreading():
+        with update_scope(), spreading():
             if self.gradients is None:
                 result = self._reduced(state, result, placement.splits)
             grads, params = placement.spread(result.grads), placement.spread(result.params)
@@ -246,7 +251,7 @@ class Step(PureFunction):
         unguarded = accept = torch.ones((), dtype=torch.bool, device=device)
         metrics, scaler = result.report.metrics(), state.scaler
         if self.precision == "fp16" and scaler is not None:
-            accept = global_norm(result.grads.values(), math.inf, device).isfinite()
+            accept = is_finite(global_norm(result.grads.values(), math.inf, device))
             metrics["loss_scale"], scaler = scaler["scale"].clone(), next_scaler(scaler, accept)
         flow = Flow(
             params=self._own_params(state.params | result.params),

@@ -6,9 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fstep.core.foreach import copies
 from fstep.core.frozen import FrozenDict
 from fstep.core.internals import is_dtensor
 from fstep.core.messages import listing
+from fstep.core.numerics import cast
 from fstep.core.state import TrainState, evolve
 from fstep.distributed.gathering import unshard
 from fstep.step.binding import binding_for
@@ -87,11 +89,11 @@ def copy_of_weights(state: TrainState, weights: str) -> tuple[dict[str, Tensor],
             "An average, such as fstep.ema(), must be in the training step's chain."
         )
 
-    def copies(field: str, live: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def copied(field: str, live: Mapping[str, Tensor]) -> dict[str, Tensor]:
         averaged = {k: v for average in averages for k, v in average.get(field, {}).items()}
-        return {k: averaged.get(k, v).to(v.dtype, copy=True) for k, v in live.items()}
+        return copies({k: cast(averaged.get(k, v), v.dtype) for k, v in live.items()})
 
-    return copies("params", state.params), copies("buffers", state.buffers)
+    return copied("params", state.params), copied("buffers", state.buffers)
 
 
 def weights_in(state: TrainState, weights: str) -> list[Any]:

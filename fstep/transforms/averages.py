@@ -1,6 +1,7 @@
 """Running averages of the weights."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from fstep.core.calls import factory
 from fstep.core.flow import Flow
+from fstep.core.foreach import foreach, rows_of
 from fstep.core.hyper import Number, hypers_in
 from fstep.core.numerics import cast, finest_float, scalar, widen
 from fstep.core.transform import Tensors, Transform
@@ -112,13 +114,14 @@ def _init(name: str, policy: Buffers, *counts: str) -> Callable[[Tensors, Tensor
 
 def _moved(own: Any, flow: Flow, share: Tensor | float) -> dict[str, Any]:
     """The averages, `share` of the way to the flow's values."""
-    new = {"params": {k: _toward(a, flow.params[k], share) for k, a in own["params"].items()}}
-    if "buffers" in own:
+
+    def of_buffer(average: Tensor, value: Tensor) -> Tensor:
         # Interpolating between two equal infinities, as in a mask, would give NaN.
-        new["buffers"] = {
-            key: torch.where(a.isfinite(), _toward(a, flow.buffers[key], share), flow.buffers[key])
-            for key, a in own["buffers"].items()
-        }
+        return torch.where(average.isfinite(), _toward(average, value, share), value)
+
+    new = {"params": foreach(partial(_toward, share=share), rows_of(own["params"], flow.params))}
+    if "buffers" in own:
+        new["buffers"] = foreach(of_buffer, rows_of(own["buffers"], flow.buffers))
     return new
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fstep.core.calls import factory
 from fstep.core.flow import Flow
+from fstep.core.foreach import foreach, rows_of
 from fstep.core.hyper import Number, hypers_in
 from fstep.core.numerics import cast, global_norm, widen
 from fstep.core.selectors import Selector, selected
@@ -40,7 +41,7 @@ def clip_by_global_norm(
         norm = global_norm(flow.grads.values(), order, flow.loss.device)
         factor = torch.clamp(flow.resolve(max_norm, count) / (norm + 1e-6), max=1.0)
         factor = cast(factor, norm.dtype)
-        grads = {key: cast(widen(g) * factor, g.dtype) for key, g in flow.grads.items()}
+        grads = foreach(lambda g: cast(widen(g) * factor, g.dtype), rows_of(flow.grads))
         return report(flow.replace(grads=grads), name, "grad_norm", norm), own
 
     init = schedule_count(max_norm)
@@ -64,7 +65,7 @@ def clip_by_value(clip_value: Number, *, name: str = "clip_by_value") -> Transfo
     def update(flow: Flow, own: Any) -> tuple[Flow, Any]:
         count, own = tick(own)
         limit: Tensor = flow.resolve(clip_value, count)
-        grads = {key: cast(g.clamp(-limit, limit), g.dtype) for key, g in flow.grads.items()}
+        grads = foreach(lambda g: cast(g.clamp(-limit, limit), g.dtype), rows_of(flow.grads))
         return flow.replace(grads=grads), own
 
     init = schedule_count(clip_value)

@@ -1,5 +1,6 @@
 """Transforms that refuse an update."""
 
+import math
 from typing import Any, Literal
 
 import torch
@@ -8,9 +9,18 @@ from torch import Tensor
 from fstep.core import nest
 from fstep.core.calls import factory
 from fstep.core.flow import Flow
+from fstep.core.foreach import foreach
 from fstep.core.hyper import Number, hypers_in
 from fstep.core.metrics import REFUSALS, Output, Scalar
-from fstep.core.numerics import cast, device_of, finest_float, global_norm, is_inexact, scalar
+from fstep.core.numerics import (
+    cast,
+    device_of,
+    finest_float,
+    global_norm,
+    is_finite,
+    is_inexact,
+    scalar,
+)
 from fstep.core.selectors import Selector, selected
 from fstep.core.transform import Tensors, Transform
 from fstep.transforms.common import (
@@ -50,16 +60,23 @@ def skip_nonfinite(*, metrics: Selector = (), name: str = "skip_nonfinite") -> T
 
     def update(flow: Flow, own: None) -> tuple[Flow, None]:
         norm = global_norm(flow.grads.values(), 2.0, flow.loss.device)
-        is_sound = flow.loss.isfinite() & norm.square().isfinite()
+        is_sound = is_finite(flow.loss) & (norm.square() < math.inf)
         if metrics:
             scalars = {k: m for k, m in flow.metrics.items() if not isinstance(m, Output)}
             values = {k: m.value if isinstance(m, Scalar) else m for k, m in scalars.items()}
             for key in selected(metrics, values, f"{name}: metrics"):
                 is_sound = is_sound & values[key].isfinite()
         before = dict(nest.named_leaves((flow.state.buffers, flow.state.carry)))
-        for key, new in nest.named_leaves((flow.buffers, flow.carry)):
-            if new is not None and is_inexact(new):
-                is_sound = is_sound & _stays_finite(new, before.get(key))
+        rows = {
+            key: (new,)
+            if (old := before.get(key)) is None or old.shape != new.shape
+            else (new, old)
+            for key, new in nest.named_leaves((flow.buffers, flow.carry))
+            if new is not None and is_inexact(new)
+        }
+        if rows:
+            faults = foreach(_turned_nonfinite, rows).values()
+            is_sound = is_sound & (global_norm(faults, math.inf, flow.loss.device) == 0)
         return refuse_unless(is_sound, flow, name), own
 
     return Transform(name, lambda params, buffers: None, update)
@@ -167,7 +184,7 @@ def refuse_unless(is_sound: Tensor, flow: Flow, guard: str) -> Flow:
     return flow.replace(accept=flow.accept & is_sound, metrics=flow.metrics | refusal)
 
 
-def _stays_finite(new: Tensor, old: Tensor | None) -> Tensor:
-    if old is None or old.shape != new.shape:
-        return new.isfinite().all()
-    return torch.all(new.isfinite() | ~old.isfinite())
+def _turned_nonfinite(new: Tensor, *old: Tensor) -> Tensor:
+    """1 for each entry that has, and 0 for the others."""
+    has_turned = ~is_finite(new) & is_finite(old[0]) if old else ~is_finite(new)
+    return has_turned.float()

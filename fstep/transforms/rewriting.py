@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fstep.core.calls import factory
 from fstep.core.flow import Flow
+from fstep.core.foreach import foreach, rows_of
 from fstep.core.hyper import Number, hypers_in
 from fstep.core.metrics import Sum
 from fstep.core.numerics import cast, scalar, widen
@@ -63,7 +64,8 @@ def scale_grads(factor: Number, *, select: Selector = "*", name: str = "scale_gr
     def update(flow: Flow, own: Any) -> tuple[Flow, Any]:
         count, own = tick(own)
         now = flow.resolve(factor, count)
-        grads = {k: cast(widen(g) * now, g.dtype) for k, g in _chosen(select, flow, name).items()}
+        rows = rows_of(_chosen(select, flow, name))
+        grads = foreach(lambda g: cast(widen(g) * now, g.dtype), rows)
         return flow.replace(grads=flow.grads | grads), own
 
     return Transform(name, schedule_count(factor), update, "gradients", hypers=hypers_in([factor]))

@@ -5,6 +5,7 @@ and they wrap negative ones that eager code refuses. So a traced operation gets 
 and the graph notes whether any needed it.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -30,10 +31,21 @@ _LABELS = {
 
 
 class Bounds:
-    """Collects a 0-d bool for each use of indices on the CPU: whether all were in range."""
+    """Collects a 0-d bool for each use of indices: whether all were in range.
+
+    Attributes:
+        checks: Those on the CPU.
+    """
 
     def __init__(self) -> None:
         self.checks: list[Tensor] = []
+        self._on_devices: dict[torch.device, list[Tensor]] = {}
+
+    def assert_on_devices(self) -> None:
+        """Reading the other checks would wait for their device. They fail as eager code does."""
+        for checks in self._on_devices.values():
+            is_sound = functools.reduce(torch.logical_and, checks)
+            torch._assert_async(is_sound.all() if is_sound.ndim else is_sound, "index out of range")
 
     def made_safe(self, op: Any, args: Any, kwargs: Any) -> Any:
         """`args`, with any indices among them in range."""
@@ -67,14 +79,15 @@ class Bounds:
     def clamp(
         self, index: Tensor, size: int, *, wraps: bool = False, allowed: int | None = None
     ) -> Tensor:
-        safe = index.clamp(-size if wraps else 0, size - 1)
+        least = -size if wraps else 0
+        safe, is_sound = index.clamp(least, size - 1), (index >= least) & (index <= size - 1)
         if allowed is not None:
-            safe = torch.where(index == allowed, index, safe)
-        is_sound = (safe == index).all()
-        if index.device.type == "cpu":
-            self.checks.append(torch.func.debug_unwrap(is_sound))  # Under vmap, one a member.
-        else:  # Reading it would wait for the device. This fails as eager code does there.
-            torch._assert_async(is_sound, "index out of range")
+            safe, is_sound = (
+                torch.where(index == allowed, index, safe),
+                is_sound | (index == allowed),
+            )
+        checks = self.checks if index.is_cpu else self._on_devices.setdefault(index.device, [])
+        checks.append(torch.func.debug_unwrap(is_sound.all()))  # Under vmap, one a member.
         return safe
 
     def _advanced(self, tensor: Tensor, indices: list[Tensor | None]) -> list[Tensor | None]:

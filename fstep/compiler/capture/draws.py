@@ -1,28 +1,28 @@
-"""Random operations as pure functions of a generator's state.
+"""Following torch's generators through a trace.
 
-Traced as they are, they would draw in whatever order Inductor runs them, and activation
-checkpointing, which rewinds the generator, would get a second dropout mask. So each becomes
-`draw(states, ...) -> (states, result)`, and a graph draws exactly what eager code does.
+Traced as they are, random operations would draw in whatever order Inductor runs them, and
+activation checkpointing, which rewinds the generator, would get a second dropout mask. So each
+becomes a pure function of the generator's state, and a graph draws exactly what eager code does.
 """
 
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
 from torch import Tensor
 
+from fstep.compiler.draws import distributions, mersenne, opaque, philox
 from fstep.compiler.errors import Untraceable
-from fstep.compiler.ops import argument, written_arguments
-from fstep.core.operations import define
-from fstep.step.randomness import Key, current_states, generators_at, states_for
+from fstep.compiler.ops import argument
+from fstep.step.randomness import Key
 
 _DETERMINISTIC_NAMESPACES = ("aten", "prim", "prims", "profiler", "fstep", "_c10d_functional")
 _FIRST_BOOKMARK = 0x5EED << 48
+_CPU = torch.device("cpu")
 
 
 def may_draw(op: Any, args: Any, kwargs: Any) -> bool:
@@ -34,17 +34,29 @@ def may_draw(op: Any, args: Any, kwargs: Any) -> bool:
     return argument(op, args, kwargs, "dropout_p") != 0
 
 
-class Draws:
-    """Follows the generators through a trace.
+@dataclass(frozen=True)
+class _Position:
+    """Where a generator is: `skip` words after `state`, which has come from `seeded`."""
 
-    The real CPU generator's seed serves as a bookmark for the traced state. Code that saves and
-    restores the generator thereby goes back to the right one.
+    seeded: Tensor
+    state: Tensor
+    skip: int = 0
+
+
+class Draws:
+    """The real CPU generator's seed serves as a bookmark for the traced positions. Code that saves
+    and restores the generator thereby goes back to the right ones.
+
+    Args:
+        inline: Whether to compute draws in the graph where that is possible. If not, each is a
+            call of torch's own kernel.
     """
 
-    def __init__(self, devices: Sequence[torch.device]) -> None:
-        self._devices = ",".join(map(str, devices))
+    def __init__(self, devices: Sequence[torch.device], *, inline: bool) -> None:
+        self._devices, self._inline = devices, inline
         self._bookmarks = itertools.count(_FIRST_BOOKMARK)
-        self._states: dict[int, Key | list[Tensor]] = {}
+        self._positions: dict[int, Key | dict[torch.device, _Position]] = {}
+        self._on_device: dict[int, tuple[Tensor, Tensor]] = {}  # By the id of a state.
 
     @contextmanager
     def seeded(self, key: Key) -> Iterator[None]:
@@ -58,124 +70,82 @@ class Draws:
             torch.default_generator.set_state(before)
 
     def draw(self, op: Any, args: Any, kwargs: Any) -> Any:
-        states = self._states.get(torch.default_generator.initial_seed())
-        if states is None:
-            raise Untraceable("the loss seeds torch's generator itself")
-        if isinstance(states, Key):
-            key = [n if isinstance(n, Tensor) else torch.full((), n, device="cpu") for n in states]
-            states = seed(key, self._devices)
-
-        leaves, structure = pytree.tree_flatten((args, kwargs))
-        if any(isinstance(x, torch.Generator | torch.SymFloat | torch.SymBool) for x in leaves):
-            raise Untraceable(f"{op} is given its own generator or a number from a tensor")
-        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        sizes = [leaf for leaf in leaves if isinstance(leaf, torch.SymInt)]
-        holes = [_hole(leaf) for leaf in leaves]
-        name = f"{op}{structure.unflatten(holes)!r} on {self._devices}"
-        call = _calls[name] = _Call(op, structure, holes, _parse(self._devices))
-
-        values = iter(draw(states, tensors, sizes, name))
-        self._move_to([next(values) for _ in states])
-        written = [old.copy_(next(values)) for old in written_arguments(op, args, kwargs)]
-        results, structure = call.results
-        return structure.unflatten(
-            written[r.position] if isinstance(r, _Written) else next(values) if r is Tensor else r
-            for r in results
+        positions, device = self._now(), _device_of(args, kwargs)
+        is_torchs = op.namespace == "aten"
+        if self._inline and is_torchs and device in positions:
+            if device == _CPU and (
+                drawn := mersenne.traced(op, args, kwargs, positions[_CPU].state)
+            ):
+                self._move_to(positions | {_CPU: replace(positions[_CPU], state=drawn[0])})
+                return drawn[1]
+            if _is_nvidias(device) and (rule := distributions.on_cuda(op, args, kwargs)):
+                return rule(_Philox(self, device))
+        devices = [_CPU] if is_torchs and device == _CPU else self._devices
+        own = [positions[device] for device in devices]
+        states, result = opaque.traced_call(
+            op, args, kwargs, [p.state for p in own], [p.skip for p in own], devices
         )
+        moved = [_Position(p.seeded, state) for p, state in zip(own, states, strict=True)]
+        self._move_to(positions | dict(zip(devices, moved, strict=True)))
+        return result
 
-    def _move_to(self, states: Key | list[Tensor]) -> None:
+    def take(self, device: torch.device, words: int) -> tuple[Tensor, Tensor, int]:
+        """A GPU's seed, offset and skip, of which the first two are on it. Then it moves on."""
+        positions = self._now()
+        position = positions[device]
+        seeded, state = position.seeded, position.state
+        if id(seeded) not in self._on_device:
+            self._on_device[id(seeded)] = seeded.view(torch.int64).to(device).unbind()  # type: ignore[assignment]
+        if id(state) not in self._on_device:
+            seed = self._on_device[id(seeded)][0]
+            self._on_device[id(state)] = seed, opaque.offset_of(state, device)
+        self._move_to(positions | {device: replace(position, skip=position.skip + words)})
+        return *self._on_device[id(state)], position.skip
+
+    def _now(self) -> dict[torch.device, _Position]:
+        bookmark = torch.default_generator.initial_seed()
+        positions = self._positions.get(bookmark)
+        if positions is None:
+            raise Untraceable("the loss seeds torch's generator itself")
+        if isinstance(positions, Key):
+            states = zip(self._devices, opaque.traced_states(positions, self._devices), strict=True)
+            positions = self._positions[bookmark] = {d: _Position(s, s) for d, s in states}
+        return positions
+
+    def _move_to(self, positions: Key | dict[torch.device, _Position]) -> None:
         bookmark = next(self._bookmarks)
-        self._states[bookmark] = states
+        self._positions[bookmark] = positions
         torch.default_generator.manual_seed(bookmark)
 
 
 @dataclass
-class _Written:
-    position: int
+class _Philox:
+    """A GPU's generator, as a `distributions.Source`."""
+
+    draws: Draws
+    device: torch.device
+
+    def uniform(self, like: Tensor, run: int = 1) -> Tensor:
+        return self._draw(like, run, is_normal=False)
+
+    def normal(self, like: Tensor) -> Tensor:
+        return self._draw(like, 1, is_normal=True)
+
+    def _draw(self, like: Tensor, run: int, *, is_normal: bool) -> Tensor:
+        threads = philox.threads_for(like.numel(), self.device)
+        seed, offset, skip = self.draws.take(self.device, philox.words_used(like.numel(), threads))
+        order = sorted(range(like.ndim), key=lambda dim: -like.stride(dim))
+        size = [like.shape[dim] for dim in order]
+        values = philox.draw(seed, offset, size, skip, threads, run, is_normal)
+        return values.permute([order.index(dim) for dim in range(like.ndim)])
 
 
-@dataclass
-class _Call:
-    """An operation with holes where its tensors and sizes go."""
-
-    op: Any
-    structure: Any
-    holes: list[Any]
-    devices: list[torch.device]
-    results: Any = None
-
-    def __call__(self, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
-        """What the operation writes, into copies, and then the tensors that it returns."""
-
-        def arguments() -> Any:
-            rest = {Tensor: iter(tensors), int: iter(sizes)}
-            return self.structure.unflatten(
-                next(rest[hole]) if isinstance(hole, type) else hole for hole in self.holes
-            )
-
-        args, kwargs = arguments()
-        if written := written_arguments(self.op, args, kwargs):
-            copies = {id(tensor): tensor.clone() for tensor in written}
-            tensors, written = [copies.get(id(t), t) for t in tensors], list(copies.values())
-            args, kwargs = arguments()
-        results, structure = pytree.tree_flatten(self.op(*args, **kwargs))
-        places = {id(tensor): _Written(position) for position, tensor in enumerate(written)}
-        fresh = [r for r in results if isinstance(r, Tensor) and id(r) not in places]
-        self.results = (
-            [places.get(id(r), Tensor) if isinstance(r, Tensor) else r for r in results],
-            structure,
-        )
-        return [*written, *fresh]
+def _device_of(args: Any, kwargs: Any) -> torch.device:
+    """Where an operation runs."""
+    tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+    device = kwargs.get("device") or next((x.device for x in tensors if not x.is_cpu), _CPU)
+    return torch.empty(0, device=device).device if device.index is None else device
 
 
-# By a name that says all about the call, so that it can be part of the disk cache's key.
-_calls: dict[str, _Call] = {}
-
-
-def _hole(leaf: Any) -> Any:
-    return Tensor if isinstance(leaf, Tensor) else int if isinstance(leaf, torch.SymInt) else leaf
-
-
-@functools.cache
-def _parse(devices: str) -> list[torch.device]:
-    return [torch.device(name) for name in devices.split(",")]
-
-
-def _real_draw(
-    states: list[Tensor], tensors: list[Tensor], sizes: list[int], name: str
-) -> list[Tensor]:
-    call = _calls[name]
-    with generators_at(states, call.devices):
-        results = call(tensors, sizes)
-        return [*current_states(call.devices), *results]
-
-
-def _fake_draw(
-    states: list[Tensor], tensors: list[Tensor], sizes: list[int], name: str
-) -> list[Tensor]:
-    return [*map(torch.empty_like, states), *_calls[name](tensors, sizes)]
-
-
-def _next(turn: Tensor, tensors: list[Tensor], sizes: list[int], name: str) -> list[Tensor]:
-    return [turn.clone(), *_calls[name](tensors, sizes)]
-
-
-def _fake_seed(key: list[Tensor], devices: str) -> list[Tensor]:
-    shapes = [torch.Generator(device).get_state().shape for device in _parse(devices)]
-    return [torch.empty(shape, dtype=torch.uint8, device="cpu") for shape in shapes]
-
-
-seed = define(
-    "seed(Tensor[] key, str devices) -> Tensor[]",
-    lambda key, devices: states_for(Key(*key), _parse(devices)),
-    _fake_seed,
-)
-draw = define(
-    "draw(Tensor[] states, Tensor[] tensors, SymInt[] sizes, str call) -> Tensor[]",
-    _real_draw,
-    _fake_draw,
-)
-# From the generators as they are, which is all that a CUDA graph can do. `turn` keeps the order.
-draw_next = define(
-    "draw_next(Tensor turn, Tensor[] tensors, SymInt[] sizes, str call) -> Tensor[]", _next, _next
-)
+def _is_nvidias(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.version.hip is None

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,8 +25,9 @@ from fstep.compiler.capture.modes import Functions, Operations, fake_like
 from fstep.compiler.capture.process import Process
 from fstep.compiler.capture.stand_ins import Array, Opaque, position_of
 from fstep.compiler.capture.surroundings import ClosedOver, Surroundings, holds_fake
+from fstep.compiler.capture.tracer import Tracer
 from fstep.compiler.errors import Untraceable
-from fstep.core import nest
+from fstep.core import nest, tracing
 from fstep.core.layout import Layout, Structures, flatten_fields
 from fstep.core.state import Store, TrainState, fields_of, store_of
 from fstep.distributed.collectives import in_turn
@@ -75,14 +77,16 @@ class Trace:
     states: list[StateFromOutputs] = field(default_factory=list)
 
 
-def capture(function: Callable[..., Any], call: Call, plan: Plan, looked_at: set[int]) -> Trace:
+def capture(
+    function: Callable[..., Any], call: Call, plan: Plan, looked_at: set[int], inline_draws: bool
+) -> Trace:
     """Trace `function`, or raise. Opaque leaves that it needs are added to `looked_at`."""
     process = Process()
 
     def attempt() -> tuple[Trace | Exception, set[int]]:
         with process.watch() as used:
             try:
-                return _trace(function, call, plan, looked_at), used
+                return _trace(function, call, plan, looked_at, inline_draws), used
             except Exception as error:
                 return error, used
 
@@ -99,7 +103,9 @@ def capture(function: Callable[..., Any], call: Call, plan: Plan, looked_at: set
     return outcome
 
 
-def _trace(function: Callable[..., Any], call: Call, plan: Plan, looked_at: set[int]) -> Trace:
+def _trace(
+    function: Callable[..., Any], call: Call, plan: Plan, looked_at: set[int], inline_draws: bool
+) -> Trace:
     state_leaves, layout = store_of(call.state).flat()
     fake_mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
     symbols = _symbols(fake_mode, call, plan)
@@ -107,7 +113,7 @@ def _trace(function: Callable[..., Any], call: Call, plan: Plan, looked_at: set[
     with fake_mode:
         inputs: list[Any] = [*map(fake_like, state_leaves), *fakes.values(), *symbols]
 
-    draws, bounds = Draws(generator_devices(state_leaves)), Bounds()
+    draws, bounds = Draws(generator_devices(state_leaves), inline=inline_draws), Bounds()
     operations = Operations(draws, bounds)
     functions = Functions([fakes[i] for i in plan.positions(Kind.FLOAT)], bounds)
     outputs: list[Any] = []
@@ -118,12 +124,22 @@ def _trace(function: Callable[..., Any], call: Call, plan: Plan, looked_at: set[
         batch, options = _traced_arguments(call, plan, fakes, symbols, looked_at)
         key = Key(state.rng, state.step, AROUND_STEPS)
         collectives = in_turn(state.applied)
-        with _seeding_through(draws), draws.seeded(key), collectives as turn, functions, operations:
+        tracer = Tracer()
+        with (
+            _set(tracing.tracer, tracer),
+            _set(traced_seeding, draws.seeded),
+            draws.seeded(key),
+            collectives as turn,
+            functions,
+            operations,
+        ):
             result = function(state, batch, **options)
         results.append(nest.map_leaves(functools.partial(_as_output, outputs), result))
         if (end := turn.end()) is not None:
             outputs.append(end)  # Other ranks may need a collective that this one has no use for.
-        gate.mark(functions.gradients, [c.all() if c.ndim else c for c in bounds.checks])
+        with tracer.scope(is_update=True):
+            bounds.assert_on_devices()
+            gate.mark(functions.gradients, [c.all() if c.ndim else c for c in bounds.checks])
         return outputs
 
     surroundings = Surroundings(function)
@@ -232,12 +248,12 @@ def _lift(module: fx.GraphModule, fakes: Sequence[Tensor]) -> None:
 
 
 @contextmanager
-def _seeding_through(draws: Draws) -> Iterator[None]:
-    token = traced_seeding.set(draws.seeded)
+def _set(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        traced_seeding.reset(token)
+        variable.reset(token)
 
 
 @contextmanager

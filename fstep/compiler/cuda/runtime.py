@@ -1,43 +1,73 @@
-"""All that is CUDA's own."""
+"""Capturing and replaying with torch's CUDA graphs."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fstep.compiler.ops import Kernels
+from fstep.compiler.draws.opaque import drawing_from
 
-Run = Callable[[], Sequence[Tensor]]
+# Takes the seeds of the generators that the graph draws from.
+Replay = Callable[[Sequence[int]], None]
 
 
 class Runtime:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.generator_devices = [torch.device("cpu"), device]
-        self._stream = torch.cuda.Stream(device)
+    """The stream and the memory pool that the graphs of one compiled function share.
 
-    def warm_up(self, kernels: Kernels, inputs: list[Tensor]) -> Sequence[Tensor]:
+    One replay's results are copied out before the next begins, so they may run in any order.
+    """
+
+    def __init__(self) -> None:
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._latest: dict[torch.device, torch.cuda.CUDAGraph] = {}  # It keeps the pool alive.
+
+    def warm_up(self, run: Callable[[], Sequence[Tensor]], device: torch.device) -> list[Tensor]:
         """Libraries set themselves up at their first use of a stream. A capture comes later."""
-        current = torch.cuda.current_stream(self.device)
-        self._stream.wait_stream(current)
+        current, stream = torch.cuda.current_stream(device), self._stream(device)
+        stream.wait_stream(current)
         try:
-            with torch.cuda.stream(self._stream):
-                return kernels(inputs)
+            with torch.cuda.stream(stream):
+                results = list(run())
         finally:
-            current.wait_stream(self._stream)
+            current.wait_stream(stream)
+        for result in results:
+            result.record_stream(current)
+        return results
 
-    def capture(self, kernels: Kernels, inputs: list[Tensor]) -> Run:
-        """Runs nothing now. The result repeats the kernels on the same memory, its outputs' too."""
+    def capture(
+        self, run: Callable[[], None], seeds: Sequence[int], device: torch.device
+    ) -> Replay:
+        """Runs nothing now. The result repeats the kernels, on the same memory."""
         graph = torch.cuda.CUDAGraph()
+        generators = {seed: torch.Generator(device).manual_seed(seed) for seed in seeds}
+        if torch.__version__ < "2.14":
+            for generator in generators.values():
+                graph.register_generator_state(generator)
+        pool = self._latest[device].pool() if device in self._latest else None
         # Another thread may be feeding the next batch.
-        capturing = torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local")
+        capturing = torch.cuda.graph(graph, pool, self._stream(device), "thread_local")
         # A capture that fails does not put the stream back.
-        restoring = torch.cuda.stream(torch.cuda.current_stream(self.device))
-        with torch.cuda.device(self.device), restoring, capturing:
-            outputs = kernels(inputs)
+        restoring = torch.cuda.stream(torch.cuda.current_stream(device))
+        with restoring, capturing, drawing_from(generators):
+            run()
+        self._latest[device] = graph
+        in_order = [generators[seed] for seed in seeds]
 
-        def replay() -> Sequence[Tensor]:
+        def replay(seeds: Sequence[int]) -> None:
+            for generator, seed in zip(in_order, seeds, strict=True):
+                generator.manual_seed(seed)
             graph.replay()
-            return outputs
 
         return replay
+
+    def _stream(self, device: torch.device) -> torch.cuda.Stream:
+        if device not in self._streams:
+            self._streams[device] = torch.cuda.Stream(device)
+        return self._streams[device]
+
+
+def on_device(device: torch.device) -> AbstractContextManager[Any]:
+    """Triton launches on the current device, wherever the tensors are."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()

@@ -1,28 +1,31 @@
 """Parting a graph into the host's work and the device's.
 
-A CUDA graph repeats kernels and nothing else. So the step count, the seed and Python floats are
-worked out beside it at every call, and what the device needs of them is copied in.
+The step count, the seeds and Python floats are on the CPU. They are worked out before each run,
+and what the device needs of them is uploaded. So its part can be a CUDA graph, which repeats
+kernels and nothing else.
 """
 
-import operator
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
-from fstep.compiler.capture.draws import draw, draw_next, seed
+from fstep.compiler.draws import opaque
 from fstep.compiler.gate import gate
 from fstep.compiler.passes.elementwise import is_donation
-from fstep.compiler.passes.memory import Memory
-from fstep.compiler.passes.nodes import insert, is_symbolic, tensors_of
-from fstep.distributed.collectives import has_collectives
+from fstep.compiler.passes.memory import Memory, is_operation
+from fstep.compiler.passes.nodes import insert, is_symbolic, subgraph, tensors_of
 
 aten = torch.ops.aten
 
-
-class Uncapturable(Exception):
-    """The graph needs the host between two of its kernels."""
+# Besides the elementwise ones: operations that would copy a CPU tensor to the device themselves.
+_TAKE_CPU_TENSORS = {
+    *(aten._to_copy, aten.copy, aten.copy_, aten.fill, aten.fill_, aten.masked_fill),
+    *(aten.masked_fill_, aten.index, aten.index_put, aten.index_put_, aten.floor_divide, aten.rsub),
+}
 
 
 @dataclass(frozen=True)
@@ -30,139 +33,151 @@ class Split:
     """Positions count through the inputs, the host's results, and the device's.
 
     Attributes:
-        host: Takes all of the inputs, and overwrites none that is donated.
-        remote: Takes the values at `feeds`, on `device`, and writes into those at `written`.
+        host: Takes all of the inputs, and overwrites none.
+        remote: Takes the values at `feeds`, and writes into those at `written`.
+        uploads: The feeds that go to the device first, by their places in `feeds`.
+        generators: Likewise, those that are states of the device's generator.
         host_writes: Each donated input on the host, and where its new value is.
-        generators: The states that the device draws from, if it does.
+        obstacle: Why `remote` cannot be a CUDA graph, if so.
     """
 
     device: torch.device
     host: fx.GraphModule
     remote: fx.GraphModule
     feeds: Sequence[int]
+    uploads: Sequence[int]
+    generators: Sequence[int]
     written: frozenset[int]
     host_writes: dict[int, int]
-    generators: Sequence[int]
     outputs: Sequence[int]
+    obstacle: str | None
+
+
+def can_split(graph: fx.Graph) -> bool:
+    """Whether the graph uses one accelerator, and needs no gate for indices on the host."""
+    gates = graph.find_nodes(op="call_function", target=gate)
+    return len(accelerators_in(graph)) == 1 and all(node.args[1] is None for node in gates)
+
+
+def accelerators_in(graph: fx.Graph) -> set[torch.device]:
+    return {x.device for node in graph.nodes for x in tensors_of(node) if not x.is_cpu}
 
 
 def split(module: fx.GraphModule, memory: Memory) -> Split:
-    if has_collectives(module.graph):
-        raise Uncapturable("it has collectives")
-    graph = fx.Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
-    inputs, returned = graph.find_nodes(op="placeholder"), graph.output_node().args[0]
-    devices = {x.device for node in graph.nodes for x in tensors_of(node) if not x.is_cpu}
-    if len(devices) != 1:
-        raise Uncapturable("it does not run on exactly one accelerator")
-    (device,) = devices
-    states = _draw_in_order(graph, device)
-    _free_gates(graph)
-    remote = _remote_nodes(graph)
-    if any(_is_expanded(node.meta["val"]) for node in inputs if node in remote):
-        raise Uncapturable("one of its inputs is expanded or sliced, and not contiguous")
+    """Changes the graph."""
+    graph = module.graph
+    (device,) = accelerators_in(graph)
+    _remove_gates(graph, memory)
+    inputs = graph.find_nodes(op="placeholder")
+    returned: Any = graph.output_node().args[0]
+    remote = _remote_nodes(graph, memory)
+    uploads = _add_uploads(graph, remote, device)
 
-    copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    copies = [node for node in copies if is_donation(node, memory)]
-    host_writes = {node.args[0]: node.args[1] for node in copies if node not in remote}
-    needed = (source for node in graph.nodes if node in remote for source in node.all_input_nodes)
-    feeds = list(dict.fromkeys(n for n in needed if n not in remote or n.op == "placeholder"))
-    if not all(node in remote or memory.is_constant(node) for node in feeds):
-        raise Uncapturable("the host changes a tensor that the device reads")
-    wanted = [*feeds, *returned, *host_writes.values(), *states]  # type: ignore[misc]
-    made = [node for node in dict.fromkeys(wanted) if node.op != "placeholder"]
-    on_host, on_device = [n for n in made if n not in remote], [n for n in made if n in remote]
-    at = {node: position for position, node in enumerate([*inputs, *on_host, *on_device])}
-
+    copies = [node for node in graph.nodes if is_donation(node, memory)]
+    host_writes: Any = {node.args[0]: node.args[1] for node in copies if node not in remote}
     work = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
-    host_work = [node for node in work if node not in remote and node not in copies]
-    remote_module = _part(module, feeds, [node for node in work if node in remote], on_device)
-    for node in remote_module.graph.find_nodes(op="placeholder"):
-        if node.meta["val"].is_cpu:
-            with node.meta["val"].fake_mode:
-                node.meta["val"] = torch.empty_like(node.meta["val"], device=device)
+    remote_work = [node for node in work if node in remote]
+    needed = dict.fromkeys(source for node in remote_work for source in node.all_input_nodes)
+    feeds = [node for node in needed if node not in remote or node.op == "placeholder"]
+    sources = [uploads.get(node, node) for node in feeds]
+    made = dict.fromkeys([*sources, *returned, *host_writes.values()])
+    on_host = [node for node in made if node.op != "placeholder" and node not in remote]
+    on_device = [node for node in made if node.op != "placeholder" and node in remote]
+    at = {node: position for position, node in enumerate([*inputs, *on_host, *on_device])}
+    host_work = [n for n in work if n not in remote and n not in uploads and n not in copies]
     donated = {node.args[0] for node in copies if node in remote}
+    draws = [node for node in remote_work if node.target is opaque.draw]
+    generators = {state for node in draws for state in node.args[0][1:]}  # type: ignore[index, union-attr]
     return Split(
         device,
-        _part(module, inputs, host_work, on_host),
-        remote_module,
-        [at[node] for node in feeds],
-        frozenset(at[node] for node in feeds if node in donated or not memory.is_constant(node)),
+        subgraph(module, inputs, host_work, on_host),
+        subgraph(module, feeds, remote_work, on_device),
+        [at[node] for node in sources],
+        [place for place, node in enumerate(feeds) if node in uploads],
+        [place for place, node in enumerate(feeds) if node in generators],
+        frozenset(i for i, n in enumerate(feeds) if n in donated or not memory.is_constant(n)),
         {at[old]: at[new] for old, new in host_writes.items()},
-        [at[node] for node in states],
-        [at[node] for node in returned],  # type: ignore[union-attr]
+        [at[node] for node in returned],
+        _obstacle([*feeds, *remote_work]),
     )
 
 
-def _draw_in_order(graph: fx.Graph, device: torch.device) -> list[fx.Node]:
-    """Let each draw go on from where the last left the generator. Returns its first states.
-
-    A replay reads the generator once, so it can follow one sequence of draws and no more.
-    """
-    draws = graph.find_nodes(op="call_function", target=draw)
-    if not draws:
-        return []
-    first = expected = list(draws[0].args[0])
-    if first[0].args[0].target is not seed:
-        raise Uncapturable("its draws do not start from a seed")
-    with graph.inserting_before(draws[0]):
-        turn = insert(graph, aten.zeros.default, [], device=device)
-    for node in draws:
-        states, tensors, sizes, name = node.args
-        if list(states) != expected:
-            raise Uncapturable("it rewinds the generator, or draws from several seeds")
-        if any(value.is_cpu for value in node.meta["val"][len(states) :]):
-            raise Uncapturable("it draws on the host")
-        parts = sorted(node.users, key=lambda part: part.args[1])
-        expected = [part for part in parts if part.args[1] < len(states)]
-        with graph.inserting_before(node):
-            new = insert(graph, draw_next, turn, tensors, sizes, name)
-            turn = insert(graph, operator.getitem, new, 0)
-        for part in parts[len(expected) :]:
-            part.args = (new, part.args[1] - len(states) + 1)
-    for node in reversed(draws):
-        for part in list(node.users):
-            graph.erase_node(part)
-        graph.erase_node(node)
-    return first
-
-
-def _free_gates(graph: fx.Graph) -> None:
-    """The host's writes come after the device's whole run, so they need no gate."""
+def _remove_gates(graph: fx.Graph, memory: Memory) -> None:
+    """This back end makes the writes after all else by itself."""
+    given = {storage for node in graph.find_nodes(op="placeholder") for storage in memory.of(node)}
     for node in graph.find_nodes(op="call_function", target=gate):
-        if node.args[1] is not None:
-            raise Uncapturable("it checks indices on the host")
-        if node.args[2].type == "cpu":
-            node.target, node.args = aten.ones.default, ([],)
-            node.kwargs = {"dtype": torch.bool, "device": torch.device("cpu")}
+        for user in list(node.users):
+            value: Any = user.args[1]  # Of `logical_and(gate, value)` or `where(gate, value, old)`.
+            if not given.isdisjoint(memory.of(value)):  # It may be overwritten before it is read.
+                with graph.inserting_before(user):
+                    value = insert(graph, aten.clone.default, value)
+            user.replace_all_uses_with(value)
+            graph.erase_node(user)
+        graph.erase_node(node)
 
 
-def _remote_nodes(graph: fx.Graph) -> set[fx.Node]:
+def _remote_nodes(graph: fx.Graph, memory: Memory) -> set[fx.Node]:
+    """The host keeps what is on the CPU, depends on nothing else, and is never changed."""
     remote: set[fx.Node] = set()
     for node in graph.nodes:
-        if is_symbolic(node):
-            raise Uncapturable("a shape or a number in it is not known in advance")
-        is_there = not all(tensor.is_cpu for tensor in tensors_of(node))
-        if node.op != "output" and (is_there or not remote.isdisjoint(node.all_input_nodes)):
-            if tensors_of(node) and not is_there and node.target is not operator.getitem:
-                raise Uncapturable("it copies a result to the host")
+        if node.op != "output" and (
+            not all(tensor.is_cpu for tensor in tensors_of(node))
+            or not remote.isdisjoint(node.all_input_nodes)
+            or not memory.is_constant(node)
+            or is_symbolic(node)
+        ):
             remote.add(node)
     return remote
 
 
-def _part(
-    module: fx.GraphModule, inputs: list[fx.Node], work: list[fx.Node], outputs: list[fx.Node]
-) -> fx.GraphModule:
-    graph, nodes = fx.Graph(), {}
-    for node in inputs:
-        nodes[node] = graph.placeholder(node.name)
-        nodes[node].meta["val"] = node.meta["val"]
-    for node in work:
-        nodes[node] = graph.node_copy(node, nodes.__getitem__)
-    graph.output([nodes[node] for node in outputs])
-    return fx.GraphModule(module, graph)
+def _add_uploads(
+    graph: fx.Graph, remote: set[fx.Node], device: torch.device
+) -> dict[fx.Node, fx.Node]:
+    """Give device operations copies of the host's values. Returns the value of each copy."""
+
+    @functools.cache
+    def copy_of(value: fx.Node) -> fx.Node:
+        with graph.inserting_before(graph.output_node()):
+            copy = insert(graph, aten._to_copy.default, value, device=device)
+        uploads[copy] = value
+        return copy
+
+    uploads: dict[fx.Node, fx.Node] = {}
+    for node in [node for node in graph.nodes if node in remote and _takes_cpu_tensors(node)]:
+        for source in node.all_input_nodes:
+            if source not in remote and tensors_of(source):
+                node.replace_input_with(source, copy_of(source))
+    return uploads
 
 
-def _is_expanded(tensor: Tensor) -> bool:
+def _takes_cpu_tensors(node: fx.Node) -> bool:
+    op: Any = node.target
+    if not is_operation(node) or any(tensor.is_cpu for tensor in tensors_of(node)):
+        return False
+    return torch.Tag.pointwise in op.tags or op.overloadpacket in _TAKE_CPU_TENSORS
+
+
+def _obstacle(nodes: Sequence[fx.Node]) -> str | None:
+    for node in nodes:
+        if is_symbolic(node):
+            return "a shape or a number in it is not known in advance"
+        if any(tensor.is_cpu for tensor in tensors_of(node)) and not _is_for_draws(node):
+            return "it needs the host between two of its kernels"
+        if node.op == "placeholder" and any(map(_is_expanded, tensors_of(node))):
+            return "one of its inputs is expanded or sliced, and not contiguous"
+    return None
+
+
+def _is_for_draws(node: fx.Node) -> bool:
+    """Whether it only hands a generator's state on, which is done once, during the capture."""
+    readers = (opaque.draw, opaque.offset_of)
+    return node.target is opaque.draw or (
+        node.meta["val"].dtype == torch.uint8
+        if len(tensors_of(node)) == 1 and all(user.target in readers for user in node.users)
+        else False
+    )
+
+
+def _is_expanded(tensor: torch.Tensor) -> bool:
     """A copy of such a tensor has other strides than those that were compiled for."""
     return torch.empty_like(tensor).stride() != tensor.stride()

@@ -6,12 +6,14 @@ something that Inductor would get wrong.
 
 from collections.abc import Callable, Sequence
 
+from fstep.compiler.passes.activations import fuse_activations
 from fstep.compiler.passes.channels import sum_channels_by_line
 from fstep.compiler.passes.convolutions import keep_narrow_convolutions
 from fstep.compiler.passes.copies import drop_needless_copies
 from fstep.compiler.passes.duplicates import merge_duplicates
 from fstep.compiler.passes.embeddings import add_rows_in_place, keep_embedding_backward
 from fstep.compiler.passes.entropy import shorten_cross_entropy
+from fstep.compiler.passes.in_place import undo_in_place
 from fstep.compiler.passes.layouts import differentiate_channels_last
 from fstep.compiler.passes.scalars import hoist_scalars
 from fstep.compiler.passes.scatters import order_scatters
@@ -30,6 +32,14 @@ PASSES: Passes = (
     ("cross_entropy", shorten_cross_entropy),
     ("stacks", gather_stacks),
     (None, relax_views),
+)
+
+# On a GPU, these take their place.
+CUDA_PASSES: Passes = (
+    ("multi_tensor", undo_in_place),
+    *PASSES[:2],
+    ("activations", fuse_activations),
+    *PASSES[2:],
 )
 
 # These run inside Inductor, on the graph without in-place operations that it has decomposed.

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 
 from fstep.compiler.passes.memory import Memory, is_operation
+from fstep.compiler.passes.nodes import layout_of
 
 aten = torch.ops.aten
 
@@ -113,11 +114,6 @@ def _is_elementwise(node: fx.Node, memory: Memory) -> bool:
     return is_non_overlapping_and_dense_or_false(value) and all(
         isinstance(x, Tensor)
         and not x.is_complex()
-        and (not x.ndim or _layout(x) == _layout(value))
+        and (not x.ndim or layout_of(x) == layout_of(value))
         for x in [value, *sources]
     )
-
-
-def _layout(tensor: Tensor) -> list[tuple[int, int]]:
-    pairs = zip(tensor.shape, tensor.stride(), strict=True)
-    return [(size, stride if size > 1 else 0) for size, stride in pairs]

@@ -1,5 +1,6 @@
 """Looking at a graph's nodes, and adding to them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,8 +11,9 @@ from torch._guards import detect_fake_mode
 
 
 def insert(graph: fx.Graph, op: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
-    """`graph.call_function`, and the fake value that later passes look at."""
+    """`graph.call_function`, with the fake value and the scope that later passes look at."""
     node = graph.call_function(op, args, kwargs)
+    node.meta["is_update"] = node.prev.meta.get("is_update", False)
     sources = node.all_input_nodes or graph.find_nodes(op="placeholder")
     fake_args, fake_kwargs = fx.map_arg((args, kwargs), lambda source: source.meta["val"])
     mode: Any = detect_fake_mode([source.meta["val"] for source in sources])
@@ -20,9 +22,34 @@ def insert(graph: fx.Graph, op: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
     return node
 
 
+def subgraph(
+    module: fx.GraphModule,
+    inputs: Sequence[fx.Node],
+    work: Sequence[fx.Node],
+    outputs: Sequence[fx.Node],
+) -> fx.GraphModule:
+    """A module of copies of some nodes. They get new names, so equal parts share a cache entry."""
+    graph, copies = fx.Graph(), {}
+    for number, node in enumerate(inputs):
+        copies[node] = graph.placeholder(f"input_{number}")
+        copies[node].meta["val"] = node.meta["val"]
+    for node in work:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+        copies[node] = graph.create_node(node.op, node.target, args, kwargs)
+        copies[node].meta = dict(node.meta)
+    graph.output([copies[node] for node in outputs])
+    return fx.GraphModule(module, graph)
+
+
+def layout_of(tensor: Tensor) -> list[tuple[int, int]]:
+    """The size and stride of each dimension. A stride that is never taken counts as 0."""
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return [(size, stride if size > 1 else 0) for size, stride in pairs]
+
+
 def tensors_of(node: fx.Node) -> list[Tensor]:
     """The fake tensors that the node gives."""
-    return [x for x in pytree.tree_leaves(node.meta.get("val")) if isinstance(x, Tensor)]
+    return [x for x in _values(node) if isinstance(x, Tensor)]
 
 
 def is_symbolic(node: fx.Node) -> bool:
@@ -30,5 +57,10 @@ def is_symbolic(node: fx.Node) -> bool:
     return any(
         isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool)
         or (isinstance(x, Tensor) and type(x.numel()) is not int)
-        for x in pytree.tree_leaves(node.meta.get("val"))
+        for x in _values(node)
     )
+
+
+def _values(node: fx.Node) -> list[Any]:
+    value = node.meta.get("val")
+    return [value] if isinstance(value, Tensor) else pytree.tree_leaves(value)

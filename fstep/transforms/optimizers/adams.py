@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fstep.core.calls import factory
 from fstep.core.hyper import Number
-from fstep.core.numerics import cast, scalar
+from fstep.core.numerics import scalar
 from fstep.core.selectors import Selector
 from fstep.core.transform import Transform
 from fstep.transforms.common import (
@@ -65,7 +65,7 @@ def adam(
             p, g = decayed(p, g)
             m, v = lerp(old[0], g, rest1), lerp(old[1], g * g, rest2)
             new = (m, v, torch.maximum(old[2], v)) if amsgrad else (m, v)
-            return torch.addcmul(p, m / (root(new[-1]) * unbias + eps), cast(size, p.dtype)), new
+            return torch.addcmul(p, m / (root(new[-1]) * unbias + eps), size), new
 
         return Update(rule, [-lr / (1 - beta1**t), (1 - beta2**t).rsqrt()])
 

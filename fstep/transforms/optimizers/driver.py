@@ -1,20 +1,24 @@
 """The bookkeeping around a rule that updates one parameter."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fstep.core.flow import Flow
+from fstep.core.foreach import foreach
 from fstep.core.hyper import Number, hypers_in
-from fstep.core.numerics import cast, device_of, finest_float, scalar, widen
+from fstep.core.numerics import cast, device_of, finest_float, is_inexact, scalar, widen
 from fstep.core.selectors import Selector, selected
 from fstep.core.transform import Tensors, Transform
 from fstep.transforms.common import check_non_negative, report, stored_like, zero_count
 from fstep.transforms.optimizers.layers import Layerwise, Rate
 
 Now = Mapping[str, Any]
+
+_RULE_DTYPES = dict.fromkeys([torch.float64, torch.complex128], torch.float64)
 
 # From a parameter, in at least fp32, to the start of its moment. `None` if it has no such moment.
 Start = Callable[[Tensor], Tensor | None]
@@ -27,11 +31,13 @@ class Update(NamedTuple):
         rule: `(p, g, moments, *its entry of each coefficient) -> (p, moments)`.
         coefficients: Vectors.
         tallies: The next value of each of the optimizer's tallies, as vectors.
+        is_elementwise: Whether the rule treats each entry by itself, whatever the shape.
     """
 
     rule: Callable[..., tuple[Tensor, Sequence[Tensor]]]
     coefficients: Sequence[Tensor] = ()
     tallies: Sequence[Tensor] = ()
+    is_elementwise: bool = True
 
 
 def optimizer(
@@ -61,16 +67,17 @@ def optimizer(
     numbers = {**rates, "weight_decay": weight_decay, **numbers}
     starts = tallies or {}
 
-    def groups(params: Tensors, reached: Tensors) -> dict[tuple[int, bool], list[str]]:
-        """Names, by their layer's depth and by whether they decay."""
+    def groups(params: Tensors, reached: Tensors) -> dict[tuple[int, bool, torch.dtype], list[str]]:
+        """Names, by their layer's depth, by whether they decay, and by the dtype of their rule."""
         depths = lr.depths(params) if isinstance(lr, Layerwise) else {}
         role = f"{name}: weight_decay_on"
         decaying = set(
             params if weight_decay_on is None else selected(weight_decay_on, params, role)
         )
-        found: dict[tuple[int, bool], list[str]] = {}
+        found: dict[tuple[int, bool, torch.dtype], list[str]] = {}
         for key in reached:
-            found.setdefault((depths.get(key, 0), key in decaying), []).append(key)
+            dtype = _RULE_DTYPES.get(params[key].dtype, torch.float32)
+            found.setdefault((depths.get(key, 0), key in decaying, dtype), []).append(key)
         return found
 
     def init(params: Tensors, buffers: Tensors) -> dict[str, Any]:
@@ -88,35 +95,52 @@ def optimizer(
         return own
 
     def update(flow: Flow, own: Any) -> tuple[Flow, Any]:
-        count = own["count"]
+        count, next_count = own["count"], own["count"] + 1
         values = {key: flow.resolve(number, count) for key, number in numbers.items()}
         params = dict(flow.params.items())
         new = {key: dict(own[key].items()) for key in own if key != "count"}
-        for (depth, decays), keys in groups(flow.params, flow.grads).items():
+        for (depth, decays, dtype), keys in groups(flow.params, flow.grads).items():
             now = values | {tally: _stacked(own[tally], keys) for tally in starts}
             if depth:
                 now["lr"] = now["lr"] * now["layer_decay"] ** depth
             if not decays:
                 now["weight_decay"] = 0.0
-            t = (count + 1).expand(len(keys))
+            t = next_count.expand(len(keys))
             if moments:
                 t = t - _stacked(own["missed"], keys)
-            rule, coefficients, tallied = prepare(now, t.to(finest_float(count.device)))
-            for key, *entries in zip(keys, *(c.unbind() for c in coefficients), strict=True):
-                tables = [new[moment] for moment in moments if key in new.get(moment, ())]
-                p, g = _real(widen(params[key])), flow.grads[key]
-                g = cast(_real(-g if maximize else g), p.dtype)
-                p, moved = rule(p, g, [_real(table[key]) for table in tables], *entries)
-                for table, value in zip((params, *tables), (p, *moved), strict=True):
-                    table[key] = stored_like(table[key], value)
-            for tally, vector in zip(starts, tallied, strict=True):
+            own_update = prepare(now, t.to(finest_float(count.device)))
+            vectors = [cast(c, dtype) if is_inexact(c) else c for c in own_update.coefficients]
+            rows, tables = {}, {}
+            for key, *entries in zip(keys, *(vector.unbind() for vector in vectors), strict=True):
+                tables[key] = [params, *(new[m] for m in moments if key in new.get(m, ()))]
+                rows[key] = (*(table[key] for table in tables[key]), flow.grads[key], *entries)
+            of_row = partial(_updated, own_update.rule, len(vectors), maximize)
+            if own_update.is_elementwise:
+                results = foreach(of_row, rows)
+            else:
+                results = {key: of_row(*row) for key, row in rows.items()}
+            for key, result in results.items():
+                for table, value in zip(tables[key], result, strict=True):
+                    table[key] = value
+            for tally, vector in zip(starts, own_update.tallies, strict=True):
                 new[tally].update(zip(keys, vector.unbind(), strict=True))
         if moments:
             new["missed"] |= {k: own["missed"][k] + 1 for k in params if k not in flow.grads}
         flow = report(flow.replace(params=params), name, "lr", values["lr"])
-        return flow, {"count": count + 1, **new}
+        return flow, {"count": next_count, **new}
 
     return Transform(name, init, update, "optimizer", hypers=hypers_in(numbers.values()))
+
+
+def _updated(
+    rule: Callable[..., Any], coefficients: int, maximize: bool, *row: Tensor
+) -> tuple[Tensor, ...]:
+    """The next parameter and moments. `row` has those, the gradient, and the coefficients."""
+    *olds, g = row[: len(row) - coefficients]
+    p = _real(widen(olds[0]))
+    g = cast(_real(-g if maximize else g), p.dtype)
+    p, moved = rule(p, g, [_real(moment) for moment in olds[1:]], *row[len(olds) + 1 :])
+    return tuple(stored_like(old, new) for old, new in zip(olds, (p, *moved), strict=True))
 
 
 def zeros(*moments: str) -> dict[str, Start]:

@@ -86,7 +86,9 @@ def adafactor(
             u = g / root(v).clamp_min(floor)
             return p - size / (_rms(u) / now["d"]).clamp_min(1) * u, new
 
-        return Update(rule, [t ** now["beta2_decay"], t.rsqrt().clamp_max(now["lr"])])
+        return Update(
+            rule, [t ** now["beta2_decay"], t.rsqrt().clamp_max(now["lr"])], is_elementwise=False
+        )
 
     moments: dict[str, Start] = {
         "row_var": lambda p: p.new_zeros(*p.shape[:-1], 1) if p.ndim > 1 else None,
@@ -178,7 +180,7 @@ def muon(
                 ratio = math.sqrt(max(1, rows / max(1, columns)))
             return p - now["lr"] * ratio * cast(x, p.dtype), (m,)
 
-        return Update(rule)
+        return Update(rule, is_elementwise=False)
 
     return optimizer(
         name,

@@ -63,7 +63,7 @@ def lars(
             b = now["momentum"] * old[0] + now["lr"] * trust * g
             return p - b, (b,)
 
-        return Update(rule)
+        return Update(rule, is_elementwise=False)
 
     return optimizer(
         name,
@@ -110,7 +110,7 @@ def lamb(
             p, u = decayed(p, m * unbias[0] / (root(v) * unbias[1] + eps))
             return p - now["lr"] * _trust(vector_norm(p), vector_norm(u), 1.0) * u, (m, v)
 
-        return Update(rule, [1 / (1 - beta1**t), (1 - beta2**t).rsqrt()])
+        return Update(rule, [1 / (1 - beta1**t), (1 - beta2**t).rsqrt()], is_elementwise=False)
 
     return optimizer(
         name,

@@ -1,0 +1,141 @@
+"""Running the device's part of a graph as the replay of a CUDA graph."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fstep.compiler import gate
+from fstep.compiler.cuda.parts import Parts
+from fstep.compiler.cuda.runtime import Replay, Runtime
+from fstep.compiler.cuda.split import Split
+from fstep.compiler.cuda.transfers import pinned
+from fstep.compiler.draws.opaque import seed_in
+from fstep.distributed.collectives import has_collectives, replaying_collectives
+
+MOST_CAPTURES = 8
+
+
+class Uncapturable(Exception):
+    """There will be no CUDA graph, for the reason given. Nothing has been run."""
+
+
+class Graphed:
+    """A capture is tied to addresses. The state's leaves stay where donation keeps them, and all
+    else is staged: copied into a buffer of the graph's own, and back if the graph writes it.
+
+    If a leaf moves, as all do on a restore, the graph is captured again. If it keeps moving, as
+    a hyper does that the loop sets, it is staged from then on.
+    """
+
+    def __init__(
+        self, split: Split, parts: Parts, lasting: frozenset[int], runtime: Runtime
+    ) -> None:
+        self._split, self._parts, self._runtime = split, parts, runtime
+        self._has_collectives = has_collectives(split.remote.graph)
+        inputs = split.remote.graph.find_nodes(op="placeholder")
+        self._on_device = [i for i, node in enumerate(inputs) if not node.meta["val"].is_cpu]
+        self._lasting = [
+            place
+            for place in self._on_device
+            if split.feeds[place] in lasting and place not in split.uploads
+        ]
+        self._staged: dict[int, Tensor] = {}
+        self._moves: Counter[int] = Counter()
+        self._addresses: list[int] = []
+        self._equal_seeds: list[int] = []
+        self._replay: Replay | None = None
+        self._results: _Results | None = None
+        self._is_warm = False
+        self._captures = 0
+
+    def __call__(self, feeds: list[Tensor]) -> Sequence[Tensor]:
+        seeds = [seed_in(feeds[place]) for place in self._split.generators]
+        self._note_changes(feeds, seeds)
+        inputs = list(feeds)
+        for place, buffer in self._staged.items():
+            value = feeds[place]
+            value = pinned(value, buffer.device) if place in self._split.uploads else value
+            inputs[place] = buffer.copy_(value, non_blocking=True)
+        if not self._is_warm:
+            results = self._runtime.warm_up(lambda: self._parts(inputs), self._split.device)
+            self._is_warm = True
+        else:
+            replay = self._replay or self._capture(inputs, seeds)
+            with self._collectives():
+                gate.progress.has_opened = True  # A replay cannot say how far it came.
+                replay(seeds)
+            results = self._results.copies()  # type: ignore[union-attr]
+        for place in self._split.written.intersection(self._staged):
+            feeds[place].copy_(self._staged[place])
+        return results
+
+    def _collectives(self) -> AbstractContextManager[None]:
+        return replaying_collectives(self._split.device) if self._has_collectives else nullcontext()
+
+    def _note_changes(self, feeds: Sequence[Tensor], seeds: list[int]) -> None:
+        """Drop a capture that does not fit this call, and make the buffers for the next."""
+        addresses = [feeds[place].data_ptr() for place in self._lasting]
+        equal_seeds = list(map(seeds.index, seeds))  # Equal ones share a generator.
+        if self._replay and (addresses, equal_seeds) == (self._addresses, self._equal_seeds):
+            return
+        if self._replay:
+            pairs = zip(self._lasting, addresses, self._addresses, strict=True)
+            self._moves.update(place for place, now, before in pairs if now != before)
+        self._lasting = [place for place in self._lasting if self._moves[place] < 2]
+        self._addresses = [feeds[place].data_ptr() for place in self._lasting]
+        self._equal_seeds, self._replay = equal_seeds, None
+        with torch.inference_mode(False):
+            for place in sorted({*self._on_device} - {*self._lasting, *self._staged}):
+                self._staged[place] = torch.empty_like(feeds[place], device=self._split.device)
+
+    def _capture(self, inputs: list[Tensor], seeds: list[int]) -> Replay:
+        if self._captures == MOST_CAPTURES:
+            raise Uncapturable(f"the state has moved in memory {MOST_CAPTURES} times")
+        self._captures += 1
+
+        def run() -> None:
+            self._results = _Results(self._parts(inputs))
+
+        try:
+            with self._parts.capturing():
+                self._replay = self._runtime.capture(run, seeds, self._split.device)
+        except RuntimeError as error:
+            raise Uncapturable(str(error).strip().partition("\n")[0]) from None
+        finally:
+            gate.progress.has_opened = False  # Capturing has written nothing.
+        return self._replay
+
+
+class _Results:
+    """What a replay leaves in the graph's memory, where the next one overwrites it.
+
+    The graph itself packs the scalars into one buffer, so that one copy gets them all out.
+    """
+
+    def __init__(self, results: Sequence[Tensor]) -> None:
+        self._results = results
+        by_dtype: dict[torch.dtype, list[int]] = defaultdict(list)
+        for position, result in enumerate(results):
+            if not result.ndim:
+                by_dtype[result.dtype].append(position)
+        self._spans: list[tuple[torch.dtype, list[int], slice]] = []
+        pieces, start = [], 0
+        # The widest come first, which keeps each aligned.
+        for dtype in sorted(by_dtype, key=lambda dtype: -dtype.itemsize):
+            end = start + dtype.itemsize * len(by_dtype[dtype])
+            self._spans.append((dtype, by_dtype[dtype], slice(start, end)))
+            pieces += [results[position][None].view(torch.uint8) for position in by_dtype[dtype]]
+            start = end
+        self._packed = torch.cat(pieces) if pieces else None
+
+    def copies(self) -> list[Tensor]:
+        copies: list[Any] = [x.clone() if x.ndim else None for x in self._results]
+        packed: Any = None if self._packed is None else self._packed.clone()
+        for dtype, positions, span in self._spans:
+            for position, scalar in zip(positions, packed[span].view(dtype).unbind(), strict=True):
+                copies[position] = scalar
+        return copies

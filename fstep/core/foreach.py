@@ -1,0 +1,103 @@
+"""One elementwise function for many leaves, at the cost of a few."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fstep.core.internals import copy_each, in_func_transform, is_dense
+from fstep.core.tracing import current_tracer
+
+Key = TypeVar("Key")
+Row = Sequence[Tensor]
+
+BUCKET = 2**22  # Entries. For more, a kernel takes longer to run than to launch.
+_FEWEST = 3
+
+
+def foreach(function: Callable[..., Any], rows: Mapping[Key, Row]) -> dict[Key, Any]:
+    """`{key: function(*row) for key, row in rows.items()}`, for an elementwise function.
+
+    A row's tensors have the shape of its first one, or are 0-d and of the dtype that they will be
+    computed in. The function returns a tensor or a tuple of tensors, whose dtypes must not depend
+    on whether a leaf is 0-d. The compiler traces it once for all rows. On an accelerator, eager
+    code calls it on many rows joined end to end.
+
+    >>> foreach(torch.add, {"a": (torch.ones(2), torch.ones(2)), "b": (torch.ones(1),) * 2})
+    {'a': tensor([2., 2.]), 'b': tensor([2.])}
+    """
+    own = list(rows.values())
+    if (tracer := current_tracer()) is not None:
+        return dict(zip(rows, tracer.map(function, own), strict=True))
+    joined: dict[int, Any] = {}
+    if len(own) >= _FEWEST and is_launched(own[0][0]):
+        for bucket in _buckets(own):
+            joined |= zip(bucket, _call_joined(function, [own[i] for i in bucket]), strict=True)
+    return {k: joined[i] if i in joined else function(*own[i]) for i, k in enumerate(rows)}
+
+
+def rows_of(first: Mapping[str, Tensor], *others: Mapping[str, Tensor]) -> dict[str, Row]:
+    """For each key of `first`, its tensor there and in each of `others`."""
+    return {key: (x, *(other[key] for other in others)) for key, x in first.items()}
+
+
+def copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A clone of each tensor."""
+    sources = list(tensors.values())
+    if not (sources and all(map(is_launched, sources))):
+        return {name: tensor.clone() for name, tensor in tensors.items()}
+    fresh = list(map(torch.empty_like, sources))
+    copy_each(fresh, sources)
+    return dict(zip(tensors, fresh, strict=True))
+
+
+def is_launched(tensor: Tensor) -> bool:
+    """Whether each operation on the tensor is a launch on an accelerator, and nothing else."""
+    return (
+        is_on_accelerator(tensor)
+        and not torch.compiler.is_dynamo_compiling()
+        and type(tensor) is Tensor
+        and not (tensor.requires_grad or tensor.is_complex() or in_func_transform())
+    )
+
+
+def is_on_accelerator(tensor: Tensor) -> bool:
+    return not (tensor.is_cpu or tensor.is_meta)
+
+
+def _buckets(rows: Sequence[Row]) -> Iterator[list[int]]:
+    """The positions of rows that can be joined, in groups of at most `BUCKET` entries."""
+    alike: dict[Any, list[list[int]]] = defaultdict(lambda: [[]])
+    filled: dict[Any, int] = defaultdict(int)
+    for position, row in enumerate(rows):
+        first, size = row[0], row[0].numel()
+        has_one_layout = all(not x.ndim or x.stride() == first.stride() for x in row)
+        if 0 < size < BUCKET and has_one_layout and is_dense(first) and all(map(is_launched, row)):
+            key = (first.device, *(x.dtype for x in row))
+            if filled[key] + size > BUCKET:
+                alike[key].append([])
+                filled[key] = 0
+            alike[key][-1].append(position)
+            filled[key] += size
+    yield from (own for buckets in alike.values() for own in buckets if len(own) >= _FEWEST)
+
+
+def _call_joined(function: Callable[..., Any], rows: Sequence[Row]) -> list[Any]:
+    sizes = [row[0].numel() for row in rows]
+    columns = zip(*rows, strict=True)
+    result = function(*(torch.cat(list(map(_flat, column, sizes))) for column in columns))
+    wholes = [result] if isinstance(result, Tensor) else result
+    # Each leaf gets memory of its own, or one that is kept would keep all of its bucket.
+    leaves = [[torch.empty_like(row[0], dtype=whole.dtype) for row in rows] for whole in wholes]
+    copy_each(
+        [flat for column in leaves for flat in map(_flat, column, sizes)],
+        [piece for whole in wholes for piece in whole.split(sizes)],
+    )
+    return leaves[0] if isinstance(result, Tensor) else list(zip(*leaves, strict=True))
+
+
+def _flat(tensor: Tensor, size: int) -> Tensor:
+    """The entries as they lie in memory, or a 0-d tensor's one entry `size` times."""
+    return tensor.as_strided((size,), (int(tensor.ndim > 0 or size == 1),))
