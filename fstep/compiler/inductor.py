@@ -15,8 +15,9 @@ from torch import Tensor, fx
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._inductor.codegen.cpp import CppKernel
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.virtualized import V
 
-from fstep.compiler import lowerings  # noqa: F401
+from fstep.compiler.lowerings import Choices
 from fstep.compiler.ops import Kernels
 from fstep.compiler.passes import LOWERED_PASSES, chosen
 from fstep.compiler.passes.layouts import wants_channels_last
@@ -62,6 +63,7 @@ def prepared(
     with (
         torch._inductor.config.patch(settings),
         tracing(TracingContext(detect_fake_mode(values))),
+        V.set_choices_handler(Choices()),
         torch._C._DisableAutocast(),  # The graph has its casts already.
         _keeping_casts() if has_fp16 else nullcontext(),
         torch.no_grad(),

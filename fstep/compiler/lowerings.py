@@ -1,14 +1,27 @@
-"""How Inductor computes those of fstep's operations that it does not call as they are."""
+"""What Inductor is taught: those of fstep's operations that it computes inline, and one choice."""
 
 from typing import Any
 
 import torch
+from torch._inductor.choices import InductorChoices
 from torch._inductor.ir import FlexibleLayout, Pointwise
 from torch._inductor.lowering import register_lowering
 from torch._inductor.virtualized import ops
 
 from fstep.compiler.draws import philox
 from fstep.compiler.passes.scalars import stored
+
+_LONGEST_UNSPLIT = 1024
+
+
+class Choices(InductorChoices):
+    """Inductor sums a bias's gradient in two kernels, even over so few rows that one would be done
+    before the second is launched."""
+
+    def reduction_split_factor(self, device: Any, length: int, *args: Any, **kwargs: Any) -> int:  # type: ignore[override]
+        if length <= _LONGEST_UNSPLIT:
+            return 1
+        return super().reduction_split_factor(device, length, *args, **kwargs)
 
 
 @register_lowering(stored, type_promotion_kind=None)

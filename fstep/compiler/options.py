@@ -15,7 +15,7 @@ SWITCHES = (
         "serial",
     ),
     *("replay", "leaves", "products", "attention", "convolutions", "functions"),
-    *("draws", "multi_tensor", "activations"),
+    *("draws", "multi_tensor"),
 )
 
 

@@ -35,7 +35,7 @@ def basic_library(dtype: str) -> Path:
     """The runner of tables, and the kernels that nearly every graph needs."""
     if not processor().has_own_kernels:
         return _compile(_header("replay"))
-    return _own_library(["replay", "products", "norms", "rows"], _BASIC, dtype)
+    return _own_library(["replay", "products", "norms", "rows", "draws"], _BASIC, dtype)
 
 
 def own_symbol(kernel: Kernel, basic_dtype: str) -> Symbol:

@@ -18,6 +18,8 @@ from fstep.core.operations import define
 
 aten = torch.ops.aten
 
+_STATE_BYTES = 5056  # As `cpu/kernels/draws.h` reads them.
+
 
 def traced(op: Any, args: Any, kwargs: Any, state: Tensor) -> tuple[Tensor, Any] | None:
     """Record a call, and return the next state and the result. `None` if it draws no such mask."""
@@ -45,10 +47,7 @@ def is_as_expected() -> bool:
         state = torch.Generator().manual_seed(1).get_state()
         mask = _real(state, [64], 0.5)[1].numpy()
     words = np.random.RandomState(1).randint(2**32, size=128, dtype=np.uint32)
-    return len(state) == STATE_BYTES and np.array_equal(mask, words[::2] % 2**21 < 2**20)
-
-
-STATE_BYTES = 5056
+    return len(state) == _STATE_BYTES and np.array_equal(mask, words[::2] % 2**21 < 2**20)
 
 
 def _real(state: Tensor, size: list[int], p: float) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,6 @@ something that Inductor would get wrong.
 
 from collections.abc import Callable, Sequence
 
-from fstep.compiler.passes.activations import fuse_activations
 from fstep.compiler.passes.channels import sum_channels_by_line
 from fstep.compiler.passes.convolutions import keep_narrow_convolutions
 from fstep.compiler.passes.copies import drop_needless_copies
@@ -34,13 +33,7 @@ PASSES: Passes = (
     (None, relax_views),
 )
 
-# On a GPU, these take their place.
-CUDA_PASSES: Passes = (
-    ("multi_tensor", undo_in_place),
-    *PASSES[:2],
-    ("activations", fuse_activations),
-    *PASSES[2:],
-)
+CUDA_PASSES: Passes = (("multi_tensor", undo_in_place), *PASSES)
 
 # These run inside Inductor, on the graph without in-place operations that it has decomposed.
 LOWERED_PASSES: Passes = (

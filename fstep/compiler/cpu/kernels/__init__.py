@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from fstep.compiler.cpu.kernels import (
     attention,
     convolutions,
+    draws,
     functions,
     gates,
     norms,
@@ -31,6 +32,7 @@ _SUBSTITUTES: dict[str, tuple[str, Substitute]] = {
     "torch.convolution": ("convolutions", convolutions.forward),
     "torch.ops.aten.convolution_backward.default": ("convolutions", convolutions.backward),
     "torch.ops.fstep.gate.default": ("replay", gates.gate),
+    "torch.ops.fstep.bernoulli.default": ("draws", draws.bernoulli),
     "torch.ops.fstep.norms.default": ("stacks", norms.norms),
     "torch.ops.fstep.stack.default": ("stacks", norms.stack),
     "torch.ops.fstep.embedding_backward.default": ("rows", rows.embedding_backward),

@@ -5,14 +5,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from fstep.compiler.cpu.kernels.common import (
     Place,
     float_dtype,
     has_rows,
     launch,
     provide,
+    result_at,
     stack_of,
 )
 from fstep.compiler.cpu.steps import Invoke, Step, Value
@@ -23,25 +22,16 @@ _LEAST_FOR_A_THREAD = 2**18
 
 def forward(call: Invoke, place: Place) -> Sequence[Step] | None:
     q, k, v, *options = call.args
-    out, log_sums = _result(call, 0, q.shape), _result(call, 1, q.shape[:-1])
+    out, log_sums = result_at(call, 0, q.shape), result_at(call, 1, q.shape[:-1])
     operands = [q, k, v, call.kwargs.get("attn_mask"), out, log_sums, *[None] * 4]
     return _launch("attention", call, place, options, operands, [out, log_sums])
 
 
 def backward(call: Invoke, place: Place) -> Sequence[Step] | None:
     out_grad, q, k, v, out, log_sums, *options = call.args
-    grads = [_result(call, position, x.shape) for position, x in enumerate([q, k, v])]
+    grads = [result_at(call, position, x.shape) for position, x in enumerate([q, k, v])]
     operands = [q, k, v, call.kwargs.get("attn_mask"), out, log_sums, out_grad, *grads]
     return _launch("attention_backward", call, place, options, operands, grads)
-
-
-def _result(call: Invoke, position: int, shape: Sequence[int]) -> Value:
-    """One that nothing uses has no form yet."""
-    if position in call.result.parts:
-        return call.result.parts[position]
-    unused = Value(shape, torch.empty(shape, device="meta").stride())
-    unused.has_form = True
-    return unused
 
 
 def _launch(

@@ -1,11 +1,11 @@
 """What the substitutes share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from fstep.compiler.cpu.steps import Kernel, Launch, Value, values_in
+from fstep.compiler.cpu.steps import Invoke, Kernel, Launch, Value, values_in
 
 _SUFFIXES = {torch.float32: "float32", torch.float64: "float64"}
 
@@ -65,6 +65,15 @@ def is_dense(value: Value) -> bool:
 
 def is_contiguous(value: Value) -> bool:
     return value.has_strides(torch.empty(value.shape, device="meta").stride())
+
+
+def result_at(call: Invoke, position: int, shape: Sequence[int]) -> Value:
+    """One of a call's results. One that nothing uses has no form yet."""
+    if position in call.result.parts:
+        return call.result.parts[position]
+    unused = Value(shape, torch.empty(shape, device="meta").stride())
+    unused.has_form = True
+    return unused
 
 
 def provide(result: Value, dtype: torch.dtype) -> None:
