@@ -2,8 +2,11 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
+CUDA_TORCH ?= torch==2.14.1
+CUDA_VENV ?= .venv-cuda
+ON_THE_MOCK := $(CUDA_VENV)/bin/python -m tests.gpu.mock
 
-.PHONY: demo test test-torch lint docs notebooks benchmark
+.PHONY: demo test test-torch test-mock-gpu gpu-check gpu-check-on-mock lint docs notebooks benchmark
 
 demo: $(VENV)/.runtime
 	$(BIN)/python -m fstep.demo $(ARGS)
@@ -15,6 +18,17 @@ test: $(VENV)/.dev
 test-torch:
 	$(if $(VERSION),,$(error Name a version of torch: make test-torch VERSION=2.11.0))
 	$(MAKE) test TORCH=torch==$(VERSION) VENV=$(VENV)-$(VERSION)
+
+# The GPU tests, on a mock of CUDA that counts launches and computes nothing. For Linux on x86.
+test-mock-gpu: $(CUDA_VENV)/.installed
+	$(ON_THE_MOCK) -m pytest -n 2 --dist worksteal tests/gpu $(ARGS)
+
+# On a real GPU, with the Python that is there: make gpu-check ARGS="steps demo"
+gpu-check:
+	$(PYTHON) -m tests.gpu.check $(ARGS)
+
+gpu-check-on-mock: $(CUDA_VENV)/.installed
+	$(ON_THE_MOCK) -m tests.gpu.check --limit 3600 $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -44,4 +58,10 @@ $(VENV)/.dev: $(VENV)/.runtime
 
 $(VENV)/.benchmark: $(VENV)/.runtime
 	$(BIN)/python -m pip install --quiet --editable ".[benchmark]"
+	touch $@
+
+$(CUDA_VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/python -m pip install --quiet "$(CUDA_TORCH)"
+	$(CUDA_VENV)/bin/python -m pip install --quiet --editable ".[mock-gpu]"
 	touch $@

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from benchmarks import loops
-from benchmarks.workloads import CONVOLUTIONAL, Workload
+from benchmarks.workloads import CONVOLUTIONAL, FOR_A_GPU, Workload
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ def _jax_loop(work: Workload, *, branch: bool) -> loops.Losses:
 
 
 _fused = partial(loops.torch_loop, fused=True)
+_donated = partial(loops.fstep_loop, compiled=True, donate=True)
 
 # The first is the reference for the loss, and the fastest of them is that for the time.
 BASELINES = ("fused", "compiled", "channels-last", "cuda-graphs")
@@ -31,8 +32,9 @@ CONTENDERS = {
     "fused": Contender(_fused),
     "compiled": Contender(partial(_fused, mode="default"), True),
     "channels-last": Contender(loops.channels_last_loop, True),
-    "cuda-graphs": Contender(partial(_fused, mode="reduce-overhead"), True),
-    "fstep-donated": Contender(partial(loops.fstep_loop, compiled=True, donate=True), True),
+    "cuda-graphs": Contender(loops.reduce_overhead_loop, True),
+    "fstep-donated": Contender(_donated, True),
+    "fstep-cuda-graphs": Contender(partial(_donated, cuda_graphs=True), True),
     "jax": Contender(partial(_jax_loop, branch=True), True, "benchmarks.jax_loop"),
     "jax-select": Contender(partial(_jax_loop, branch=False), True, "benchmarks.jax_loop"),
     "fstep-compiled": Contender(partial(loops.fstep_loop, compiled=True), True),
@@ -45,12 +47,15 @@ CONTENDERS = {
 
 
 def applies(loop: str, workload: str, device: str) -> bool:
-    only = {"channels-last": workload in CONVOLUTIONAL, "cuda-graphs": device.startswith("cuda")}
-    return only.get(loop, True)
+    if loop.endswith("cuda-graphs"):
+        return device.startswith("cuda")
+    if loop.startswith("jax"):
+        return workload not in FOR_A_GPU  # There are no JAX versions of these.
+    return loop != "channels-last" or workload in CONVOLUTIONAL
 
 
 def cache_name(loop: str, workload: str) -> str:
-    """Fabric's compilation is that of `torch.compile(model)`, and is not done a second time."""
+    """A loop that compiles the same kernels as another shares its cache."""
     if loop == "fabric":
         return "channels-last" if workload in CONVOLUTIONAL else "compiled"
-    return loop
+    return "fstep-donated" if loop == "fstep-cuda-graphs" else loop

@@ -32,11 +32,11 @@ def make_step(model: nn.Module, lr: float = 1e-3, **options: Any) -> Callable:
     return fstep.make_step(model, loss_fn, transform, **options)
 
 
-def fstep_loop(work: Workload, *, compiled: bool, donate: bool = False) -> Losses:
+def fstep_loop(work: Workload, *, compiled: bool, **options: bool) -> Losses:
     step = make_step(work.model, work.lr, precision=work.precision, microbatches=work.microbatches)
     state = step.init()
     if compiled:
-        step = fstep.compile(step, donate=donate, fullgraph=True)
+        step = fstep.compile(step, fullgraph=True, **options)
     for batch in cycle(work.batches):
         state, metrics = step(state, batch)
         yield metrics["loss"]
@@ -50,6 +50,8 @@ def torch_loop(work: Workload, *, fused: bool, mode: str | None = None) -> Losse
     optimizer = torch.optim.AdamW(params, lr=work.lr, fused=fused or None)
     n = work.microbatches
     for parts in cycle([list(zip(x.chunk(n), y.chunk(n), strict=True)) for x, y in work.batches]):
+        if mode == "reduce-overhead":
+            torch.compiler.cudagraph_mark_step_begin()
         optimizer.zero_grad()
         losses = []
         for part in parts:
@@ -57,7 +59,7 @@ def torch_loop(work: Workload, *, fused: bool, mode: str | None = None) -> Losse
                 loss = loss_fn(model, part)
             (loss if n == 1 else loss / n).backward()
             losses.append(loss.detach())
-        if nn.utils.clip_grad_norm_(params, MAX_NORM, foreach=fused or None).isfinite():
+        if _goes_on(optimizer, nn.utils.clip_grad_norm_(params, MAX_NORM, foreach=fused or None)):
             optimizer.step()
             _average(averages, params, foreach=fused)
         yield losses[0] if n == 1 else sum(losses) / n
@@ -65,6 +67,12 @@ def torch_loop(work: Workload, *, fused: bool, mode: str | None = None) -> Losse
 
 def channels_last_loop(work: Workload) -> Losses:
     return torch_loop(_channels_last(work), fused=True, mode="default")
+
+
+def reduce_overhead_loop(work: Workload) -> Losses:
+    """The model's passes as CUDA graphs, channels-last if it has convolutions."""
+    work = _channels_last(work) if work.batches[0][0].ndim == 4 else work
+    return torch_loop(work, fused=True, mode="reduce-overhead")
 
 
 def func_loop(work: Workload) -> Losses:
@@ -146,10 +154,19 @@ def fabric_loop(work: Workload) -> Losses:
         loss = loss_fn(model, batch)
         fabric.backward(loss)
         norm = fabric.clip_gradients(model, optimizer, max_norm=MAX_NORM, error_if_nonfinite=False)
-        if norm.isfinite():
+        if _goes_on(optimizer.optimizer, norm):
             optimizer.step()
             _average(averages, params, foreach=True)
         yield loss.detach()
+
+
+def _goes_on(optimizer: torch.optim.Optimizer, norm: Tensor) -> bool:
+    """Whether to update. On a GPU the host would wait for the answer, so a fused optimizer gets it
+    as from a `GradScaler`, and skips by itself. The average then moves even so, at no cost."""
+    if norm.is_cpu or not optimizer.defaults["fused"]:
+        return bool(norm.isfinite())
+    optimizer.found_inf = (norm < torch.inf).logical_not().float()
+    return True
 
 
 def _autocast(work: Workload) -> AbstractContextManager[Any]:

@@ -5,7 +5,7 @@ from itertools import islice
 
 import psutil
 
-from benchmarks.contenders import CONTENDERS
+from benchmarks.contenders import CONTENDERS, applies
 from benchmarks.workloads import WORKLOADS
 
 WARM_UP, ALLOWED_MB = 500, 2.0
@@ -16,7 +16,11 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=10_000)
     steps = parser.parse_args().steps
     workload = WORKLOADS["small"]()
-    for label in (label for label in CONTENDERS if label.startswith("fstep")):
+    for label in (
+        label
+        for label in CONTENDERS
+        if label.startswith("fstep") and applies(label, "small", "cpu")
+    ):
         losses = CONTENDERS[label].loop(workload)
         next(islice(losses, WARM_UP - 1, None))
         before = psutil.Process().memory_info().rss

@@ -23,7 +23,7 @@ def setting(device: str, precision: str | None) -> dict[str, Any]:
     """What results must have in common to share a table."""
     return {
         "device": torch.cuda.get_device_name(device) if device.startswith("cuda") else device,
-        "precision": precision or "fp32",
+        "precision": (precision or "fp32") + (" and TF32" if device.startswith("cuda") else ""),
         "threads": torch.get_num_threads(),
         "cpus": f"{os.cpu_count()} {platform.machine()}",
         "torch": str(torch.__version__),

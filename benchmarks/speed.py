@@ -14,13 +14,13 @@ from benchmarks import report
 from benchmarks.comparison import Plan, compare
 from benchmarks.contenders import BASELINES, CONTENDERS, applies, cache_name
 from benchmarks.worker import Job, Worker, WorkerFailed, preload
-from benchmarks.workloads import PRETRAINED, WORKLOADS
+from benchmarks.workloads import FOR_A_GPU, PRETRAINED, WORKLOADS
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
+    add("workloads", nargs="*", help=", ".join(WORKLOADS))
     add("--loops", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), help="and `fused`")
     add("--rounds", type=int, default=11)
     add("--device", default="cpu")
@@ -30,6 +30,8 @@ def parse() -> argparse.Namespace:
     add("--cache", type=Path, help="keep compiled code here, and take no compile times")
     add("--cold", action="store_true", help="with --cache: fill it anew, and take compile times")
     options = parser.parse_args()
+    fitting = [name for name in WORKLOADS if options.device != "cpu" or name not in FOR_A_GPU]
+    options.workloads = options.workloads or fitting
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"no workload called {', '.join(unknown)}; there are {', '.join(WORKLOADS)}")
     if options.rounds < 1:

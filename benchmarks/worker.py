@@ -124,7 +124,9 @@ class Runner:
         torch.manual_seed(0)
         work = job.workload()
         self.on_cuda, self.is_jax = job.device.startswith("cuda"), job.loop.startswith("jax")
-        torch.backends.cudnn.benchmark = self.on_cuda
+        if self.on_cuda:  # For every loop alike. JAX has TF32 by default.
+            torch.backends.cudnn.benchmark = True
+            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
         weights = sum(t.nbytes for t in [*work.model.parameters(), *work.model.buffers()])
         self.before = _settled_memory() - weights
         work = replace(
@@ -156,11 +158,13 @@ class Runner:
     def peak_megabytes(self, steps: int) -> float | None:
         """The most memory in use during some steps: the model, its training state and the rest."""
         if self.on_cuda:
+            torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
             self.losses(steps)
             if self.is_jax:  # Its peak cannot be reset.
                 return sys.modules["jax"].devices()[0].memory_stats()["peak_bytes_in_use"] / 1e6
-            return torch.cuda.max_memory_allocated() / 1e6
+            # What a CUDA graph works in is reserved, and does not count as allocated.
+            return torch.cuda.max_memory_reserved() / 1e6
         if sys.platform != "linux":
             return None
         _settled_memory()

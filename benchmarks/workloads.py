@@ -16,8 +16,9 @@ Batch = tuple[Tensor, Tensor]
 
 BATCHES = 4
 FINE_TUNING_RATE = 2e-5
-CONVOLUTIONAL = ("conv", "resnet-50")
+CONVOLUTIONAL = ("conv", "resnet-50", "resnet-50-b64")
 PRETRAINED = ("distilgpt2", "resnet-50")
+FOR_A_GPU = ("gpt2-124m", "resnet-50-b64")
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,20 @@ def resnet50() -> Workload:
     return Workload(Logits(model), _labelled((4, 3, 224, 224), 1000), FINE_TUNING_RATE)
 
 
+def gpt2_from_scratch() -> Workload:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0, use_cache=False)
+    return Workload(Logits(GPT2LMHeadModel(config)), _tokens(config.vocab_size, 8, 1024), 1e-4)
+
+
+def resnet50_from_scratch() -> Workload:
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    model = ResNetForImageClassification(ResNetConfig(num_labels=1000))
+    return Workload(Logits(model), _labelled((64, 3, 224, 224), 1000), 1e-4)
+
+
 class Logits(nn.Module):
     """A Hugging Face model in training mode, from a tensor to a tensor."""
 
@@ -88,8 +103,8 @@ def _labelled(shape: tuple[int, ...], classes: int) -> list[Batch]:
     return [(torch.randn(shape), torch.randint(classes, shape[:1])) for _ in range(BATCHES)]
 
 
-def _tokens(vocabulary: int, batch: int) -> list[Batch]:
-    draw = partial(torch.randint, vocabulary, (batch, 64))
+def _tokens(vocabulary: int, batch: int, length: int = 64) -> list[Batch]:
+    draw = partial(torch.randint, vocabulary, (batch, length))
     return [(draw(), draw()) for _ in range(BATCHES)]
 
 
@@ -101,4 +116,6 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "conv": conv,
     "distilgpt2": distilgpt2,
     "resnet-50": resnet50,
+    "gpt2-124m": gpt2_from_scratch,
+    "resnet-50-b64": resnet50_from_scratch,
 }

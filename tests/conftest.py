@@ -10,7 +10,11 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.gpu import mock
 from tests.support import interpret
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 settings.register_profile(
     "seeded",
@@ -31,12 +35,15 @@ def _seed():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("mock_gpu") and not mock.IS_LOADED:
+        pytest.skip("needs the mock: make test-mock-gpu")
 
 
 @pytest.fixture
 def without_inductor(monkeypatch):
     """Run graphs as traced and rewritten. For what is decided before Inductor, which is slow."""
     monkeypatch.setattr("fstep.compiler.executable.lower", interpret)
+    monkeypatch.setattr("fstep.compiler.cuda.backend.lower", interpret)
 
 
 @pytest.fixture

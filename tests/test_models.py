@@ -12,9 +12,9 @@ from tests.support import assert_matches, assert_same, torch_train, train
 SGD = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.1}
 
 
-def check(case, wrap, transform=None, optimizer=None):
+def check(case, wrap, transform=None, optimizer=None, steps=6):
     model, loss_fn, make_batch = case()
-    data = [make_batch() for _ in range(6)]
+    data = [make_batch() for _ in range(steps)]
     optimizer = optimizer or (lambda m: torch.optim.SGD(m.parameters(), **SGD))
     reference = torch_train(model, loss_fn, data, optimizer)
     before = copy.deepcopy(dict(model.state_dict()))

@@ -275,7 +275,7 @@ def weights_clamped_in_place():
 def lazy_cache():
     def forward(m, x):
         if m.table is None:
-            m.table = torch.linspace(0, 1, 8, dtype=x.dtype)
+            m.table = torch.linspace(0, 1, 8, dtype=x.dtype, device=x.device)
         return m.b(m.a(x) * m.table)
 
     return two_layers(forward, table=None)

@@ -36,7 +36,8 @@ def main(options: argparse.Namespace) -> None:
         fstep.adamw(rate, betas=(0.9, 0.99), weight_decay=0.1),
         fstep.ema(0.99, warmup=True),
     )
-    train_step = fstep.compile(fstep.make_step(model, loss_fn, transform), donate=True)
+    step = fstep.make_step(model, loss_fn, transform)
+    train_step = fstep.compile(step, donate=True, cuda_graphs=device == "cuda")
     eval_step = fstep.make_eval_step(model, loss_fn, weights="ema")
     state, meter = train_step.init(seed=0), fstep.Meter()
 
@@ -58,7 +59,7 @@ def main(options: argparse.Namespace) -> None:
         bar = tqdm(range(first, steps), initial=first, total=steps, unit="step", delay=0.1)
         for n in stack.enter_context(bar):
             batch = text.random_windows(train_text, rows=ROWS, context=CONTEXT, seed=n)
-            state, metrics = train_step(state, batch.to(device))
+            state, metrics = train_step(state, fstep.to_device(batch, device))
             meter.add(metrics)
             if (n + 1) % EVALUATE_EVERY == 0 or n + 1 == steps or interrupts.received:
                 scores = {"loss": meter.read()["loss"], "validation": validation_loss(state)}

@@ -7,45 +7,10 @@ from torch import nn
 import fstep
 from fstep.testing import check_transform
 from tests.support import assert_close, batches, classify, mlp, train
+from tests.transforms.library import OTHERS
 
 
-def falling(count):
-    return 0.5 / (1 + count)
-
-
-def on_even_calls(flow):
-    return flow.state.applied % 2 == 0
-
-
-TRANSFORMS = [
-    fstep.chain(fstep.skip_nonfinite(), fstep.skip_above_norm(fstep.hyper("limit", 1.7))),
-    fstep.skip_spikes(0.1, warmup_steps=2, patience=1),
-    fstep.skip_spikes(0.1, of="loss", decay=falling, warmup_steps=2, name="loss_spikes"),
-    fstep.chain(fstep.clip_by_global_norm(falling), fstep.clip_by_value(fstep.hyper("top", 0.05))),
-    fstep.clip_adaptive(falling, select="0.*"),
-    fstep.chain(
-        fstep.zero_nonfinite(), fstep.scale_grads(falling, select="0.*"), fstep.add_noise(falling)
-    ),
-    fstep.chain(
-        fstep.monitor("grads", each=True), fstep.monitor("params"), fstep.monitor("updates")
-    ),
-    fstep.chain(
-        fstep.ema(fstep.hyper("decay", 0.5), warmup=True, buffers="average"),
-        fstep.ema(falling, every=2, name="seldom"),
-    ),
-    fstep.swa(start=1, every=2, buffers="average"),
-    fstep.when(on_even_calls, fstep.chain(fstep.skip_above_norm(1.7), fstep.sgd(0.1))),
-    fstep.partition(body=("0.*", fstep.accumulate(2, fstep.sgd(0.1))), rest=("*", fstep.sgd())),
-    fstep.accumulate(
-        2,
-        fstep.chain(
-            fstep.skip_nonfinite(), fstep.clip_by_global_norm(0.5), fstep.adamw(0.01), fstep.ema()
-        ),
-    ),
-]
-
-
-@pytest.mark.parametrize("transform", TRANSFORMS, ids=repr)
+@pytest.mark.parametrize("transform", OTHERS, ids=repr)
 def test_the_contract(transform, without_inductor):
     check_transform(transform)
 

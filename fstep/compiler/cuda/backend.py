@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from fstep.compiler import backend, gate
+from fstep.compiler import gate
+from fstep.compiler.backend import lower
 from fstep.compiler.cuda.graphs import Graphed, Uncapturable
 from fstep.compiler.cuda.parts import Parts
 from fstep.compiler.cuda.runtime import Runtime, on_device
@@ -48,7 +49,7 @@ class CudaCode:
                 own.remote,
                 memory,
                 own.device,
-                lambda part: backend.lower(part, memory, options.without),
+                lambda part: lower(part, memory, options.without),
                 multi_tensor="multi_tensor" not in options.without,
             )
         self._graphed = None

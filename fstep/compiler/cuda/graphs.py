@@ -1,14 +1,14 @@
 """Running the device's part of a graph as the replay of a CUDA graph."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fstep.compiler import gate
+from fstep.compiler.cuda.outputs import Outputs
 from fstep.compiler.cuda.parts import Parts
 from fstep.compiler.cuda.runtime import Replay, Runtime
 from fstep.compiler.cuda.split import Split
@@ -48,7 +48,8 @@ class Graphed:
         self._addresses: list[int] = []
         self._equal_seeds: list[int] = []
         self._replay: Replay | None = None
-        self._results: _Results | None = None
+        self._outputs = Outputs(split.remote.graph)
+        self._results: Sequence[Tensor] = ()
         self._is_warm = False
         self._captures = 0
 
@@ -61,17 +62,22 @@ class Graphed:
             value = pinned(value, buffer.device) if place in self._split.uploads else value
             inputs[place] = buffer.copy_(value, non_blocking=True)
         if not self._is_warm:
-            results = self._runtime.warm_up(lambda: self._parts(inputs), self._split.device)
+            results = self._runtime.warm_up(self._run, inputs, self._split.device)
             self._is_warm = True
         else:
             replay = self._replay or self._capture(inputs, seeds)
             with self._collectives():
                 gate.progress.has_opened = True  # A replay cannot say how far it came.
                 replay(seeds)
-            results = self._results.copies()  # type: ignore[union-attr]
+            results = [
+                result.clone() for result in self._results
+            ]  # The next replay overwrites them.
         for place in self._split.written.intersection(self._staged):
             feeds[place].copy_(self._staged[place])
-        return results
+        return self._outputs.unpack(results)
+
+    def _run(self, inputs: list[Tensor]) -> list[Tensor]:
+        return self._outputs.pack(self._parts(inputs))
 
     def _collectives(self) -> AbstractContextManager[None]:
         return replaying_collectives(self._split.device) if self._has_collectives else nullcontext()
@@ -96,46 +102,13 @@ class Graphed:
         if self._captures == MOST_CAPTURES:
             raise Uncapturable(f"the state has moved in memory {MOST_CAPTURES} times")
         self._captures += 1
-
-        def run() -> None:
-            self._results = _Results(self._parts(inputs))
-
         try:
             with self._parts.capturing():
-                self._replay = self._runtime.capture(run, seeds, self._split.device)
+                self._replay, self._results = self._runtime.capture(
+                    self._run, inputs, seeds, self._split.device
+                )
         except RuntimeError as error:
             raise Uncapturable(str(error).strip().partition("\n")[0]) from None
         finally:
             gate.progress.has_opened = False  # Capturing has written nothing.
         return self._replay
-
-
-class _Results:
-    """What a replay leaves in the graph's memory, where the next one overwrites it.
-
-    The graph itself packs the scalars into one buffer, so that one copy gets them all out.
-    """
-
-    def __init__(self, results: Sequence[Tensor]) -> None:
-        self._results = results
-        by_dtype: dict[torch.dtype, list[int]] = defaultdict(list)
-        for position, result in enumerate(results):
-            if not result.ndim:
-                by_dtype[result.dtype].append(position)
-        self._spans: list[tuple[torch.dtype, list[int], slice]] = []
-        pieces, start = [], 0
-        # The widest come first, which keeps each aligned.
-        for dtype in sorted(by_dtype, key=lambda dtype: -dtype.itemsize):
-            end = start + dtype.itemsize * len(by_dtype[dtype])
-            self._spans.append((dtype, by_dtype[dtype], slice(start, end)))
-            pieces += [results[position][None].view(torch.uint8) for position in by_dtype[dtype]]
-            start = end
-        self._packed = torch.cat(pieces) if pieces else None
-
-    def copies(self) -> list[Tensor]:
-        copies: list[Any] = [x.clone() if x.ndim else None for x in self._results]
-        packed: Any = None if self._packed is None else self._packed.clone()
-        for dtype, positions, span in self._spans:
-            for position, scalar in zip(positions, packed[span].view(dtype).unbind(), strict=True):
-                copies[position] = scalar
-        return copies

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fstep.compiler.draws.opaque import drawing_from
+from fstep.compiler.ops import Kernels
 
 # Takes the seeds of the generators that the graph draws from.
 Replay = Callable[[Sequence[int]], None]
@@ -23,13 +24,13 @@ class Runtime:
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._latest: dict[torch.device, torch.cuda.CUDAGraph] = {}  # It keeps the pool alive.
 
-    def warm_up(self, run: Callable[[], Sequence[Tensor]], device: torch.device) -> list[Tensor]:
+    def warm_up(self, kernels: Kernels, inputs: list[Tensor], device: torch.device) -> list[Tensor]:
         """Libraries set themselves up at their first use of a stream. A capture comes later."""
         current, stream = torch.cuda.current_stream(device), self._stream(device)
         stream.wait_stream(current)
         try:
             with torch.cuda.stream(stream):
-                results = list(run())
+                results = list(kernels(inputs))
         finally:
             current.wait_stream(stream)
         for result in results:
@@ -37,9 +38,9 @@ class Runtime:
         return results
 
     def capture(
-        self, run: Callable[[], None], seeds: Sequence[int], device: torch.device
-    ) -> Replay:
-        """Runs nothing now. The result repeats the kernels, on the same memory."""
+        self, kernels: Kernels, inputs: list[Tensor], seeds: Sequence[int], device: torch.device
+    ) -> tuple[Replay, Sequence[Tensor]]:
+        """Runs nothing now. Returns what repeats the kernels, and where their outputs then are."""
         graph = torch.cuda.CUDAGraph()
         generators = {seed: torch.Generator(device).manual_seed(seed) for seed in seeds}
         if torch.__version__ < "2.14":
@@ -51,7 +52,7 @@ class Runtime:
         # A capture that fails does not put the stream back.
         restoring = torch.cuda.stream(torch.cuda.current_stream(device))
         with restoring, capturing, drawing_from(generators):
-            run()
+            outputs = kernels(inputs)
         self._latest[device] = graph
         in_order = [generators[seed] for seed in seeds]
 
@@ -60,7 +61,7 @@ class Runtime:
                 generator.manual_seed(seed)
             graph.replay()
 
-        return replay
+        return replay, outputs
 
     def _stream(self, device: torch.device) -> torch.cuda.Stream:
         if device not in self._streams:

@@ -33,7 +33,10 @@ PASSES: Passes = (
     (None, relax_views),
 )
 
-CUDA_PASSES: Passes = (("multi_tensor", undo_in_place), *PASSES)
+CUDA_PASSES: Passes = (
+    ("multi_tensor", undo_in_place),
+    *((switch, rewrite) for switch, rewrite in PASSES if switch not in ("rows", "stacks")),
+)
 
 # These run inside Inductor, on the graph without in-place operations that it has decomposed.
 LOWERED_PASSES: Passes = (

@@ -54,9 +54,14 @@ def devices_used():
     return {index for index in range(2) if _variable("devices_used").value >> index & 1}
 
 
-def get_stuck():
-    """No work on a device ends from now on, as when a rank is lost, until NCCL is aborted."""
+@contextmanager
+def stuck():
+    """Inside, no work on a device ends, as when a rank is lost, unless NCCL is aborted."""
     _variable("is_stuck", ctypes.c_int).value = 1
+    try:
+        yield
+    finally:
+        _variable("is_stuck", ctypes.c_int).value = 0
 
 
 def _variable(name, kind=ctypes.c_long):

@@ -41,6 +41,10 @@ _COPIES = {
     *(aten._to_copy, aten.clone, aten.alias, aten.detach, aten.expand, aten.view),
     *(prims.convert_element_type, prims.clone, prims.copy_strided, prims.broadcast_in_dim),
 }
+_DECOMPOSITIONS = decomposition_table | {
+    aten.__lshift__.Scalar: torch.bitwise_left_shift,
+    aten.__rshift__.Scalar: torch.bitwise_right_shift,
+}
 _LIBDEVICE = {
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "pow", "fmod", "erf", "rsqrt"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "trunc"),
@@ -58,6 +62,7 @@ _ANY_DTYPE = {name: f"{{0}} {symbol} {{1}}" for name, symbol in _SYMBOLS.items()
 _NUMBERS = _ANY_DTYPE | {
     "abs": "tl.abs({0})",
     "neg": "{0} * -1",
+    "signbit": "{0}.to(tl.float64).to(tl.int64, bitcast=True) < 0",
     "sign": "({0} > 0).to({0}.dtype) - ({0} < 0).to({0}.dtype)",
     "remainder": "{0} % {1} + tl.where(({0} % {1} != 0) & (({0} < 0) != ({1} < 0)), {1}, 0)",
 }
@@ -142,7 +147,7 @@ class _Translator(TorchDispatchMode):
         kwargs, family = kwargs or {}, op.overloadpacket
         if op.namespace != "prims" and family not in FILLS and family not in _COPIES:
             with self:
-                result = decomposition_table.get(op, op.decompose)(*args, **kwargs)
+                result = _DECOMPOSITIONS.get(op, op.decompose)(*args, **kwargs)
             if result is NotImplemented:
                 raise _Untranslatable
             return result

@@ -130,7 +130,7 @@ class MultiTensor:
 def _compiled(source: str, records: Tensor) -> Any:
     """A function of the table and `records`. It is compiled now, while a failure costs nothing."""
     kernel, grid = PyCodeCache.load(source).multi_tensor, (len(records), 1, 1)
-    if not records.is_cuda:
+    if records.is_cpu:
         return kernel[grid]  # Triton's interpreter.
     return kernel.warmup(records, records, grid=grid)[grid]
 

@@ -105,7 +105,8 @@ def operation_of(node: fx.Node, device: torch.device | None) -> Operation | None
     if op in (aten.cat.default, aten.stack.default):
         return _concatenation(node)
     if op in (aten._to_copy.default, aten.clone.default, aten.copy.default):
-        return _elementwise(node, _same, node.args[-1:], {})
+        source = node.args[op is aten.copy.default]
+        return _elementwise(node, _same, [source], {}) if isinstance(source, fx.Node) else None
     is_pointwise = torch.Tag.pointwise in op.tags or op.overloadpacket in _UNTAGGED_POINTWISE
     if is_pointwise and not op._schema.is_mutable:
         return _elementwise(node, op, node.args, node.kwargs)

@@ -1,0 +1,74 @@
+"""NCCL on one rank, and on the mock a rank that has lost the others."""
+
+import gc
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import fstep
+from fstep.core.internals import time_limit
+from fstep.distributed.collectives import Traffic
+from fstep.distributed.world import world
+from tests.gpu import mock
+from tests.gpu.common import ROUTES, on_gpu, replays_only, routed, steady
+from tests.support import assert_close, batches, classify, full_chain, mlp, train
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def mesh(request, monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    timeout = timedelta(seconds=getattr(request, "param", 120))
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+    yield dist.init_device_mesh("cuda", (1,))
+    gc.collect()  # NCCL waits for the CUDA graphs that hold its kernels.
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("options", [{}, {"microbatches": 2, "sync_batch_norm": True}])
+def test_one_rank_equals_no_mesh(options, route, mesh):
+    model, data = mlp(nn.Tanh(), nn.BatchNorm1d(8)).cuda(), on_gpu(batches())
+    step, before = (
+        fstep.make_step(model, classify, full_chain(), mesh=mesh, **options),
+        Traffic.calls,
+    )
+    alone = step.replace(mesh=None, sync_batch_norm=False)
+    assert_close(steady(step, route, data), train(alone, data), 1e-7)
+    assert Traffic.calls > before
+
+
+def test_an_evaluation_step_is_a_replay(mesh):
+    model, (batch,) = mlp().cuda(), on_gpu(batches(1))
+    state = fstep.make_step(model, classify, fstep.sgd(), mesh=mesh).init()
+    eager = fstep.make_eval_step(model, classify, mesh=mesh)
+    compiled = fstep.compile(eager, fullgraph=True, cuda_graphs=True)
+    for _ in range(2):
+        assert_close(compiled(state, batch), eager(state, batch))
+    with replays_only():
+        compiled(state, batch)
+
+
+def test_exchanges_over_gloo_do_not_inherit_nccls_timeout(mesh):
+    assert time_limit(world().group) == dist.default_pg_timeout
+
+
+@pytest.mark.mock_gpu
+@pytest.mark.parametrize("route", ["eager", "graph"])
+@pytest.mark.parametrize("mesh", [3], indirect=True)
+def test_a_collective_that_never_ends_is_a_rank_error(route, mesh):
+    model, data = mlp(nn.Tanh(), nn.BatchNorm1d(8)).cuda(), on_gpu(batches(3))
+    step = routed(fstep.make_step(model, classify, full_chain(), mesh=mesh), route)
+    state = train(step, data)
+    with mock.stuck():
+        state, _ = step(state, data[0])
+        torch.cuda.synchronize()  # As a logger would. It returns once the collectives are aborted.
+    with pytest.raises(fstep.RankError, match="lost the others"):
+        step(state, data[0])
+    time.sleep(1.5)  # By now torch's own watchdog would have ended the process.
