@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fstep.compiler.changes import changes
+from fstep.compiler.cuda.backend import warn_uncaptured
 from fstep.compiler.errors import OUT_OF_RANGE, NotCompiled, OutOfRange
 from fstep.compiler.options import Options
 from fstep.compiler.program import Program
@@ -57,7 +58,8 @@ class Compiled(Wrapper):
             return self.__wrapped__(state, batch, **options)  # Part of a larger function.
         step = self._step
         if step is not None and (step.microbatches > 1 or step.mesh is not None) and not options:
-            return self._in_stages(step, state, batch)
+            is_graphed = self._options.cuda_graphs and state.applied.is_cuda
+            return (self._graphed if is_graphed else self._in_stages)(step, state, batch)
         if type(self.__wrapped__) is EvalStep and not isinstance(options.get("seed"), Tensor):
             options["seed"] = torch.tensor(options.get("seed", 0), device="cpu")
         try:
@@ -74,12 +76,17 @@ class Compiled(Wrapper):
                 self._step._update(state, gradients)  # The mistake may be in this half.
         return self._apply(self._step, state, gradients)
 
+    def _graphed(self, step: Step, state: TrainState, batch: Any) -> Any:
+        """A replay has no host between the stages, so they are one graph."""
+        try:
+            return self._whole(state, batch, {})
+        except (NotCompiled, OutOfRange) as error:
+            reason = error.with_traceback(None)
+        if isinstance(reason, NotCompiled):
+            warn_uncaptured(str(reason))
+        return self._in_stages(step, state, batch)
+
     def _in_stages(self, step: Step, state: TrainState, batch: Any) -> Any:
-        if self._options.cuda_graphs and state.applied.is_cuda:
-            try:
-                return self._whole(state, batch, {})  # A replay has no host between its stages.
-            except (NotCompiled, OutOfRange):
-                pass  # The stages meet the cause again, and report it.
         if step.microbatches == 1:
             return self._apply(step, state, self._own_pass(step, state, batch))
         with step._checked(state, batch):

@@ -54,6 +54,8 @@ def without_history(tensor: Tensor) -> Tensor:
 def scalar(value: float | Tensor, device: torch.device) -> Tensor:
     """A number as a 0-d tensor on `device`, with no wait for that device and no digit lost."""
     if isinstance(value, Tensor):
+        if device.type == "cuda" and is_readable(value):
+            value = value.pin_memory()  # From other memory, CUDA may wait before it copies.
         return value.to(device, non_blocking=device.type != "cpu")
     is_float = isinstance(value, float | torch.SymFloat)
     return torch.full((), value, device=device, dtype=finest_float(device) if is_float else None)

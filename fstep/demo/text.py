@@ -68,7 +68,7 @@ def bigram_loss(train: Tensor, windows: Tensor) -> float:
 def printable(tokens: Tensor) -> str:
     """Sampled bytes as text that a terminal can show, and that cannot steer it."""
     encoding = sys.stdout.encoding or "utf-8"
-    text = bytes(tokens.tolist()).decode(errors="replace")
+    text = bytes(tokens.cpu().byte().tolist()).decode(errors="replace")
     text = text.encode(encoding, errors="replace").decode(encoding)
     return "".join(c if c.isprintable() or c in "\n\t" else "?" for c in text.replace("\r", ""))
 

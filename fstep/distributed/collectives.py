@@ -91,6 +91,10 @@ def has_collectives(graph: torch.fx.Graph) -> bool:
     return bool(graph.find_nodes(op="call_function", target=_collective))
 
 
+def is_collective(node: torch.fx.Node) -> bool:
+    return node.target is _collective
+
+
 @contextmanager
 def replaying_collectives(device: torch.device) -> Iterator[None]:
     """Around the replay of a CUDA graph that holds some, which no Python code sees."""

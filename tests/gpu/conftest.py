@@ -4,6 +4,8 @@ from torch.utils import _pytree as pytree
 
 from tests.gpu import mock
 
+pytest.register_assert_rewrite("tests.gpu.common")
+
 
 @pytest.fixture(autouse=True)
 def _device(monkeypatch):

@@ -33,7 +33,8 @@ def test_what_one_task_writes_and_another_reads(function):
 
 @pytest.mark.parametrize("size", [1, 255, 1025, 2**20 + 3, 2**23])
 def test_a_draw_moves_the_generator_as_far_as_torchs_does(size):
-    generator, x = torch.cuda.default_generators[0], torch.empty(size, device="cuda")
+    x = torch.empty(size, device="cuda")
+    generator = torch.cuda.default_generators[0]
     for draw in (F.dropout, torch.rand_like, torch.randn_like, lambda x: x.bernoulli_(0.5)):
         before = generator.get_offset()
         draw(x)

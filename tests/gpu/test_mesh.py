@@ -24,6 +24,8 @@ pytestmark = pytest.mark.gpu
 def mesh(request, monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.cuda.set_device(0)
+    torch.cuda.init()
     timeout = timedelta(seconds=getattr(request, "param", 120))
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
     yield dist.init_device_mesh("cuda", (1,))

@@ -58,10 +58,15 @@ def test_precision_and_microbatches(options, tolerance, route):
 @pytest.mark.parametrize("transform", [*OPTIMIZERS, *OTHERS, sign_momentum()], ids=repr)
 def test_every_transform(transform):
     step, data = fstep.make_step(mlp().cuda(), classify, transform), on_gpu(batches(3))
-    generators = int("add_noise" in repr(transform))  # torch's own kernel draws in float64.
     tolerance = 1e-3 if "muon" in repr(transform) else 1e-7  # It works in bf16.
-    state = steady(step, "graph", data, generators=generators)
+    state = steady(step, "graph", data)
     assert_close(state, steady(step, "eager", data), tolerance)
+
+
+def test_noise_is_drawn_inside_the_update():
+    transform = fstep.chain(fstep.add_noise(0.1), fstep.sgd(0.1))
+    step, data = fstep.make_step(mlp().float().cuda(), classify, transform), floats(3)
+    assert_close(steady(step, "graph", data), train(step, data), 1e-4)
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -147,6 +152,7 @@ def test_symbolic_sizes():
     assert_close(state, train(eager, data), 1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:RNN module weights:UserWarning")  # Of the reference, a copy.
 @pytest.mark.parametrize("layer", [nn.GRU, nn.LSTM])
 def test_a_frozen_recurrent_layer(layer):
     def loss(model, x):
@@ -162,7 +168,7 @@ def test_a_frozen_recurrent_layer(layer):
     )
 
 
-def test_no_kernel_runs_on_made_up_indices_while_compiling(monkeypatch):
+def test_no_kernel_runs_on_made_up_indices_while_compiling(monkeypatch, tmp_path):
     def loss(model, batch):
         return F.cross_entropy(model(batch["x"]), batch["y"] - 1)
 
@@ -170,7 +176,7 @@ def test_no_kernel_runs_on_made_up_indices_while_compiling(monkeypatch):
         raise AssertionError("Inductor made up an input.")
 
     monkeypatch.setattr("torch._dynamo.testing.rand_strided", refuse)
-    monkeypatch.setattr(torch._inductor.config, "force_disable_caches", True)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     data = on_gpu([batch | {"y": batch["y"] + 1} for batch in batches(3)])
     step = fstep.make_step(mlp().cuda(), loss, fstep.sgd(0.1))
     assert_close(steady(step, "compiled", data), train(step, data))

@@ -97,6 +97,6 @@ class Bounds:
                 safe.append(index)
                 dim += 1 if index is None else index.ndim
             else:
-                safe.append(self.clamp(index, tensor.shape[dim], wraps=True))
+                safe.append(self.clamp(index.to(tensor.device), tensor.shape[dim], wraps=True))
                 dim += 1
         return safe

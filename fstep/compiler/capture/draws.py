@@ -85,8 +85,10 @@ class Draws:
         states, result = opaque.traced_call(
             op, args, kwargs, [p.state for p in own], [p.skip for p in own], devices
         )
-        moved = [_Position(p.seeded, state) for p, state in zip(own, states, strict=True)]
-        self._move_to(positions | dict(zip(devices, moved, strict=True)))
+        moved = {d: _Position(positions[d].seeded, s) for d, s in zip(devices, states, strict=True)}
+        if is_torchs and device in moved:
+            moved = {device: moved[device]}  # So a later draw on the host need not wait for a GPU.
+        self._move_to(positions | moved)
         return result
 
     def take(self, device: torch.device, words: int) -> tuple[Tensor, Tensor, int]:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, fx
@@ -258,13 +259,14 @@ def _set(variable: ContextVar[Any], value: Any) -> Iterator[None]:
 
 @contextmanager
 def _traceable_torch() -> Iterator[None]:
-    """oneDNN's LSTM has a workspace whose size a fake tensor cannot know, and a distribution
-    branches on its arguments in order to validate them."""
+    """oneDNN's LSTM has a workspace whose size a fake tensor cannot know, cuDNN's goes by its
+    weights' addresses, and a distribution branches on its arguments in order to validate them."""
     onednn, validates = torch._C._get_mkldnn_enabled(), Distribution._validate_args
     torch._C._set_mkldnn_enabled(False)
     Distribution.set_default_validate_args(False)
     try:
-        yield
+        with mock.patch.object(torch.nn.RNNBase, "flatten_parameters", return_value=None):
+            yield
     finally:
         torch._C._set_mkldnn_enabled(onednn)
         Distribution.set_default_validate_args(validates)

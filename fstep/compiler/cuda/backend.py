@@ -23,7 +23,7 @@ def suits(graph: fx.Graph, options: Options) -> bool:
     if {device.type for device in accelerators_in(graph)} != {"cuda"}:
         return False
     if options.cuda_graphs and not can_split(graph):
-        _warn_uncaptured("it uses several GPUs, or checks indices on the host")
+        warn_uncaptured("it uses several GPUs, or checks indices on the host")
     return can_split(graph)
 
 
@@ -56,7 +56,7 @@ class CudaCode:
         if options.cuda_graphs and own.obstacle is None:
             self._graphed = Graphed(own, self._parts, lasting, runtime)
         elif options.cuda_graphs and own.obstacle is not None:
-            _warn_uncaptured(own.obstacle)
+            warn_uncaptured(own.obstacle)
 
     def __call__(self, values: list[Any]) -> list[Tensor]:
         own = self._split
@@ -74,12 +74,12 @@ class CudaCode:
                 return self._graphed(feeds)
             except Uncapturable as reason:
                 self._graphed = None
-                _warn_uncaptured(str(reason))
+                warn_uncaptured(str(reason))
         for place in self._split.uploads:
             feeds[place] = upload(feeds[place], self._split.device)
         return self._parts(feeds)
 
 
-def _warn_uncaptured(reason: str) -> None:
+def warn_uncaptured(reason: str) -> None:
     message = f"This step cannot be one CUDA graph: {reason}. It runs compiled, without one."
     warnings.warn(message, FallbackWarning, stacklevel=1)

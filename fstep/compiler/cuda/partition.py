@@ -6,7 +6,7 @@ take all that they can, and Inductor the rest, such as collectives and products 
 
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,17 +24,19 @@ from fstep.compiler.ops import written_arguments
 from fstep.compiler.passes.elementwise import is_donation
 from fstep.compiler.passes.memory import Memory, is_operation
 from fstep.compiler.passes.nodes import is_symbolic
+from fstep.distributed.collectives import is_collective
 
 aten = torch.ops.aten
 
 _FEWEST_CASTS = 3  # Fewer are not worth a launch before the model.
+_FEWEST_NODES = 8
 
 
 class Part(NamedTuple):
     """Nodes in their order. Views and constants are in each part that uses them.
 
     Attributes:
-        kind: "inductor", "multi_tensor", or "eager" for what is left to do at the very end.
+        kind: "inductor", "multi_tensor", or "eager" for what needs no compiling.
     """
 
     kind: str
@@ -43,6 +45,10 @@ class Part(NamedTuple):
 
 def partition(graph: fx.Graph, memory: Memory, device: torch.device | None) -> list[Part]:
     """`device` is where the multi-tensor kernels run. With `None`, they get nothing."""
+    # A part cannot return a tuple, so its items are taken where it is made.
+    for item in graph.find_nodes(op="call_function", target=operator.getitem):
+        item.args[0].append(item)
+        item.meta["is_update"] = item.args[0].meta.get("is_update", False)
     return _Partition(graph, memory, device).parts()
 
 
@@ -67,32 +73,45 @@ class _Partition:
             or (isinstance(self._operations.get(node), Fill) and not node.all_input_nodes)
         }
         self._numbers: dict[fx.Node, int] = {}
+        self._models: set[int] = set()
         self._last = 0
         for is_update, nodes in self._regions([n for n in work if n not in self._repeated]):
             self._place_update(nodes) if is_update else self._place_model(nodes)
 
     def parts(self) -> list[Part]:
-        members: list[list[fx.Node]] = [[] for _ in range(self._last + 2)]
+        members: dict[int, list[fx.Node]] = {number: [] for number in range(self._last + 2)}
         for node, number in self._numbers.items():
             members[number].append(node)
-        for node in self._ends:
-            is_own = node.target is aten.copy_.default and self._can_write(node)
-            members[self._last + (not is_own)].append(node)
-        members[self._last] += filter(
-            self._is_plain_repeat, self._graph.output_node().all_input_nodes
-        )
-        members[-1] += [
-            node
-            for node in self._graph.output_node().all_input_nodes
-            if node in self._repeated and not self._is_plain_repeat(node)
-        ]
-        kinds = [*itertools.islice(itertools.cycle(["multi_tensor", "inductor"]), self._last + 1)]
+        for number in range(2, self._last, 2):
+            if self._is_interlude(number, members):
+                members[number + 1] += [*members.pop(number - 1), *members.pop(number)]
+        results = filter(self._repeated.__contains__, self._graph.output_node().all_input_nodes)
+        for node in [*self._ends, *results]:
+            members[self._last + (not self._can_end_with(node))].append(node)
         order = {node: position for position, node in enumerate(self._graph.nodes)}
         return [
-            Part(kind, sorted(self._with_repeats(nodes), key=order.__getitem__))
-            for kind, nodes in zip([*kinds, "eager"], members, strict=True)
+            Part(
+                self._kind(number, nodes), sorted(self._with_repeats(nodes), key=order.__getitem__)
+            )
+            for number, nodes in members.items()
             if nodes
         ]
+
+    def _kind(self, number: int, nodes: Sequence[fx.Node]) -> str:
+        if number % 2 == 0:
+            return "multi_tensor"
+        has_kernels = any(not is_collective(n) and n.target is not operator.getitem for n in nodes)
+        return "inductor" if has_kernels and number < self._last else "eager"
+
+    def _is_interlude(self, number: int, members: Mapping[int, Sequence[fx.Node]]) -> bool:
+        """Whether a part is too small to come between two of Inductor's in one update.
+
+        What follows a collective must round alike on every rank, so it joins nothing before it.
+        """
+        is_apart = not self._models.isdisjoint([number - 1, number + 1])
+        return len(members[number]) < _FEWEST_NODES and not (
+            is_apart or any(map(is_collective, members[number - 1]))
+        )
 
     def _regions(self, work: Sequence[fx.Node]) -> Iterator[tuple[bool, list[fx.Node]]]:
         """Runs of nodes, with what the model's can hand to their neighbours already moved."""
@@ -146,6 +165,7 @@ class _Partition:
 
     def _place_model(self, nodes: Sequence[fx.Node]) -> None:
         self._numbers |= dict.fromkeys(nodes, self._last + 1)
+        self._models.add(self._last + 1)
         self._last += 2
 
     def _place_update(self, nodes: Sequence[fx.Node]) -> None:
@@ -176,10 +196,10 @@ class _Partition:
             waiting += news
         return found
 
-    def _is_plain_repeat(self, node: fx.Node) -> bool:
-        return node in self._repeated and is_plain(node, self._device)
-
-    def _can_write(self, node: fx.Node) -> bool:
+    def _can_end_with(self, node: fx.Node) -> bool:
+        """Whether the last multi-tensor part can make this write, or give this result."""
+        if node.target is not aten.copy_.default:
+            return is_plain(node, self._device)
         old, new = node.all_input_nodes
         return is_plain(old, self._device) and is_plain(new, self._device) and lines_up(new, old)
 
@@ -208,6 +228,5 @@ def _uncut(work: Sequence[fx.Node], memory: Memory) -> tuple[set[fx.Node], set[A
             for target in written_arguments(node.target, node.args, node.kwargs):
                 spans |= {own: [first_use[own], time] for own in memory.of(target)}
     uncut = {node for start, end in spans.values() for node in work[start : end + 1]}
-    # A part cannot return a tuple, so its items are taken where it is made.
     uncut |= {user for node in uncut for user in node.users if user.target is operator.getitem}
     return uncut, set(spans)

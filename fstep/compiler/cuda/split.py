@@ -91,14 +91,14 @@ def split(module: fx.GraphModule, memory: Memory) -> Split:
     return Split(
         device,
         subgraph(module, inputs, host_work, on_host),
-        subgraph(module, feeds, remote_work, on_device),
+        remote_module := subgraph(module, feeds, remote_work, on_device),
         [at[node] for node in sources],
         [place for place, node in enumerate(feeds) if node in uploads],
         [place for place, node in enumerate(feeds) if node in generators],
         frozenset(i for i, n in enumerate(feeds) if n in donated or not memory.is_constant(n)),
         {at[old]: at[new] for old, new in host_writes.items()},
         [at[node] for node in returned],
-        _obstacle([*feeds, *remote_work]),
+        _obstacle(remote_module.graph),
     )
 
 
@@ -157,8 +157,8 @@ def _takes_cpu_tensors(node: fx.Node) -> bool:
     return torch.Tag.pointwise in op.tags or op.overloadpacket in _TAKE_CPU_TENSORS
 
 
-def _obstacle(nodes: Sequence[fx.Node]) -> str | None:
-    for node in nodes:
+def _obstacle(graph: fx.Graph) -> str | None:
+    for node in graph.nodes:
         if is_symbolic(node):
             return "a shape or a number in it is not known in advance"
         if any(tensor.is_cpu for tensor in tensors_of(node)) and not _is_for_draws(node):
@@ -170,12 +170,9 @@ def _obstacle(nodes: Sequence[fx.Node]) -> str | None:
 
 def _is_for_draws(node: fx.Node) -> bool:
     """Whether it only hands a generator's state on, which is done once, during the capture."""
-    readers = (opaque.draw, opaque.offset_of)
-    return node.target is opaque.draw or (
-        node.meta["val"].dtype == torch.uint8
-        if len(tensors_of(node)) == 1 and all(user.target in readers for user in node.users)
-        else False
-    )
+    is_state = [tensor.dtype for tensor in tensors_of(node)] == [torch.uint8]
+    readers = {user.target for user in node.users}
+    return node.target is opaque.draw or (is_state and readers <= {opaque.draw, opaque.offset_of})
 
 
 def _is_expanded(tensor: torch.Tensor) -> bool:
