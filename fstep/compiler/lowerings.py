@@ -40,8 +40,10 @@ def _draw(
     def entry(index: Any) -> Any:
         flat = sum(i * stride for i, stride in zip(index, strides, strict=True))
         position = _Value(ops.to_dtype(ops.index_expr(flat, torch.int32), torch.int64))
-        scalars = [_Value(load([])) for load in loaders]
-        return philox.values(position, *scalars, skip, threads, run=run, is_normal=is_normal).value
+        key, start = (_Value(load([])) for load in loaders)
+        return philox.values(
+            position, key, start, skip, threads, run=run, is_normal=is_normal
+        ).value
 
     return Pointwise.create(
         device=seed.get_device(), dtype=torch.float32, inner_fn=entry, ranges=list(size)

@@ -96,7 +96,7 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """`copy_` for each pair. On a GPU, one launch serves dozens of a dtype."""
     for dtype in {target.dtype for target in targets}:
         pairs = [pair for pair in zip(targets, sources, strict=True) if pair[0].dtype == dtype]
-        torch._foreach_copy_(*zip(*pairs, strict=True))
+        torch._foreach_copy_([pair[0] for pair in pairs], [pair[1] for pair in pairs])
 
 
 def norm_each(tensors: Sequence[Tensor], order: float, dtype: torch.dtype) -> Sequence[Tensor]:

@@ -12,6 +12,7 @@ from fstep.core import nest
 from fstep.core.foreach import foreach, is_launched
 from fstep.core.internals import in_func_transform, is_readable, norm_each
 from fstep.core.messages import describe
+from fstep.core.tracing import current_tracer
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -78,14 +79,21 @@ def global_norm(tensors: Iterable[Tensor], order: float, device: torch.device) -
     filled = [tensor for tensor in tensors if tensor.numel()]
     if not filled:
         return torch.zeros((), device=device)
-    if all(map(is_launched, filled)):
-        norms: list[Tensor] = []
-        for dtype in dict.fromkeys(tensor.dtype for tensor in filled):
-            alike = [tensor for tensor in filled if tensor.dtype == dtype]
-            norms += norm_each(alike, order, wide_dtype(dtype))
-    else:
-        norms = [torch.linalg.vector_norm(widen(tensor), order) for tensor in filled]
-    return torch.linalg.vector_norm(torch.stack(norms), order)
+    return torch.linalg.vector_norm(torch.stack(_norms(filled, order)), order)
+
+
+def _norms(tensors: list[Tensor], order: float) -> list[Tensor]:
+    def norm(tensor: Tensor) -> Tensor:
+        return torch.linalg.vector_norm(widen(tensor), order)
+
+    if (tracer := current_tracer()) is not None:
+        return tracer.map(norm, [[tensor] for tensor in tensors])
+    if not all(map(is_launched, tensors)):
+        return list(map(norm, tensors))
+    norms: list[Tensor] = []
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        norms += norm_each([x for x in tensors if x.dtype == dtype], order, wide_dtype(dtype))
+    return norms
 
 
 def select(condition: Tensor | bool, new: Any, old: Any, name: str) -> Any:

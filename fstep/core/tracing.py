@@ -14,7 +14,7 @@ class Tracer(Protocol):
         """Label the operations that run inside."""
 
     def map(self, function: Callable[..., Any], rows: Sequence[Sequence[Tensor]]) -> list[Any]:
-        """`[function(*row) for row in rows]`, for an elementwise function."""
+        """`[function(*row) for row in rows]`, for a function that does not look at shapes."""
 
 
 tracer: ContextVar[Tracer | None] = ContextVar("tracer", default=None)

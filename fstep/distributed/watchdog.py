@@ -43,12 +43,14 @@ class Watchdog:
     def _run(self, device: torch.device) -> None:
         torch.cuda.set_device(device)
         # It is no daemon, since exiting while a thread is inside torch aborts the process.
-        while self._has_pending():
-            if time.monotonic() > self._pending[0][0] and self._group() is not None:
+        while threading.main_thread().is_alive():
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            if not self._has_pending():
+                return
+            if time.monotonic() > self._pending[0][0]:
                 self.has_aborted = True  # First, since the device now goes on with garbage.
                 abort_collectives(device)
                 return
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
 
     def _has_pending(self) -> bool:
         with self._lock:

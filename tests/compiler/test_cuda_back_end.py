@@ -20,7 +20,7 @@ from tests.support import (
     train,
 )
 from tests.test_models import check, one_graph
-from tests.transforms.library import OPTIMIZERS, OTHERS, sign_momentum
+from tests.transforms.library import OPTIMIZERS, OTHERS, sign_momentum, with_foreach
 
 pytestmark = needs_interpreter
 
@@ -88,7 +88,11 @@ def test_a_refused_update_changes_nothing(value, counts):
     assert_refused(step(state, poisoned(data[0], value))[0], before)
 
 
-@pytest.mark.parametrize("optimizer", [fstep.adamw(0.01), sign_momentum()], ids=repr)
+@pytest.mark.parametrize(
+    "optimizer",
+    [fstep.adamw(0.01), sign_momentum(), with_foreach(), fstep.from_torch(torch.optim.AdamW)],
+    ids=repr,
+)
 def test_the_launches_are_fewer_than_the_leaves(optimizer, counts):
     model = {f"w{i}": torch.randn(i + 2, dtype=torch.float64) for i in range(12)}
     transform = fstep.chain(
@@ -98,6 +102,29 @@ def test_the_launches_are_fewer_than_the_leaves(optimizer, counts):
     assert_equals_eager(step, [torch.randn(90, dtype=torch.float64)])
     assert counts["launches"] <= 8
     assert counts["parts"] == 1
+
+
+def test_a_sweep_is_not_cut_into_many_parts(counts):
+    transform = fstep.chain(fstep.clip_by_global_norm(1.0), fstep.adamw(fstep.hyper("lr", 0.1)))
+    step = fstep.make_step(mlp(), classify, transform)
+    state = fstep.stack([step.init().replace(hypers={"lr": lr}) for lr in (0.1, 0.2, 0.3)])
+    sweep, data = fstep.sweep(step), batches(2)
+    expected = train(sweep, data, state)
+    assert_close(train(one_graph(sweep), data, state), expected)
+    assert counts["parts"] <= 3
+
+
+def test_a_cast_of_a_tensor_that_the_loss_has_just_changed(counts):
+    def loss(model, batch):
+        casts = [tensor.add_(1).float().sum() for tensor in tensors[:1]]
+        casts += [tensor.float().sum() for tensor in tensors]
+        return classify(model, batch) * sum(casts)
+
+    results, step, data = [], fstep.make_step(mlp(), loss, fstep.sgd(0.01)), batches(2)
+    for function in (step, one_graph(step)):
+        tensors = [torch.ones(size, dtype=torch.float64) for size in (2, 3, 4, 5)]
+        results.append((train(function, data), tensors))
+    assert_close(*results)
 
 
 def test_it_can_be_turned_off(counts):

@@ -66,3 +66,21 @@ def sign_momentum():
         return {name: torch.zeros_like(p) for name, p in params.items()}
 
     return fstep.Transform("sign_momentum", init, update, "optimizer")
+
+
+def with_foreach():
+    """RMSProp with a clip, in torch's operations on lists."""
+
+    def update(flow, own):
+        grads, squares = list(flow.grads.values()), [own[name] for name in flow.grads]
+        norm = torch.stack(torch._foreach_norm(grads, 2, torch.float64)).norm()
+        grads = torch._foreach_div(grads, 1 + norm)
+        squares = torch._foreach_mul(squares, 0.9)
+        torch._foreach_addcmul_(squares, grads, grads, 0.1)
+        roots = torch._foreach_maximum(torch._foreach_sqrt(squares), [1e-3] * len(squares))
+        params = [flow.params[name] for name in flow.grads]
+        params = torch._foreach_addcdiv(params, grads, roots, value=-0.01)
+        named = [dict(zip(flow.grads, new, strict=True)) for new in (params, squares)]
+        return flow.replace(params=named[0]), named[1]
+
+    return fstep.Transform("with_foreach", sign_momentum().init, update, "optimizer")

@@ -97,6 +97,7 @@ class Bounds:
                 safe.append(index)
                 dim += 1 if index is None else index.ndim
             else:
-                safe.append(self.clamp(index.to(tensor.device), tensor.shape[dim], wraps=True))
+                index = index.to(tensor.device) if index.is_cpu else index  # To check it there.
+                safe.append(self.clamp(index, tensor.shape[dim], wraps=True))
                 dim += 1
         return safe

@@ -136,7 +136,7 @@ class _Philox:
     def _draw(self, like: Tensor, run: int, *, is_normal: bool) -> Tensor:
         threads = philox.threads_for(like.numel(), self.device)
         seed, offset, skip = self.draws.take(self.device, philox.words_used(like.numel(), threads))
-        order = sorted(range(like.ndim), key=lambda dim: -like.stride(dim))
+        order = sorted(range(like.ndim), key=lambda dim: -like.stride()[dim])
         size = [like.shape[dim] for dim in order]
         values = philox.draw(seed, offset, size, skip, threads, run, is_normal)
         return values.permute([order.index(dim) for dim in range(like.ndim)])

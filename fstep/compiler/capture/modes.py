@@ -17,6 +17,7 @@ from fstep.compiler.capture.bounds import Bounds
 from fstep.compiler.capture.draws import Draws, may_draw
 from fstep.compiler.capture.recurrent import RECURRENT, layer_by_layer
 from fstep.compiler.capture.stand_ins import Array
+from fstep.compiler.capture.unrolling import can_unroll, unrolled
 from fstep.compiler.errors import Untraceable
 from fstep.core.numerics import is_inexact
 from fstep.distributed.spread import Spread
@@ -47,6 +48,8 @@ class Operations(TorchDispatchMode):
         if op.namespace == "prim" or op is torch.ops.aten.lift_fresh.default:
             return op(*args, **kwargs)  # A question about a tensor, or a literal one.
         args, kwargs = pytree.tree_map_only(Tensor, self._fake, (args, kwargs))
+        if can_unroll(op):
+            return unrolled(op, args, kwargs)
         if may_draw(op, args, kwargs):
             return self._draws.draw(op, args, kwargs)
         return op(*self._bounds.made_safe(op, args, kwargs), **kwargs)

@@ -60,7 +60,7 @@ class Tracer:
             last = next(self._latest())
             results.append(function(*row))
             nodes = list(itertools.takewhile(lambda n: n is not last, self._latest()))  # noqa: B023
-            if kind is not None and all(map(_is_elementwise, nodes)):
+            if kind is not None and all(map(_suits_any_shape, nodes)):
                 traced[kind] = row, nodes[::-1], results[-1]
         return results
 
@@ -106,10 +106,11 @@ class Tracer:
         return counterpart(result) if isinstance(result, Tensor) else (*map(counterpart, result),)
 
 
-def _is_elementwise(node: fx.Node) -> bool:
+def _suits_any_shape(node: fx.Node) -> bool:
     op: Any = node.target
     is_pointwise = torch.Tag.pointwise in getattr(op, "tags", ()) and not op._schema.is_mutable
-    return is_pointwise or op is torch.ops.aten._to_copy.default
+    is_norm = op is torch.ops.aten.linalg_vector_norm.default and len(node.args) <= 2
+    return is_pointwise or is_norm or op is torch.ops.aten._to_copy.default
 
 
 def _fake_like(value: FakeTensor, leaf: Tensor) -> FakeTensor:

@@ -56,7 +56,7 @@ class _Partition:
     """Parts are numbered in the order in which they run. Inductor's have the odd numbers."""
 
     def __init__(self, graph: fx.Graph, memory: Memory, device: torch.device | None) -> None:
-        self._graph, self._device = graph, device
+        self._graph, self._memory, self._device = graph, memory, device
         work = [node for node in graph.nodes if node.op == "call_function"]
         self._ends = [node for node in work if _is_end(node, memory)]
         work = [node for node in work if not _is_end(node, memory)]
@@ -66,6 +66,7 @@ class _Partition:
             for node in work
             if node not in self._uncut and (operation := operation_of(node, device))
         }
+        self._leave_broadcasts_whole(work)
         self._repeated = {
             node
             for node in work
@@ -113,6 +114,15 @@ class _Partition:
             is_apart or any(map(is_collective, members[number - 1]))
         )
 
+    def _leave_broadcasts_whole(self, work: Sequence[fx.Node]) -> None:
+        """Inductor gets an operation that broadcasts, as most do in a sweep. It also gets the
+        elementwise work before that, which it fuses in, where a cut would store it."""
+        for node in reversed(work):
+            if isinstance(self._operations.get(node), Elementwise) and node.meta["val"].numel() > 1:
+                users = [user for user in node.users if user.meta.get("is_update")]
+                if any(_is_arithmetic(user) and user not in self._operations for user in users):
+                    del self._operations[node]
+
     def _regions(self, work: Sequence[fx.Node]) -> Iterator[tuple[bool, list[fx.Node]]]:
         """Runs of nodes, with what the model's can hand to their neighbours already moved."""
         runs = [list(run) for _, run in itertools.groupby(work, self._is_in_model)]
@@ -140,6 +150,7 @@ class _Partition:
             and node in self._operations
             and node.meta["val"].ndim in (1, 2)
             and inside.isdisjoint(self._sources(node))
+            and self._memory.is_constant(node.all_input_nodes[0])
         }
         return casts if len(casts) >= _FEWEST_CASTS else set()
 
@@ -204,6 +215,11 @@ class _Partition:
         return is_plain(old, self._device) and is_plain(new, self._device) and lines_up(new, old)
 
 
+def _is_arithmetic(node: fx.Node) -> bool:
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return is_pointwise and node.target is not aten.clone.default
+
+
 def _is_end(node: fx.Node, memory: Memory) -> bool:
     """A write into the donated state, or an assertion. Nothing reads their results."""
     is_assertion = node.target is aten._assert_async.msg and node.meta.get("is_update", False)
@@ -219,7 +235,7 @@ def _uncut(work: Sequence[fx.Node], memory: Memory) -> tuple[set[fx.Node], set[A
     spans: dict[Any, list[int]] = {}
     first_use: dict[Any, int] = {}
     for time, node in enumerate(work):
-        for each in [node, *node.all_input_nodes]:
+        for each in [node] if node.target is operator.getitem else [node, *node.all_input_nodes]:
             for storage in memory.of(each):
                 first_use.setdefault(storage, time)
             if is_symbolic(each):

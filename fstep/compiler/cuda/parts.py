@@ -42,22 +42,22 @@ class Parts:
         returned: Any = graph.output_node().args[0]
         parts = partition(graph, memory, device if multi_tensor else None)
         needs = [_needed_by(part.nodes) for part in parts]
+        homes = {node: number for number, part in enumerate(parts) for node in part.nodes}
         self._calls = []
         self._room = -len(at)
         for number, (kind, nodes) in enumerate(parts):
             later = {*returned, *itertools.chain(*needs[number + 1 :])}
-            inputs = sorted(needs[number], key=lambda node: node.op != "placeholder")
-            outputs = [node for node in nodes if node in later and node not in at]
+            inputs = needs[number]
+            outputs = [node for node in nodes if node in later and homes[node] == number]
             own = subgraph(module, inputs, nodes, outputs)
             if kind == "multi_tensor":
                 kernels: Kernels = MultiTensor(own.graph, memory, device)
             else:
                 kernels = compile_model(own) if kind == "inductor" else _eagerly(own)
             at |= {node: len(at) + i for i, node in enumerate(outputs)}
+            reads, gives = [at[node] for node in inputs], [at[node] for node in outputs]
             frees = [at[node] for node in inputs if node not in later]
-            self._calls.append(
-                _Call(kernels, [*map(at.get, inputs)], [*map(at.get, outputs)], frees)
-            )  # type: ignore[list-item]
+            self._calls.append(_Call(kernels, reads, gives, frees))
         self._room += len(at)
         self._outputs = [at[node] for node in returned]
 

@@ -87,7 +87,7 @@ def split(module: fx.GraphModule, memory: Memory) -> Split:
     host_work = [n for n in work if n not in remote and n not in uploads and n not in copies]
     donated = {node.args[0] for node in copies if node in remote}
     draws = [node for node in remote_work if node.target is opaque.draw]
-    generators = {state for node in draws for state in node.args[0][1:]}  # type: ignore[index, union-attr]
+    generators = {state for node in draws for state in node.args[0][1:]}
     return Split(
         device,
         subgraph(module, inputs, host_work, on_host),

@@ -36,7 +36,7 @@ _VIEWS = _SPLITS | {
     *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
 }
 _UNTAGGED_POINTWISE = {aten.floor_divide, aten.rsub, aten.masked_fill}
-_KINDS = {
+_KINDS: dict[Any, str] = {
     **dict.fromkeys([aten.sum.default, aten.sum.dim_IntList], "sum"),
     **dict.fromkeys([aten.mean.default, aten.mean.dim], "mean"),
     **dict.fromkeys([aten.max.default, aten.amax.default, aten.any.default], "max"),
@@ -117,7 +117,7 @@ def is_view(node: fx.Node) -> bool:
     """Whether the node only picks entries of its first argument, in a way that is known now."""
     source: Any = node.args[0] if node.target is operator.getitem else node
     is_known = source.target in (_VIEWS if source is node else _SPLITS)
-    return is_known and not any(map(is_symbolic, [source, *source.all_input_nodes]))
+    return is_known and not any(map(is_symbolic, source.all_input_nodes))
 
 
 def is_plain(node: fx.Node, device: torch.device | None) -> bool:
@@ -155,7 +155,7 @@ def _elementwise(node: fx.Node, op: Any, args: Any, kwargs: Any) -> Elementwise 
 
     def call(*tensors: Tensor) -> Tensor:
         remaining = iter(tensors)
-        own_args, own_kwargs = fx.map_arg((args, kwargs), lambda _: next(remaining))  # type: ignore[arg-type, return-value]
+        own_args, own_kwargs = fx.map_arg((args, kwargs), lambda _: next(remaining))
         return op(*own_args, **own_kwargs)
 
     key = (op, outline, node.meta["val"].dtype)
@@ -173,8 +173,9 @@ def _operand(node: fx.Node) -> Operand:
 
 
 def _draw(node: fx.Node) -> Elementwise | None:
-    seed, offset, _, skip, threads, run, is_normal = node.args
-    operands: Any = [INDEX, seed, offset, skip, threads]  # Leaves differ in the last two.
+    args: Any = node.args
+    seed, offset, _, skip, threads, run, is_normal = args
+    operands = [INDEX, seed, offset, skip, threads]  # Leaves differ in the last two.
     function = _translated_draw(run, is_normal)
     return None if function is None else Elementwise(function, operands)
 

@@ -5,7 +5,7 @@ the next launch if it needs a reduction's result, or a scalar for each of its en
 are computed again by each task that needs them, which is cheaper than a trip through memory.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -76,6 +76,8 @@ class Schedule:
         }
         self.has_writes = bool(writes)
         self._has_few_reductions = sum(map(self._is_reduction, self.operations)) <= _FEW
+        scalars = [node for node in self.operations if _size(node) == 1]
+        self._scalar_users = Counter(self.place(x).node for n in scalars for x in self._operands(n))
         self._launch: dict[fx.Node, int] = {}
         for node in self.operations:
             self._launch[node] = self._earliest(node)
@@ -128,8 +130,7 @@ class Schedule:
             self._has_few_reductions
             or isinstance(self.operations.get(operation.operand), Concatenation)
         )
-        scalar_users = sum(_size(user) == 1 for user in base.users)
-        return scalar_users <= _FEW and not is_one_of_many
+        return self._scalar_users[base] <= _FEW and not is_one_of_many
 
     def _ready(self, operand: fx.Node, size: int) -> int:
         """The first launch in which a task of this size can have the operand."""
