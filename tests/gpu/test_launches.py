@@ -59,8 +59,9 @@ def test_no_baseline_waits_for_the_device(loop):
     assert launches(loop, SMALL) > 0
 
 
-@pytest.mark.parametrize("optimizer", [fstep.adamw(1e-3), sign_momentum()], ids=repr)
-def test_the_update_of_300_leaves_of_two_dtypes(optimizer):
+def update_of(leaves, optimizer):
+    """The counts of a step that has no model. A third of its leaves are bf16."""
+
     class Given(torch.autograd.Function):
         """A loss and gradients that cost no launch: each leaf is its own gradient."""
 
@@ -73,9 +74,9 @@ def test_the_update_of_300_leaves_of_two_dtypes(optimizer):
         def backward(ctx, grad):
             return None, *ctx.saved_tensors
 
-    shapes = [(n + 1, 3) if n % 2 else (n * n + 1,) for n in range(300)]
-    dtypes = [torch.float32, torch.float32, torch.bfloat16] * 100
-    model = on_gpu({f"w{n}": torch.ones(shapes[n], dtype=dtypes[n]) for n in range(300)})
+    shapes = [(n + 1, 3) if n % 2 else (n * n + 1,) for n in range(leaves)]
+    dtypes = [torch.float32, torch.float32, torch.bfloat16] * leaves
+    model = on_gpu({f"w{n}": torch.ones(shapes[n], dtype=dtypes[n]) for n in range(leaves)})
     transform = fstep.chain(
         fstep.skip_nonfinite(), fstep.clip_by_global_norm(1.0), optimizer, fstep.ema()
     )
@@ -84,8 +85,21 @@ def test_the_update_of_300_leaves_of_two_dtypes(optimizer):
     state = train(step, data)
     with no_wait() as counts:
         train(step, data, state)
+    return counts
+
+
+@pytest.mark.parametrize("optimizer", [fstep.adamw(1e-3), sign_momentum()], ids=repr)
+def test_the_update_of_300_leaves_of_two_dtypes(optimizer):
+    counts = update_of(300, optimizer)
     assert counts.launches <= 8
     assert counts.copies == 0
+
+
+@pytest.mark.parametrize("optimizer", [fstep.from_torch(torch.optim.AdamW), fstep.lamb()], ids=repr)
+def test_other_optimizers_cost_no_launch_or_upload_for_each_leaf(optimizer):
+    counts = update_of(20, optimizer)
+    assert counts.launches <= 8
+    assert counts.uploads <= 4
 
 
 def test_convolutions_run_channels_last(monkeypatch):

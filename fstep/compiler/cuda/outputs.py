@@ -1,4 +1,4 @@
-"""A graph's scalar outputs in one vector for each dtype, so that few copies save them from the next replay."""
+"""A graph's scalar outputs as one vector for each dtype, so that a few copies get them all out."""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -14,6 +14,7 @@ from fstep.compiler.passes.embeddings import add_rows_in_place, keep_embedding_b
 from fstep.compiler.passes.entropy import shorten_cross_entropy
 from fstep.compiler.passes.in_place import undo_in_place
 from fstep.compiler.passes.layouts import differentiate_channels_last
+from fstep.compiler.passes.literals import inline_literals
 from fstep.compiler.passes.scalars import hoist_scalars
 from fstep.compiler.passes.scatters import order_scatters
 from fstep.compiler.passes.stacks import gather_stacks
@@ -34,6 +35,7 @@ PASSES: Passes = (
 )
 
 CUDA_PASSES: Passes = (
+    ("multi_tensor", inline_literals),
     ("multi_tensor", undo_in_place),
     *((switch, rewrite) for switch, rewrite in PASSES if switch not in ("rows", "stacks")),
 )

@@ -19,10 +19,9 @@ from fstep.compiler.cuda.multi_tensor.operations import (
     Reduction,
     is_uniform,
 )
-from fstep.compiler.cuda.multi_tensor.schedule import Place, Schedule, Store, Task
+from fstep.compiler.cuda.multi_tensor.schedule import BLOCK, Place, Schedule, Store, Task
 from fstep.core.numerics import wide_dtype
 
-BLOCK = 1024  # Entries at a time, and the most programs of a task: their results are one block.
 _HEADER = 4  # Words of a record.
 
 _PRELUDE = f"""\
@@ -163,10 +162,14 @@ class _Body:
             operands = map(self._value, operation.operands)
             return self._let(self._loop, self._call(operation.function, *operands))
         assert isinstance(operation, Reduction)
-        pointer = self._pointer(Place(node, 0, "partials"), operation.dtype)
-        count = self._word(programs_for(operation.operand.meta["val"].numel()))
-        parts = f"{pointer} + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < {count}"
-        total = f"reduce_{operation.kind}(tl.load({parts}, {_neutral(operation)}))"
+        place, value = self._schedule.terms_of(node), operation.operand.meta["val"]
+        are_partial = place.role == "partials"
+        dtype = operation.dtype if are_partial else value.dtype
+        count = self._word(programs_for(value.numel()) if are_partial else value.numel())
+        mask = self._let(self._before, f"tl.arange(0, BLOCK) < {count}")
+        terms = _load(f"{self._pointer(place, dtype)} + tl.arange(0, BLOCK), {mask}", dtype)
+        terms = terms if are_partial else self._call(operation.before, terms)
+        total = f"reduce_{operation.kind}(tl.where({mask}, {terms}, {_neutral(operation)}))"
         return self._let(self._before, self._call(operation.after, total))
 
     def _value(self, operand: fx.Node | Place | int | str) -> str:
@@ -179,8 +182,7 @@ class _Body:
         if (place, is_scalar) not in self._names:
             dtype = place.node.meta["val"].dtype
             pointer = self._pointer(place, dtype)
-            loaded = f"tl.load({pointer})" if is_scalar else f"tl.load({pointer} + index, mask)"
-            loaded += " != 0" if dtype == torch.bool else f".to({TYPES[wide_dtype(dtype)]})"
+            loaded = _load(pointer if is_scalar else f"{pointer} + index, mask", dtype)
             lines = self._before if is_scalar else self._loop
             self._names[place, is_scalar] = self._let(lines, loaded)
         return self._names[place, is_scalar]
@@ -204,6 +206,11 @@ class _Body:
         self._loop.append(f"{total} = combine_{kind}({total}, {terms})")
         pointer = self._pointer(target, reduction.dtype)
         self._after.append(f"tl.store({pointer} + part, reduce_{kind}({total}))")
+
+
+def _load(arguments: str, dtype: torch.dtype) -> str:
+    conversion = " != 0" if dtype == torch.bool else f".to({TYPES[wide_dtype(dtype)]})"
+    return f"tl.load({arguments}){conversion}"
 
 
 def _stored(dtype: torch.dtype) -> str:

@@ -28,6 +28,8 @@ from fstep.compiler.passes.memory import Memory
 # Scalars that meet in one launch become one task. Beyond so many, one would hold all the leaves.
 _FEW = 8
 
+BLOCK = 1024  # Entries at a time, and the most programs of a task: their results are one block.
+
 
 class Place(NamedTuple):
     """An entry in memory: of a node's value, of its partial results, or of a copy in waiting."""
@@ -106,6 +108,13 @@ class Schedule:
             return True
         return self._can_inline(operand, size) and (size > 1 or self._launch[base] == launch)
 
+    def terms_of(self, reduction: fx.Node) -> Place:
+        """The one block that gives a reduction's result: a short stack, or its partial results."""
+        operand = reduction.all_input_nodes[0]
+        is_stack = isinstance(self.operations.get(operand), Concatenation)
+        is_short = is_stack and _size(operand) <= BLOCK
+        return Place(operand) if is_short else Place(reduction, 0, "partials")
+
     def _outline(self, node: fx.Node) -> Any:
         if node not in self._outlines:
             if is_view(node):
@@ -142,7 +151,8 @@ class Schedule:
     def _earliest(self, node: fx.Node) -> int:
         operation = self.operations[node]
         if isinstance(operation, Reduction):
-            return self._ready(operation.operand, _size(operation.operand)) + 1
+            ready = self._ready(operation.operand, _size(operation.operand))
+            return ready + (self.terms_of(node).role == "partials")
         if isinstance(operation, Concatenation):
             return max(map(self._launch_of_piece, operation.pieces))
         return max((self._ready(x, _size(node)) for x in self._operands(node)), default=0)
@@ -209,7 +219,7 @@ class Schedule:
                 store.computed.add(place.node)
                 waiting += self._operands(place.node)
                 if self._is_reduction(place.node):
-                    store.reads.add(Read(Place(place.node, 0, "partials"), 0))
+                    store.reads.add(Read(self.terms_of(place.node), 0))
 
     def _tasks(self, stores: Sequence[Store]) -> list[Task]:
         """Stores that share a computation, or the memory of a leaf, go into one task."""
