@@ -48,6 +48,7 @@ nav:
       - sweeps.md
       - several-models.md
       - compile.md
+      - gpu.md
       - distributed.md
   - Around it:
       - data.md
