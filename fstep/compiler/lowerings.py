@@ -3,10 +3,10 @@
 from typing import Any
 
 import torch
+from torch._inductor import virtualized
 from torch._inductor.choices import InductorChoices
 from torch._inductor.ir import FlexibleLayout, Pointwise
 from torch._inductor.lowering import register_lowering
-from torch._inductor.virtualized import ops
 
 from fstep.compiler.draws import philox
 from fstep.compiler.passes.scalars import stored
@@ -39,7 +39,9 @@ def _draw(
 
     def entry(index: Any) -> Any:
         flat = sum(i * stride for i, stride in zip(index, strides, strict=True))
-        position = _Value(ops.to_dtype(ops.index_expr(flat, torch.int32), torch.int64))
+        position = _Value(
+            virtualized.ops.to_dtype(virtualized.ops.index_expr(flat, torch.int32), torch.int64)
+        )
         key, start = (_Value(load([])) for load in loaders)
         return philox.values(
             position, key, start, skip, threads, run=run, is_normal=is_normal
@@ -51,17 +53,17 @@ def _draw(
 
 
 def _unary(name: str) -> Any:
-    return lambda self: _Value(getattr(ops, name)(self.value))
+    return lambda self: _Value(getattr(virtualized.ops, name)(self.value))
 
 
 def _binary(name: str) -> Any:
-    return lambda self, other: _Value(getattr(ops, name)(self.value, _plain(other)))
+    return lambda self, other: _Value(getattr(virtualized.ops, name)(self.value, _plain(other)))
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, _Value):
         return value.value
-    return ops.constant(value, torch.int64 if isinstance(value, int) else torch.float32)
+    return virtualized.ops.constant(value, torch.int64 if isinstance(value, int) else torch.float32)
 
 
 class _Value:
@@ -77,7 +79,7 @@ class _Value:
     log, sqrt, sin, cos = _unary("log"), _unary("sqrt"), _unary("sin"), _unary("cos")
 
     def float(self) -> "_Value":
-        return _Value(ops.to_dtype(self.value, torch.float32))
+        return _Value(virtualized.ops.to_dtype(self.value, torch.float32))
 
     def where(self, condition: "_Value", other: "_Value") -> "_Value":
-        return _Value(ops.where(condition.value, self.value, other.value))
+        return _Value(virtualized.ops.where(condition.value, self.value, other.value))

@@ -67,13 +67,11 @@ def skip_nonfinite(*, metrics: Selector = (), name: str = "skip_nonfinite") -> T
             for key in selected(metrics, values, f"{name}: metrics"):
                 is_sound = is_sound & values[key].isfinite()
         before = dict(nest.named_leaves((flow.state.buffers, flow.state.carry)))
-        rows = {
-            key: (new,)
-            if (old := before.get(key)) is None or old.shape != new.shape
-            else (new, old)
-            for key, new in nest.named_leaves((flow.buffers, flow.carry))
-            if new is not None and is_inexact(new)
-        }
+        rows = {}
+        for key, new in nest.named_leaves((flow.buffers, flow.carry)):
+            if new is not None and is_inexact(new):
+                old = before.get(key)
+                rows[key] = (new,) if old is None or old.shape != new.shape else (new, old)
         if rows:
             faults = foreach(_turned_nonfinite, rows).values()
             is_sound = is_sound & (global_norm(faults, math.inf, flow.loss.device) == 0)

@@ -24,7 +24,7 @@ from tests.support import (
     torch_train,
     train,
 )
-from tests.transforms.test_library_contract import TRANSFORMS
+from tests.transforms.library import OTHERS
 
 
 def by_hand(flow, own):
@@ -60,7 +60,7 @@ def with_an_optimizer(transform):
     return fstep.chain(*(parts[::-1] if "average" in stages else parts))
 
 
-EVERYTHING = [*OPTIMIZERS, *map(with_an_optimizer, TRANSFORMS)]
+EVERYTHING = [*OPTIMIZERS, *map(with_an_optimizer, OTHERS)]
 
 
 @pytest.mark.parametrize("index", range(len(EVERYTHING)), ids=list(map(repr, EVERYTHING)))

@@ -38,6 +38,7 @@ def launches(loop, workload):
     list(islice(losses, 4))
     with no_wait() as counts:
         next(losses)
+    print(f"{loop}: {counts}")
     return counts.launches + counts.replays
 
 
@@ -85,6 +86,7 @@ def update_of(leaves, optimizer):
     state = train(step, data)
     with no_wait() as counts:
         train(step, data, state)
+    print(counts)
     return counts
 
 
