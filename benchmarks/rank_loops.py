@@ -14,7 +14,7 @@ import fstep
 from benchmarks.contenders import Contender
 from benchmarks.loops import DECAY, MAX_NORM, Losses, make_step, torch_loop
 from benchmarks.workloads import Workload, loss_fn
-from fstep.distributed.splits import local_part
+from fstep.distributed.sharding import local_part
 
 held = {}  # The bytes of this rank's weights, moments and averages, once a step has run.
 

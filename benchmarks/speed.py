@@ -28,6 +28,7 @@ def parse() -> argparse.Namespace:
     add("--out", type=Path, default=Path("runs/benchmark"))
     add("--compile-limit", type=float, default=240, help="seconds until a loop is given up")
     add("--cache", type=Path, help="keep compiled code here, and take no compile times")
+    add("--any-loss", action="store_true", help="do not fail if the losses differ, as on a mock")
     add("--cold", action="store_true", help="with --cache: fill it anew, and take compile times")
     options = parser.parse_args()
     fitting = [name for name in WORKLOADS if options.device != "cpu" or name not in FOR_A_GPU]
@@ -73,7 +74,8 @@ def main() -> None:
             report.write(options.out, common, results)
             print(report.table({name: measured[name]}), end="\n\n", flush=True)
     rows = {f"{loop} on {k}": row for k, own in measured.items() for loop, row in own.items()}
-    if wrong := [label for label, row in rows.items() if row.get("same_loss") is False]:
+    wrong = [label for label, row in rows.items() if row.get("same_loss") is False]
+    if wrong and not options.any_loss:
         raise SystemExit(f"These do not reach the fused loop's loss: {', '.join(wrong)}.")
 
 

@@ -90,7 +90,7 @@ def make_phases(models: nn.ModuleDict) -> dict[str, Any]:
     }
 
 
-class Report:
+class LossOutput:
     """A callback that logs a row every so many steps, with the count of skipped ones."""
 
     def __init__(self, log: fstep.Logger, every: int) -> None:
@@ -176,7 +176,7 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     models, state = make_models(teacher).to(device), None
     with fstep.ConsoleLogger() as log:
         before = [lambda state, batch: log.progress(int(state.step), total=options.steps)]
-        after = [Report(log, every=250)]
+        after = [LossOutput(log, every=250)]
         ends = options.steps // 5, options.steps
         for (phase, step), end in zip(make_phases(models).items(), ends, strict=True):
             with timed(phase):

@@ -144,9 +144,9 @@ def _hits(logits: Tensor, labels: Tensor, k: int) -> Tensor:
     if classes == 1:
         raise ValueError("With one logit for each label, every label wins. Use binary_accuracy.")
     labels = labels.long().unsqueeze(-1)
-    own = logits.gather(-1, labels.clamp(0, classes - 1))
+    of_label = logits.gather(-1, labels.clamp(0, classes - 1))
     is_before = torch.arange(classes, device=logits.device) < labels
-    rank = torch.where(is_before, logits >= own, logits > own).sum(-1)
+    rank = torch.where(is_before, logits >= of_label, logits > of_label).sum(-1)
     return (rank < k) & (labels < classes).squeeze(-1) & ~logits.isnan().any(-1)
 
 
@@ -159,7 +159,7 @@ def _counted(mask: Tensor | None, like: Tensor) -> Tensor:
         return torch.ones_like(like, dtype=torch.bool)
     fits = isinstance(mask, Tensor) and mask.ndim <= like.ndim
     if not fits or any(
-        own not in (1, size) for own, size in zip(mask.shape, like.shape, strict=False)
+        length not in (1, size) for length, size in zip(mask.shape, like.shape, strict=False)
     ):
         raise ValueError(
             f"mask must have the shape {list(like.shape)}, or that of its leading dimensions, but "

@@ -11,7 +11,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests.gpu import mock
-from tests.support import interpret
+from tests.support import interpreted
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -40,10 +40,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
-def without_inductor(monkeypatch):
+def without_inductor():
     """Run graphs as traced and rewritten. For what is decided before Inductor, which is slow."""
-    monkeypatch.setattr("fstep.compiler.executable.lower", interpret)
-    monkeypatch.setattr("fstep.compiler.cuda.backend.lower", interpret)
+    with interpreted():
+        yield
 
 
 @pytest.fixture

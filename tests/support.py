@@ -1,13 +1,16 @@
 """Small models, and plain PyTorch as the reference."""
 
+import contextlib
 import copy
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import fstep
-from fstep.step.randomness import seed_for
+from fstep.compiler.backends.base import Lowered
+from fstep.step.rng import seed_for
 
 
 def mlp(*middle):
@@ -67,10 +70,26 @@ def torch_train(model, loss_fn, data, make_optimizer, *, before=None, after=None
     return model
 
 
-def interpret(module, *_):
-    """In place of the compiler's `lower`: the graph as it is, without Inductor."""
+def interpret(backend, module, context):
+    """In place of a back end's `compile`: the graph as it is."""
     module.recompile()
-    return lambda inputs: module.forward(*inputs)
+    return Lowered("interpreter", lambda inputs: module.forward(*inputs))
+
+
+@contextlib.contextmanager
+def interpreted():
+    """Inside, graphs run as they were traced and rewritten, without Inductor."""
+    backends = "fstep.compiler.backends"
+    with (
+        mock.patch(f"{backends}.cpu.backend.ReplayBackend.compile", interpret),
+        mock.patch(f"{backends}.inductor.backend.InductorBackend.compile", interpret),
+        mock.patch("fstep.compiler.dynamo._compile", _run_as_it_is),
+    ):
+        yield
+
+
+def _run_as_it_is(module, inputs):
+    return module.forward
 
 
 def named(tree):

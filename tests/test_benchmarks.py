@@ -15,7 +15,7 @@ from benchmarks import report
 from benchmarks.comparison import CHECKED_STEPS, TOLERANCE, same_loss
 from benchmarks.contenders import CONTENDERS
 from benchmarks.workloads import WORKLOADS
-from tests.distributed.ranks import linux_only
+from tests.parallel.ranks import linux_only
 
 
 def losses(loop, workload, **changes):

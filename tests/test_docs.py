@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import fstep
-from tests.distributed.ranks import linux_only, torchrun
+from tests.parallel.ranks import linux_only, torchrun
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
@@ -34,7 +34,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch, without_inductor):
 @linux_only
 def test_the_code_for_many_processes_runs_under_torchrun(tmp_path):
     (tmp_path / "train.py").write_text("\n".join(blocks("python", ON_RANKS)))
-    torchrun("-m", "tests.distributed.quickly", "train.py", cwd=tmp_path)
+    torchrun("-m", "tests.parallel.quickly", "train.py", cwd=tmp_path)
     assert fstep.Checkpointer(tmp_path / "runs/a").metrics()["eval/loss"] < 0.3
 
 

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 
 import fstep
 from examples import detection, fine_tuning, multi_task, recipe, sequences, two_learners
-from tests.distributed.ranks import linux_only, torchrun
+from tests.parallel.ranks import linux_only, torchrun
 from tests.support import assert_close, assert_same, snapshot
 
 pytestmark = pytest.mark.usefixtures("without_inductor", "no_key_and_no_network")
@@ -24,7 +24,7 @@ def _scratch(tmp_path, monkeypatch):
 
 
 def on_two_ranks(example, *arguments):
-    torchrun("-m", "tests.distributed.quickly", example.__file__, *arguments, cwd=Path.cwd())
+    torchrun("-m", "tests.parallel.quickly", example.__file__, *arguments, cwd=Path.cwd())
 
 
 def last(name, text):

@@ -6,15 +6,25 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "fstep"
-BELOW_THE_LOOP = {"core", "distributed", "transforms", "step", "compiler", "checkpoint"}
+BELOW_THE_LOOP = {
+    "core",
+    "distributed",
+    "transforms",
+    "step",
+    "parallel",
+    "compiler",
+    "checkpoint",
+    "api",
+}
 MAY_IMPORT = {
     "core": set(),
     "distributed": {"core"},
     "transforms": {"core"},
     "step": {"core", "distributed"},
+    "parallel": {"core", "distributed", "step"},
     "compiler": {"core", "distributed", "step"},
     "checkpoint": {"core", "distributed"},
-    "inspection": BELOW_THE_LOOP,
+    "inspection": {"core", "distributed", "step"},
     "loop": BELOW_THE_LOOP | {"inspection"},
     "testing": BELOW_THE_LOOP,
     "demo": set(),

@@ -1,6 +1,5 @@
 """Work on another thread that the process will not exit without."""
 
-import concurrent.futures.thread as pools
 import os
 import sys
 import threading
@@ -8,6 +7,8 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
+
+from fstep.core import patches
 
 Result = TypeVar("Result")
 
@@ -25,7 +26,8 @@ class Job(Generic[Result]):
     def start(self, function: Callable[[], Result]) -> None:
         """Wherever Ctrl-C lands in here, the job either runs and can be claimed, or never runs."""
         if _exiting.is_set():  # Nothing would wait for a thread.
-            _with_thread_pools(function)
+            with patches.thread_pools_reopened():
+                function()
             return
         try:
             _unclaimed.add(self)
@@ -67,17 +69,6 @@ def _finish_jobs() -> None:
             traceback.print_exception(error, file=sys.stderr)
 
 
-def _with_thread_pools(function: Callable[[], Result]) -> Result:
-    """For a save from an `atexit` handler, or from a thread that outlives the main one."""
-    closed, pools._shutdown = pools._shutdown, False
-    try:
-        return function()
-    finally:
-        pools._shutdown = closed
-
-
-# Orbax needs thread pools, and Python closes them before `atexit` handlers run. It does that from
-# this list, last in first out, so the import of `pools` above has put us ahead of it.
-threading._register_atexit(_finish_jobs)  # type: ignore[attr-defined]
+patches.before_thread_pools_close(_finish_jobs)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_unclaimed.clear)

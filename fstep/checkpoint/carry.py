@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fstep.checkpoint.arrays import Spec, spec_of, torch_dtype
+from fstep.checkpoint.leaf_names import named_tensors, with_tensors
 from fstep.checkpoint.manifest import Manifest
-from fstep.checkpoint.naming import named_tensors, with_tensors
 from fstep.checkpoint.pieces import is_carry
 from fstep.core.frozen import FrozenDict
 from fstep.core.state import TrainState, evolve
@@ -24,9 +24,9 @@ def with_room_for_carry(like: TrainState, manifest: Manifest) -> TrainState:
     if like.carry is None:
         leaves = {k: _zeros(spec, like.applied.device) for k, spec in stored.items()}
         return evolve(like, carry=_nested({tuple(k.split("/")[1:]): t for k, t in leaves.items()}))
-    own = named_tensors(like)
-    changed = [k for k, spec in stored.items() if k in own and spec_of(own[k]) != spec]
-    return with_tensors(like, {k: _zeros(stored[k], own[k].device) for k in changed})
+    tensors = named_tensors(like)
+    changed = [k for k, spec in stored.items() if k in tensors and spec_of(tensors[k]) != spec]
+    return with_tensors(like, {k: _zeros(stored[k], tensors[k].device) for k in changed})
 
 
 def _zeros(spec: Spec, device: torch.device) -> Tensor:
@@ -40,7 +40,7 @@ def _nested(leaves: Mapping[tuple[str, ...], Tensor]) -> Any:
     groups: dict[str, dict[tuple[str, ...], Tensor]] = defaultdict(dict)
     for path, leaf in leaves.items():
         groups[path[0]][path[1:]] = leaf
-    items = {"" if key == "%" else unquote(key): _nested(own) for key, own in groups.items()}
+    items = {"" if key == "%" else unquote(key): _nested(group) for key, group in groups.items()}
     if not all(key.isdecimal() for key in items):
         return FrozenDict(items)
     if list(items) == list(map(str, range(len(items)))):

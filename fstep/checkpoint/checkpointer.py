@@ -9,19 +9,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from fstep.checkpoint import extras, orbax_io, saving
+from fstep.checkpoint import extras, orbax_io, writer
+from fstep.checkpoint.all_ranks import on_all_ranks
 from fstep.checkpoint.background import Job
-from fstep.checkpoint.choosing import agreed_entries, newest
 from fstep.checkpoint.directory import Directory, Entry
+from fstep.checkpoint.latest import agreed_entries, newest
+from fstep.checkpoint.leaf_names import named_tensors
 from fstep.checkpoint.manifest import FILE_NAME, Manifest
-from fstep.checkpoint.naming import named_tensors
-from fstep.checkpoint.orbax_import import import_orbax
 from fstep.checkpoint.pieces import shard_name
-from fstep.checkpoint.restoring import RestoreReport, restore_all, restore_some
+from fstep.checkpoint.restore import RestoreReport, restore_all, restore_some
 from fstep.checkpoint.retention import Retention, in_force
-from fstep.checkpoint.rounds import together
 from fstep.checkpoint.scores import read_scores
-from fstep.checkpoint.shards import Sharer
+from fstep.checkpoint.shards import SavePlanner
 from fstep.checkpoint.staging import Staging
 from fstep.core.messages import listing
 from fstep.core.selectors import Selector
@@ -65,11 +64,11 @@ class Checkpointer:
         self._retention = Retention(keep, best, mode, keep_best)
         self._directory = Directory(_checked_path(directory))
         self._world = world()
-        self._staging, self._sharer = Staging(), Sharer(self._world, save_frozen)
+        self._staging, self._planner = Staging(), SavePlanner(self._world, save_frozen)
         self._job: Job[list[str]] | None = None
         self._resumed: Manifest | None = None
         self._warned: set[str] = set()
-        import_orbax()  # It takes seconds, which the first save should not.
+        orbax_io.import_orbax()  # It takes seconds, which the first save should not.
 
     @property
     def directory(self) -> Path:
@@ -90,7 +89,7 @@ class Checkpointer:
                 message = f"Skipping {entry.path}, a half-written checkpoint of step {entry.step}."
                 warnings.warn(message, stacklevel=2)
         with self._staging.lock, suppress(MemoryError, TypeError):  # A save will report these.
-            self._staging.prepare(self._sharer.to_write(named_tensors(state)))
+            self._staging.prepare(self._planner.to_write(named_tensors(state)))
         return state
 
     def save(
@@ -103,21 +102,21 @@ class Checkpointer:
         """
         orbax_io.claim_for_this_process()
         with self._staging.lock:
-            with together(self._world, "a call of `save`") as steps:
+            with on_all_ranks(self._world, "a call of `save`") as steps:
                 tensors, scores = named_tensors(state), read_scores(metrics)
-                share = self._sharer.share(tensors, extras.encode(extra, "extra"))
-                steps.own = step = _step_of(state)
+                share = self._planner.share(tensors, extras.encode(extra, "extra"))
+                steps.local = step = _step_of(state)
                 self.wait()
-                copies = self._staging.copy(self._sharer.to_write(tensors))
+                copies = self._staging.copy(self._planner.to_write(tensors))
             if len(set(steps.all)) > 1:
                 raise RankError(
                     f"The ranks are saving different steps, {listing(map(str, steps.all))}, so "
                     "nothing is saved. Decide when to save by `state.step`, not by the clock."
                 )
-            snapshot = saving.Snapshot(step, copies, share, scores, self._staging.wait)
+            snapshot = writer.Snapshot(step, copies, share, scores, self._staging.wait)
             self._job, self._resumed = Job(), None
-            work = partial(saving.save, snapshot, self._directory, self._retention)
-            saving.start_in_turn(self._job, self._world, work)
+            work = partial(writer.save, snapshot, self._directory, self._retention)
+            writer.start_in_order(self._job, self._world, work)
         if scores and (best := self._retention.best) is not None and best not in scores:
             self._warn_once(
                 f"The metrics given to `save` lack {best!r}, so this checkpoint cannot be the "
@@ -206,7 +205,7 @@ class Checkpointer:
         return f"Checkpointer({str(self.directory)!r})"
 
     def _begin_restore(self, like: TrainState) -> None:
-        with together(self._world, "a call of `resume` or `restore`"):
+        with on_all_ranks(self._world, "a call of `resume` or `restore`"):
             require_state(like)
             self.wait()
 

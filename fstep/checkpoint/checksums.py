@@ -3,15 +3,13 @@
 import functools
 import zlib
 from collections.abc import Iterable, Mapping
+from importlib import import_module
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fstep.checkpoint.arrays import bytes_of
-
-# Polynomials over GF(2) as CRC-32 writes them, with the lowest power in the highest bit.
-_MODULUS, _ONE, _X_TO_THE_8 = 0xEDB88320, 1 << 31, 1 << 23
 
 
 def checksum(tensor: Tensor) -> int:
@@ -24,7 +22,10 @@ def joined(parts: Iterable[tuple[int, int]]) -> int:
     >>> joined([(zlib.crc32(b"ab"), 2), (zlib.crc32(b"cde"), 3)]) == zlib.crc32(b"abcde")
     True
     """
-    return functools.reduce(lambda crc, part: _times(crc, _shift(part[1])) ^ part[0], parts, 0)
+    (crc, _), *rest = parts
+    for part in rest:
+        crc = import_module("zlib_ng.zlib_ng").crc32_combine(crc, *part)
+    return crc
 
 
 def fingerprints(tensors: Mapping[str, Tensor]) -> dict[str, int]:
@@ -64,20 +65,3 @@ class FrozenChecksums:
         if name not in self._known or self._known[name][0] != witness:
             self._known[name] = (witness, checksum(data))
         return self._known[name][1]
-
-
-@functools.lru_cache(maxsize=1024)
-def _shift(size: int) -> int:
-    """x to the power of the number of bits in `size` bytes."""
-    if size == 0:
-        return _ONE
-    half = _shift(size // 2)
-    return _times(_times(half, half), _X_TO_THE_8 if size % 2 else _ONE)
-
-
-def _times(a: int, b: int) -> int:
-    product = 0
-    while a:
-        product ^= b if a & _ONE else 0
-        a, b = (a << 1) & 0xFFFFFFFF, (b >> 1) ^ (_MODULUS if b & 1 else 0)
-    return product

@@ -63,7 +63,9 @@ class Manifest:
             content["extra"] = self.extras[0]
         else:
             ranks = zip(self.carries, self.extras, strict=True)
-            content["ranks"] = [{"carry": _encoded(own), "extra": extra} for own, extra in ranks]
+            content["ranks"] = [
+                {"carry": _encoded(carry), "extra": extra} for carry, extra in ranks
+            ]
         text = json.dumps({**content, "crc32": _checksum(content)}, allow_nan=False)
         (folder / FILE_NAME).write_bytes(text.encode() + b"\n")
 
@@ -84,10 +86,10 @@ class Manifest:
             return Manifest(
                 content["step"],
                 extras.decode(content["metrics"]),
-                tuple(own["extra"] for own in ranks or [content]),
+                tuple(record["extra"] for record in ranks or [content]),
                 _decoded(content["leaves"]),
-                {name: disk.Digest(**own) for name, own in content["files"].items()},
-                tuple(_decoded(own["carry"]) for own in ranks),
+                {name: disk.Digest(**record) for name, record in content["files"].items()},
+                tuple(_decoded(record["carry"]) for record in ranks),
             )
         except (ValueError, KeyError, TypeError) as error:
             raise damaged(folder, f"{FILE_NAME} is cut short or garbled") from error
@@ -108,7 +110,11 @@ def _encoded(leaves: Mapping[str, Leaf]) -> dict[str, Any]:
     def place(pieces: tuple[Piece, ...]) -> dict[str, Any]:
         if len(pieces) == 1:
             return {"shard": pieces[0].shard}
-        return {"pieces": [[own.shard, own.rows.start, own.rows.stop, own.crc32] for own in pieces]}
+        return {
+            "pieces": [
+                [piece.shard, piece.rows.start, piece.rows.stop, piece.crc32] for piece in pieces
+            ]
+        }
 
     return {
         name: {**leaf.spec._asdict(), "crc32": leaf.crc32, **place(leaf.pieces)}
@@ -117,15 +123,15 @@ def _encoded(leaves: Mapping[str, Leaf]) -> dict[str, Any]:
 
 
 def _decoded(leaves: Mapping[str, Any]) -> dict[str, Leaf]:
-    def leaf(own: Mapping[str, Any]) -> Leaf:
-        spec = Spec(own["dtype"], tuple(own["shape"]))
-        if "pieces" in own:
-            pieces = [Piece(range(a, b), crc32, shard) for shard, a, b, crc32 in own["pieces"]]
+    def leaf(record: Mapping[str, Any]) -> Leaf:
+        spec = Spec(record["dtype"], tuple(record["shape"]))
+        if "pieces" in record:
+            pieces = [Piece(range(a, b), crc32, shard) for shard, a, b, crc32 in record["pieces"]]
         else:
-            pieces = [Piece(all_rows(spec.shape), own["crc32"], own["shard"])]
-        return Leaf(spec, own["crc32"], tuple(pieces))
+            pieces = [Piece(all_rows(spec.shape), record["crc32"], record["shard"])]
+        return Leaf(spec, record["crc32"], tuple(pieces))
 
-    return {name: leaf(own) for name, own in leaves.items()}
+    return {name: leaf(record) for name, record in leaves.items()}
 
 
 def _checksum(content: Any) -> int:

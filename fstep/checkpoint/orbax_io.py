@@ -1,10 +1,14 @@
 """Named arrays to and from an Orbax checkpoint."""
 
+import functools
+import logging
 import os
 import re
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -13,10 +17,30 @@ import numpy as np
 
 from fstep.checkpoint.arrays import Array
 from fstep.checkpoint.errors import CheckpointError
-from fstep.checkpoint.orbax_import import import_orbax, in_use
+from fstep.core import patches
 
 _MISREAD = re.compile(r"[*?[\\\ud800-\udfff]|^/(gs|s3|az|hf)/")
 _user: dict[str, int] = {}
+
+# Held while Orbax works for us. It tells its operations apart by one global counter.
+in_use = threading.Lock()
+
+
+@functools.cache
+def import_orbax() -> Any:
+    """Orbax's v1 API, set up so that it and JAX leave the rest of the process alone."""
+    with in_use:
+        patches.keep_absl_from_configuring_logging()
+        # Orbax logs dozens of lines for a save, and hundreds for an error that it also raises.
+        logging.getLogger("absl").addFilter(
+            lambda record: not (in_use.locked() and "orbax" in record.pathname)
+        )
+        orbax, jax = import_module("orbax.checkpoint"), import_module("jax")
+        # Orbax starts JAX's back ends, and the one for GPUs would take most of their memory.
+        jax.config.update("jax_platforms", jax.config.jax_platforms or "cpu")
+        patches.silence_jax_fork_warning()
+        patches.finish_failed_writes(orbax.type_handlers.NumpyHandler)
+    return orbax.v1
 
 
 def write(folder: Path, arrays: Mapping[str, Array]) -> None:

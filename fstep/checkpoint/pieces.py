@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fstep.checkpoint.arrays import Spec, torch_dtype
 from fstep.checkpoint.checksums import joined
-from fstep.distributed.splits import Shards, ranks_of, split_of
+from fstep.distributed.sharding import RowSharding, ranks_of, sharding_of
 
 
 class Piece(NamedTuple):
@@ -46,8 +46,8 @@ def all_rows(shape: tuple[int, ...]) -> range:
 
 
 def rows_held(leaf: Tensor) -> range:
-    split = split_of(leaf)
-    return split.rows(leaf.shape[0]) if split and leaf.numel() else all_rows(leaf.shape)
+    sharding = sharding_of(leaf)
+    return sharding.rows(leaf.shape[0]) if sharding and leaf.numel() else all_rows(leaf.shape)
 
 
 def is_carry(name: str) -> bool:
@@ -56,18 +56,20 @@ def is_carry(name: str) -> bool:
 
 def is_written_by(rank: int, name: str, leaf: Tensor) -> bool:
     """Of the ranks that hold the same rows, the first writes them. Each writes its own carry."""
-    split = split_of(leaf)
-    if split is None or not leaf.numel():
+    sharding = sharding_of(leaf)
+    if sharding is None or not leaf.numel():
         return rank == 0 or is_carry(name)
-    if isinstance(split, Shards):
-        return bool(rows_held(leaf)) and not any(split.mesh.get_coordinate()[:-1])
-    return bool(rows_held(leaf)) and rank == min(ranks_of(split.mesh))
+    if isinstance(sharding, RowSharding):
+        return bool(rows_held(leaf)) and not any(sharding.mesh.get_coordinate()[:-1])
+    return bool(rows_held(leaf)) and rank == min(ranks_of(sharding.mesh))
 
 
 def has_replicas(name: str, leaf: Tensor) -> bool:
     """Whether other ranks may hold what this one holds, and should then have the same bits."""
-    split = split_of(leaf)
-    return not is_carry(name) and not (isinstance(split, Shards) and split.mesh.ndim == 1)
+    sharding = sharding_of(leaf)
+    return not is_carry(name) and not (
+        isinstance(sharding, RowSharding) and sharding.mesh.ndim == 1
+    )
 
 
 def spec_of_rows(spec: Spec, rows: range) -> Spec:
@@ -88,4 +90,6 @@ def leaf_of(spec: Spec, pieces: Iterable[Piece]) -> Leaf | None:
             end = piece.rows.stop
     if not chain or end != len(all_rows(spec.shape)):
         return None
-    return Leaf(spec, joined((own.crc32, size_of(spec, own.rows)) for own in chain), tuple(chain))
+    return Leaf(
+        spec, joined((link.crc32, size_of(spec, link.rows)) for link in chain), tuple(chain)
+    )

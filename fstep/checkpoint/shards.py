@@ -23,12 +23,12 @@ from fstep.checkpoint.pieces import (
     shard_name,
 )
 from fstep.core.messages import listing
-from fstep.distributed.splits import local_part
+from fstep.distributed.sharding import local_part
 from fstep.distributed.world import World
 
 
 @dataclass(frozen=True)
-class Share:
+class ShardMetadata:
     """What a rank has to say of its state. `pieces` and `files` are complete once it is written."""
 
     specs: Mapping[str, Spec]
@@ -39,16 +39,18 @@ class Share:
     files: Mapping[str, disk.Digest] = field(default_factory=dict)
 
 
-class Sharer:
+class SavePlanner:
     """Chooses what of a state this rank answers for."""
 
     def __init__(self, world: World, save_frozen: bool) -> None:
         self._world, self._save_frozen, self._frozen = world, save_frozen, FrozenChecksums()
 
     def to_write(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {name: own for name, own in self._own(tensors).items() if self._is_saved(name)}
+        return {
+            name: part for name, part in self._written_here(tensors).items() if self._is_saved(name)
+        }
 
-    def share(self, tensors: Mapping[str, Tensor], extra: Any) -> Share:
+    def share(self, tensors: Mapping[str, Tensor], extra: Any) -> ShardMetadata:
         # What is stored comes first in a manifest.
         specs = {k: spec_of(tensors[k]) for k in sorted(tensors, key=self._is_saved, reverse=True)}
         rows = {name: rows_held(leaf) for name, leaf in tensors.items()}
@@ -58,13 +60,13 @@ class Sharer:
             if self._world.size > 1 and has_replicas(name, leaf)
         }
         unsaved = {
-            name: Piece(rows[name], self._frozen.of(name, own), None)
-            for name, own in self._own(tensors).items()
+            name: Piece(rows[name], self._frozen.of(name, part), None)
+            for name, part in self._written_here(tensors).items()
             if not self._is_saved(name)
         }
-        return Share(specs, rows, fingerprints(replicated), unsaved, extra)
+        return ShardMetadata(specs, rows, fingerprints(replicated), unsaved, extra)
 
-    def _own(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def _written_here(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         rank = self._world.rank
         return {k: local_part(leaf) for k, leaf in tensors.items() if is_written_by(rank, k, leaf)}
 
@@ -73,14 +75,20 @@ class Sharer:
 
 
 def write_shard(
-    draft: Path, rank: int, share: Share, tensors: Mapping[str, Tensor], digests: disk.Digests
-) -> Share:
+    draft: Path,
+    rank: int,
+    share: ShardMetadata,
+    tensors: Mapping[str, Tensor],
+    digests: disk.Digests,
+) -> ShardMetadata:
     """Put a rank's tensors on the disk, in a folder of its own."""
     shard = shard_name(rank)
-    pieces = {name: Piece(share.rows[name], checksum(own), shard) for name, own in tensors.items()}
+    pieces = {
+        name: Piece(share.rows[name], checksum(part), shard) for name, part in tensors.items()
+    }
     files = {}
     # Orbax refuses empty arrays, and the manifest says all that there is to say of them.
-    if arrays := {name: to_numpy(own) for name, own in tensors.items() if own.numel()}:
+    if arrays := {name: to_numpy(part) for name, part in tensors.items() if part.numel()}:
         orbax_io.write(folder := draft / shard, arrays)
         files = {f"{shard}/{name}": digests.of(folder / name) for name in disk.files_in(folder)}
         for path in (*folder.rglob("*"), folder):
@@ -88,12 +96,16 @@ def write_shard(
     return replace(share, pieces={**share.pieces, **pieces}, files=files)
 
 
-def manifest_of(step: int, metrics: Mapping[str, float], shares: Sequence[Share]) -> Manifest:
+def manifest_of(
+    step: int, metrics: Mapping[str, float], shares: Sequence[ShardMetadata]
+) -> Manifest:
     extras = tuple(share.extra for share in shares)
     files = {name: digest for share in shares for name, digest in share.files.items()}
     if len(shares) == 1:
         return Manifest(step, metrics, extras, _leaves(shares[0].specs, shares), files)
-    common = [{k: spec for k, spec in own.specs.items() if not is_carry(k)} for own in shares]
+    common = [
+        {k: spec for k, spec in of_rank.specs.items() if not is_carry(k)} for of_rank in shares
+    ]
     for rank, specs in enumerate(common):
         if others := sorted({name for name, _ in specs.items() ^ common[0].items()}):
             raise CheckpointError(
@@ -101,12 +113,13 @@ def manifest_of(step: int, metrics: Mapping[str, float], shares: Sequence[Share]
                 "that each train their own model make their checkpointers within fstep.alone()"
             )
     carries = tuple(
-        _leaves({k: spec for k, spec in own.specs.items() if is_carry(k)}, [own]) for own in shares
+        _leaves({k: spec for k, spec in of_rank.specs.items() if is_carry(k)}, [of_rank])
+        for of_rank in shares
     )
     return Manifest(step, metrics, extras, _leaves(common[0], shares), files, carries)
 
 
-def drifted(shares: Sequence[Share]) -> list[str]:
+def drifted(shares: Sequence[ShardMetadata]) -> list[str]:
     """The leaves of which two ranks hold the same rows with other bits."""
     seen: dict[tuple[str, range], set[int]] = {}
     for share in shares:
@@ -115,7 +128,7 @@ def drifted(shares: Sequence[Share]) -> list[str]:
     return list(dict.fromkeys(name for (name, _), values in seen.items() if len(values) > 1))
 
 
-def _leaves(specs: Mapping[str, Spec], shares: Sequence[Share]) -> dict[str, Leaf]:
+def _leaves(specs: Mapping[str, Spec], shares: Sequence[ShardMetadata]) -> dict[str, Leaf]:
     leaves = {}
     for name, spec in specs.items():
         leaf = leaf_of(spec, (share.pieces[name] for share in shares if name in share.pieces))

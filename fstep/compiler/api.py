@@ -1,12 +1,16 @@
 """`fstep.compile`."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from fstep.compiler.errors import CompileError
 from fstep.compiler.options import Options
 from fstep.compiler.requirements import obstacle
 from fstep.compiler.wrapper import Wrapper
-from fstep.step.evaluation import EvalStep
+from fstep.core.messages import FallbackWarning
+from fstep.step.base import stages_of
+from fstep.step.stages import EvalStages
 
 
 def compile(
@@ -40,7 +44,7 @@ def compile(
             f"fstep.compile takes a function of (state, batch), not a {type(step).__name__}. "
             "Give it the result of fstep.make_step(model, loss_fn, transform)."
         )
-    if cuda_graphs and not donate and not isinstance(step, EvalStep):
+    if cuda_graphs and not donate and not isinstance(stages_of(step), EvalStages):
         raise ValueError(
             "cuda_graphs=True needs donate=True: a CUDA graph writes the new state where the "
             "old one was."
@@ -48,9 +52,12 @@ def compile(
     off = frozenset([without] if isinstance(without, str) else without)
     options = Options(donate, fullgraph, exact_shapes, cuda_graphs, off)
     if problem := obstacle():
-        eager = Wrapper(step, options)
-        eager._report(problem, "Until then, training runs eagerly.")
-        return eager
+        if fullgraph:
+            raise CompileError(problem)
+        warnings.warn(
+            f"{problem} Until then, training runs eagerly.", FallbackWarning, stacklevel=2
+        )
+        return Wrapper(step, options, problem)
     from fstep.compiler.compiled import Compiled  # Dynamo takes a second to import.
 
     return Compiled(step, options)

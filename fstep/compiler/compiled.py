@@ -1,158 +1,171 @@
-"""Choosing a route for each call of a compiled function."""
+"""The ladders of a compiled function: for the whole, and for each stage of a step."""
 
-import dataclasses
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fstep.compiler.changes import changes
-from fstep.compiler.cuda.backend import warn_uncaptured
-from fstep.compiler.errors import OUT_OF_RANGE, NotCompiled, OutOfRange
+from fstep.compiler.dynamo import DynamoRung
+from fstep.compiler.errors import NotCompiled
+from fstep.compiler.ladder import Ladder, Rung
 from fstep.compiler.options import Options
-from fstep.compiler.program import Program
+from fstep.compiler.runtime.jit import Jitted
 from fstep.compiler.wrapper import Wrapper
-from fstep.core.internals import in_func_transform
 from fstep.core.metrics import Output
-from fstep.core.state import TrainState, require_state
-from fstep.step.batches import fresh_copy
-from fstep.step.evaluation import EvalStep
-from fstep.step.gradients import Pass, changed
-from fstep.step.randomness import traced_seeding
-from fstep.step.train import Step
+from fstep.core.state import TrainState
+from fstep.step.base import stages_of
+from fstep.step.grad.result import GradResult
+from fstep.step.model.batches import fresh_copy
+from fstep.step.stages import EvalStages, TrainStages
+
+Function = Callable[..., Any]
 
 
 class Compiled(Wrapper):
-    """A call is one graph where it can be. With microbatches, or a loss that cannot be traced, a
-    step runs in its two stages, the gradients and the update, each compiled if it can be.
+    """A function whose calls take the highest of these rungs that works:
 
-    So does a step with a mesh. Ranks may differ in their batches, and so in their first graphs,
-    but they share the second, and with it every rounding of the update. A CUDA graph holds both:
-    there the update is cut off from the model and compiled by itself anyway.
+    1. The whole step as one graph.
+    2. Each stage as a graph. A stage that cannot be one goes on down alone.
+    3. The loss through Dynamo, with graph breaks.
+    4. Eager code.
     """
 
-    def __init__(self, function: Callable[..., Any], options: Options) -> None:
-        super().__init__(function, options)
-        source = getattr(function, "loss_fn", function)
-        self._whole = Program(function, source, options)
-        self._programs = [self._whole]
-        self._step = function if isinstance(function, Step) else None
-        if self._step is not None:
-            options = dataclasses.replace(options, cuda_graphs=False)
-            keeping = dataclasses.replace(options, donate=False)
-            self._microbatch = Program(self._step._differentiate, source, keeping, lend=True)
-            self._update = Program(self._step._update, source, options)
-            self._own = Program(partial(_own_pass, self._step), source, keeping)
-            self._programs += [self._microbatch, self._update, self._own]
+    def __init__(self, function: Function, options: Options, obstacle: str = "") -> None:
+        super().__init__(function, options, obstacle)
+        self._graphs: list[Jitted] = []
+        self._ladder: Function
+        stages = stages_of(function)
+        self._source = function if stages is None else stages.loss
+        if isinstance(stages, TrainStages):
+            self._ladder = self._for_training(stages)
+        elif isinstance(stages, EvalStages):
+            ladder = self._for_loss("step", stages.evaluate, stages.loss, options)
+            self._ladder = partial(_with_tensor, "seed", ladder, seed=0)
+        else:
+            graph = self._graph("step", function, options)
+            self._ladder = self._descending(
+                "step", graph, function, [self._eager("step", function)]
+            )
 
     @property
     def compilations(self) -> int:
-        return sum(program.compilations for program in self._programs)
+        return sum(graph.compilations for graph in self._graphs)
 
-    def __call__(self, state: TrainState, batch: Any, **options: Any) -> Any:
-        require_state(state)
-        if torch.compiler.is_dynamo_compiling() or in_func_transform() or traced_seeding.get():
-            return self.__wrapped__(state, batch, **options)  # Part of a larger function.
-        step = self._step
-        if step is not None and (step.microbatches > 1 or step.mesh is not None) and not options:
+    def _run(self, state: TrainState, batch: Any, **options: Any) -> Any:
+        return self._ladder(state, batch, **options)
+
+    def _for_training(self, stages: TrainStages) -> Function:
+        whole = self._graph("step", self.__wrapped__, self._options)
+        in_stages = self._compile_stages(stages, whole).run
+
+        def stage_by_stage(reason: NotCompiled, state: TrainState, batch: Any, options: Any) -> Any:
+            if reason.may_be_mistake and not stages.is_collective:
+                stages.run(state, batch)  # Raise it now, and not after compiling the gradients.
+            return in_stages(state, batch)
+
+        # The stages warn if they are slow, and before the state is donated.
+        ladder = self._descending("step", whole, self.__wrapped__, [stage_by_stage], warns=False)
+        if stages.microbatches == 1 and not stages.is_collective:
+            return ladder
+
+        # One graph would unroll the microbatches. And ranks must share the update's graph, with
+        # its rounding, whatever their batches. A CUDA graph compiles the update apart anyway.
+        def choose(state: TrainState, batch: Any) -> Any:
             is_graphed = self._options.cuda_graphs and state.applied.is_cuda
-            return (self._graphed if is_graphed else self._in_stages)(step, state, batch)
-        if type(self.__wrapped__) is EvalStep and not isinstance(options.get("seed"), Tensor):
-            options["seed"] = torch.tensor(options.get("seed", 0), device="cpu")
-        try:
-            return self._whole(state, batch, options)
-        except (NotCompiled, OutOfRange) as error:
-            reason = error.with_traceback(None)
-        if self._step is None or options:
-            with self._falling_back(self._whole, reason):
-                result = self.__wrapped__(state, batch, **options)
-            return self._spending(state, result)
-        with self._falling_back(self._whole, reason), self._step._checked(state, batch):
-            gradients = self._step._gradients(state, batch, self._step._differentiate)
-            if not self._has_warned:
-                self._step._update(state, gradients)  # The mistake may be in this half.
-        return self._apply(self._step, state, gradients)
+            return (ladder if is_graphed else in_stages)(state, batch)
 
-    def _graphed(self, step: Step, state: TrainState, batch: Any) -> Any:
-        """A replay has no host between the stages, so they are one graph."""
-        try:
-            return self._whole(state, batch, {})
-        except (NotCompiled, OutOfRange) as error:
-            reason = error.with_traceback(None)
-        if isinstance(reason, NotCompiled):
-            warn_uncaptured(str(reason))
-        return self._in_stages(step, state, batch)
+        return choose
 
-    def _in_stages(self, step: Step, state: TrainState, batch: Any) -> Any:
-        if step.microbatches == 1:
-            return self._apply(step, state, self._own_pass(step, state, batch))
-        with step._checked(state, batch):
-            gradients = step._gradients(state, batch, self._differentiate)
-        return self._apply(step, state, gradients)
+    def _compile_stages(self, stages: TrainStages, whole: Jitted) -> TrainStages:
+        donating = replace(self._options, cuda_graphs=False)
+        keeping = replace(donating, donate=False)
 
-    def _own_pass(self, step: Step, state: TrainState, batch: Any) -> Pass:
-        try:
-            return self._own(state, batch, {})
-        except (NotCompiled, OutOfRange) as error:
-            reason = error.with_traceback(None)
-        with self._falling_back(self._own, reason), step._checked(state, batch):
-            return step._gradients(state, batch, step._differentiate)
+        if stages.loss_is_collective:
+            keeping = replace(keeping, without=keeping.without | {"dynamo"})
+        fused, accumulate = whole, stages.accumulate
+        if stages.microbatches == 1 and stages.is_collective:
+            # In one graph with `grad`, gathering the weights costs no Python.
+            both = partial(stages.accumulate, partial(stages.grad, stages.loss))
+            fused = self._graph("accumulate", both, keeping, fused=whole)
 
-    def _differentiate(
-        self, state: TrainState, batch: Any, *, microbatch: int, **rest: Any
-    ) -> Pass:
-        options = {"microbatch": torch.tensor(microbatch, device="cpu"), **rest}
-        try:
-            return self._microbatch(state, batch, options)
-        except (NotCompiled, OutOfRange) as error:
-            reason = error.with_traceback(None)
-        with self._falling_back(self._microbatch, reason):
-            return self._microbatch.function(state, batch, **options)
+            def apart(reason: NotCompiled, state: TrainState, batch: Any, options: Any) -> Any:
+                return stages.accumulate(grad, state, batch)
 
-    def _apply(self, step: Step, state: TrainState, result: Pass) -> tuple[TrainState, Any]:
-        # The update's graph is spared what may vary in shape, and what the state has already.
-        aux = result.report.aux
-        outputs = fresh_copy({name: v for name, v in aux.items() if isinstance(v, Output)})
-        numbers = {name: value for name, value in aux.items() if name not in outputs}
-        result = dataclasses.replace(result, report=dataclasses.replace(result.report, aux=numbers))
-        if step.mesh is None:
-            params = changed(result.params, state.params)
-            buffers = changed(result.buffers, state.buffers)
-            result = dataclasses.replace(result, params=params, buffers=buffers)
-        try:
-            new, metrics = self._update(state, result, {})
-            return new, metrics | outputs
-        except (NotCompiled, OutOfRange) as error:
-            reason = error.with_traceback(None)
-        with self._falling_back(self._update, reason):
-            new, metrics = step._update(state, result)
-        return self._spending(state, (new, metrics | outputs))
-
-    @contextmanager
-    def _falling_back(self, program: Program, reason: Exception) -> Iterator[None]:
-        """Around the eager run that takes a graph's place.
-
-        A mistake in the call makes a trace fail too. Then eager code raises the better error, and
-        there is no fallback to report.
-        """
-        try:
-            yield
-        except BaseException as error:
-            if isinstance(reason, OutOfRange):
-                error.add_note(OUT_OF_RANGE)
-            else:
-                program.forget_failure()
-            raise
-        if isinstance(reason, NotCompiled):
-            self._report(
-                f"fstep.compile cannot make one graph of this call: {reason}.",
-                "That part runs eagerly: more slowly, with the same results.",
+            accumulate = partial(
+                _ignoring_first, self._descending("accumulate", fused, both, [apart])
             )
 
+        ladder = self._for_loss("grad", stages.grad, stages.loss, keeping, lend=True, fused=fused)
+        grad = partial(_with_tensor, "microbatch", ladder)
+        graph = self._graph("update", stages.update, donating)
+        update = self._descending(
+            "update", graph, stages.update, [self._eager("update", stages.update)]
+        )
+        return replace(
+            stages,
+            grad=partial(_ignoring_first, grad),
+            accumulate=accumulate,
+            update=partial(_without_outputs, update),
+        )
 
-def _own_pass(step: Step, state: TrainState, batch: Any) -> Pass:
-    with step._checked(state, batch):
-        return step._gradients(state, batch, step._differentiate, changes)
+    def _for_loss(
+        self, name: str, stage: Function, loss: Function, options: Options, **keywords: Any
+    ) -> Ladder:
+        """The ladder of a stage that calls the loss."""
+        eager = partial(stage, loss)
+        dynamo = DynamoRung(stage, loss, options, partial(self._report.note, name))
+        graph = self._graph(name, eager, options, **keywords)
+        return self._descending(name, graph, eager, [dynamo, self._eager(name, eager)])
+
+    def _graph(self, name: str, function: Function, options: Options, **keywords: Any) -> Jitted:
+        note = partial(self._report.note, name)
+        self._graphs.append(Jitted(function, self._source, options, note, **keywords))
+        return self._graphs[-1]
+
+    def _eager(self, name: str, function: Function) -> Rung:
+        def run(reason: NotCompiled, state: TrainState, batch: Any, options: Any) -> Any:
+            self._report.note(name, batch, rung="eager", backend="")
+            return function(state, batch, **options)
+
+        return run
+
+    def _descending(
+        self, name: str, graph: Jitted, eager: Function, rungs: list[Rung], *, warns: bool = True
+    ) -> Ladder:
+        return Ladder(
+            graph,
+            rungs,
+            eager=eager,
+            note=partial(self._report.note, name),
+            warn=self._warn_once if warns or self._options.cuda_graphs else lambda problem: None,
+            fullgraph=self._options.fullgraph,
+        )
+
+
+def _ignoring_first(function: Function, first: Any, *args: Any, **kwargs: Any) -> Any:
+    """A compiled stage has the stage before it compiled in."""
+    return function(*args, **kwargs)
+
+
+def _with_tensor(name: str, function: Function, /, *args: Any, **options: Any) -> Any:
+    """Pass an integer option as a tensor, so that one graph serves all its values."""
+    if name in options and not isinstance(options[name], Tensor):
+        options[name] = torch.tensor(options[name], device="cpu")
+    return function(*args, **options)
+
+
+def _without_outputs(update: Function, state: TrainState, result: GradResult) -> Any:
+    """Take the `Output`s past the update, whose graph then never depends on the batch's shape."""
+    aux = result.output.aux
+    outputs = {name: metric for name, metric in aux.items() if isinstance(metric, Output)}
+    if outputs:
+        scalars = {name: metric for name, metric in aux.items() if name not in outputs}
+        result, outputs = (
+            replace(result, output=replace(result.output, aux=scalars)),
+            fresh_copy(outputs),
+        )
+    state, metrics = update(state, result)
+    return state, metrics | outputs

@@ -8,12 +8,14 @@ import torch
 
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
 _STANDARD_LIBRARY = Path(traceback.__file__).parent
+_CONDITIONS = ("is_Relational", "is_Boolean")  # Of SymPy's expressions.
 _GENERATED = ("<eval_with_key>", "<frozen")
 
 OUT_OF_RANGE = (
     "An index, such as a token or a label, is out of range. Compare the batch with the model's "
-    "vocabulary and number of classes. The state is unchanged, and was not donated."
+    "vocabulary and number of classes."
 )
+UNCHANGED = "The state is unchanged, and was not donated."
 
 
 class CompileError(RuntimeError):
@@ -25,28 +27,36 @@ class Untraceable(Exception):
 
 
 class NotCompiled(Exception):
-    """There is no graph for this call, for the reason given. Nothing has been run or donated."""
+    """A rung of the ladder cannot run this call. Nothing has been run or donated.
+
+    Attributes:
+        is_branch: Whether the cause is that Python branches on a tensor's value.
+        may_be_mistake: Whether the cause is a new exception, which eager code may raise too.
+    """
+
+    def __init__(self, reason: str, *, is_branch: bool = False, may_be_mistake: bool = False):
+        super().__init__(reason)
+        self.is_branch, self.may_be_mistake = is_branch, may_be_mistake
 
 
-class OutOfRange(Exception):
-    """A graph met an index out of range. Nothing has been donated."""
+class CheckFailed(Exception):
+    """A graph met an index out of range, or a failed assertion. Nothing has been donated."""
 
 
-def explain(error: BaseException, function: Any) -> str:
-    """One sentence on why tracing failed, with the user's line where it did."""
-    if "DataDependent" in type(error).__name__ or "DynamicOutput" in type(error).__name__:
-        what = "Python needs the value of a tensor"
-    elif isinstance(error, Untraceable):
-        what = str(error)
-    else:
-        what = summary(error)
+def explain(error: BaseException, function: Any) -> NotCompiled:
+    """The failure of a trace as one sentence, with the user's line where it happened."""
+    needs_value = "DataDependent" in type(error).__name__ or "DynamicOutput" in type(error).__name__
+    is_known = needs_value or isinstance(error, Untraceable)
+    what = str(error) if is_known else summary(error)
+    what = "Python needs the value of a tensor" if needs_value else what
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame)]
     frames = [frame for frame in frames if frame.name != "<lambda>" or frame.line]  # torch's own.
     # The innermost line may be deep in another library. The outermost is in the loss itself.
     lines = dict.fromkeys(f"{f.filename}:{f.lineno} (`{f.line}`)" for f in frames[-1:] + frames[:1])
-    return (
-        f"{what}, at {', called from '.join(lines)}" if lines else f"{what}, in {where(function)}"
-    )
+    place = f"at {', called from '.join(lines)}" if lines else f"in {where(function)}"
+    condition = getattr(error, "cond", None)
+    is_branch = needs_value and any(getattr(condition, k, False) for k in _CONDITIONS)
+    return NotCompiled(f"{what}, {place}", is_branch=is_branch, may_be_mistake=not is_known)
 
 
 def summary(error: BaseException) -> str:

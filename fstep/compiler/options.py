@@ -3,19 +3,9 @@
 from dataclasses import dataclass
 
 SWITCHES = (
-    *(
-        "copies",
-        "duplicates",
-        "scalars",
-        "stacks",
-        "rows",
-        "cross_entropy",
-        "channels_last",
-        "channel_sums",
-        "serial",
-    ),
-    *("replay", "leaves", "products", "attention", "convolutions", "functions"),
-    *("draws", "multi_tensor"),
+    *("copies", "duplicates", "scalars", "stacks", "rows", "cross_entropy", "channels_last"),
+    *("channel_sums", "serial", "replay", "leaves", "products", "attention", "convolutions"),
+    *("functions", "draws", "multi_tensor", "dynamo"),
 )
 
 

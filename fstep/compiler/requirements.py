@@ -5,7 +5,7 @@ import shutil
 
 import torch
 
-from fstep.compiler.garbage import seldom_collecting
+from fstep.compiler.garbage_collection import seldom_collecting
 
 # The private names that a call uses. One that only compiling uses fails that compilation alone.
 _AT_EVERY_CALL = (

@@ -1,33 +1,84 @@
-"""What `fstep.compile` returns, apart from the graphs. Alone, it serves where there can be none."""
+"""The object that `fstep.compile` returns, apart from its graphs."""
 
 import warnings
 from collections.abc import Callable
 from typing import Any
 
-from fstep.compiler.errors import CompileError
+import torch
+
 from fstep.compiler.options import Options
+from fstep.compiler.report import Report
 from fstep.core import nest
+from fstep.core.internals import in_func_transform
 from fstep.core.messages import FallbackWarning
 from fstep.core.state import TrainState, require_state, store_of
+from fstep.step.rng import traced_seeding
 
 
 class Wrapper:
-    """Called like the function that it was made from, whose attributes it has too."""
+    """A compiled function. It has the attributes of the one that it was made from, such as `init`.
 
-    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+    This base class runs eagerly, and serves where the installation cannot compile.
+    """
+
+    def __init__(self, function: Callable[..., Any], options: Options, obstacle: str = "") -> None:
         self.__wrapped__ = function
         self.donate = options.donate
-        self._options = options
+        self._options, self._obstacle = options, obstacle
+        self._report = Report()
         self._has_warned = False
+
+    def __call__(self, state: TrainState, batch: Any, **options: Any) -> Any:
+        """Call the function. The first call with a new kind of batch compiles.
+
+        Args:
+            state: The state. With `donate=True`, it cannot be used afterwards.
+            batch: The batch.
+            **options: The function's other arguments, such as an evaluation step's `seed`.
+
+        Returns:
+            What the function returns.
+
+        Raises:
+            CompileError: With `fullgraph=True`, the call cannot be compiled as a whole.
+            DonatedError: The state has been donated before.
+        """
+        require_state(state)
+        if torch.compiler.is_dynamo_compiling() or in_func_transform() or traced_seeding.get():
+            return self.__wrapped__(state, batch, **options)  # Part of a larger function.
+        result = self._run(state, batch, **options)
+        if self.donate and not store_of(state).donated:
+            # The state is gone on every rung, so that no program comes to rely on a slow one.
+            states = [x for _, x in nest.named_leaves(result) if isinstance(x, TrainState)]
+            if states and not any(new is state for new in states):
+                store_of(state).give_up()
+        return result
 
     @property
     def compilations(self) -> int:
-        """How many graphs have been compiled, or loaded from the disk cache."""
+        """The number of graphs that have been compiled, or loaded from the disk cache."""
         return 0
 
+    def report(self) -> Report:
+        """Say how each kind of batch seen so far runs: `print(compiled.report())`.
+
+        Returns:
+            A table with the rung, the back end and the compile time of each, and the line of your
+            code that keeps it off a higher rung.
+        """
+        return self._report
+
     def replace(self, **changes: Any) -> "Wrapper":
-        """`step.replace(...)`, compiled in the same way."""
-        return type(self)(self.__wrapped__.replace(**changes), self._options)  # type: ignore[attr-defined]
+        """Make a step with other options, compiled in the same way.
+
+        Args:
+            **changes: As for the step's own `replace`.
+
+        Returns:
+            The new compiled step, which has no graphs yet.
+        """
+        changed = self.__wrapped__.replace(**changes)  # type: ignore[attr-defined]
+        return type(self)(changed, self._options, self._obstacle)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -37,20 +88,14 @@ class Wrapper:
     def __repr__(self) -> str:
         return f"compile({self.__wrapped__!r}, donate={self.donate})"
 
-    def __call__(self, state: TrainState, batch: Any, **options: Any) -> Any:
-        require_state(state)
-        return self._spending(state, self.__wrapped__(state, batch, **options))
+    def _run(self, state: TrainState, batch: Any, **options: Any) -> Any:
+        self._report.note("step", batch, rung="eager", reason=self._obstacle.removesuffix("."))
+        return self.__wrapped__(state, batch, **options)
 
-    def _report(self, problem: str, consequence: str) -> None:
-        if self._options.fullgraph:
-            raise CompileError(problem)
+    def _warn_once(self, problem: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            warnings.warn(f"{problem} {consequence}", FallbackWarning, stacklevel=1)
+            warnings.warn(f"{problem} {_SLOWER}", FallbackWarning, stacklevel=1)
 
-    def _spending(self, state: TrainState, result: Any) -> Any:
-        """A donated state is gone on every route, so that no program comes to rely on one."""
-        states = [leaf for _, leaf in nest.named_leaves(result) if isinstance(leaf, TrainState)]
-        if self.donate and states and not any(new is state for new in states):
-            store_of(state).give_up()
-        return result
+
+_SLOWER = "That part runs more slowly, with the same results. `.report()` says how."

@@ -28,14 +28,14 @@ def foreach(function: Callable[..., Any], rows: Mapping[Key, Row]) -> dict[Key, 
     >>> foreach(torch.add, {"a": (torch.ones(2), torch.ones(2)), "b": (torch.ones(1),) * 2})
     {'a': tensor([2., 2.]), 'b': tensor([2.])}
     """
-    own = list(rows.values())
+    ordered = list(rows.values())
     if (tracer := current_tracer()) is not None:
-        return dict(zip(rows, tracer.map(function, own), strict=True))
+        return dict(zip(rows, tracer.map(function, ordered), strict=True))
     joined: dict[int, Any] = {}
-    if len(own) >= _FEWEST and is_launched(own[0][0]):
-        for bucket in _buckets(own):
-            joined |= zip(bucket, _call_joined(function, [own[i] for i in bucket]), strict=True)
-    return {k: joined[i] if i in joined else function(*own[i]) for i, k in enumerate(rows)}
+    if len(ordered) >= _FEWEST and is_launched(ordered[0][0]):
+        for bucket in _buckets(ordered):
+            joined |= zip(bucket, _call_joined(function, [ordered[i] for i in bucket]), strict=True)
+    return {k: joined[i] if i in joined else function(*ordered[i]) for i, k in enumerate(rows)}
 
 
 def rows_of(first: Mapping[str, Tensor], *others: Mapping[str, Tensor]) -> dict[str, Row]:
@@ -81,7 +81,9 @@ def _buckets(rows: Sequence[Row]) -> Iterator[list[int]]:
                 filled[key] = 0
             alike[key][-1].append(position)
             filled[key] += size
-    yield from (own for buckets in alike.values() for own in buckets if len(own) >= _FEWEST)
+    yield from (
+        bucket for buckets in alike.values() for bucket in buckets if len(bucket) >= _FEWEST
+    )
 
 
 def _call_joined(function: Callable[..., Any], rows: Sequence[Row]) -> list[Any]:

@@ -4,12 +4,13 @@ import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import optree
 import torch
 import torch.utils._pytree as torch_pytree
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 NAMESPACE = "fstep"
 _LONGEST_ASSERTION = 254  # Characters, on CUDA.
@@ -209,6 +210,24 @@ def hollow_tensor(cls: type, shape: Sequence[int], like: Tensor) -> Any:
 def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments of a call of an ATen operation, by name."""
     return dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | kwargs
+
+
+class AutogradNode(NamedTuple):
+    """A node of an autograd graph. They are numbered as the forward pass makes them."""
+
+    name: str
+    number: int
+
+
+def running_node() -> AutogradNode | None:
+    """The node whose backward is running now."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else AutogradNode(node.name(), node._sequence_nr())
+
+
+def latest_node_number() -> int:
+    """Inside a dispatch mode, that of the operation at hand, if it has a node."""
+    return torch.autograd._get_sequence_nr() - 1
 
 
 def mutates(op: Any) -> bool:

@@ -16,7 +16,7 @@ from fstep.core.internals import dtensor_from_parts, dtensor_parts, is_dtensor, 
 Structures = Mapping[str, optree.PyTreeSpec]
 
 
-class Form(NamedTuple):
+class TensorMetadata(NamedTuple):
     """All that compiled code assumes about a tensor."""
 
     dtype: torch.dtype
@@ -25,8 +25,8 @@ class Form(NamedTuple):
     stride: tuple[int, ...]
 
 
-def form_of(tensor: Tensor) -> Form:
-    return Form(tensor.dtype, tensor.device, tensor.shape, tensor.stride())
+def metadata_of(tensor: Tensor) -> TensorMetadata:
+    return TensorMetadata(tensor.dtype, tensor.device, tensor.shape, tensor.stride())
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +38,7 @@ class Layout:
 
     structures: Structures
     spans: Mapping[str, range]
-    forms: tuple[Form, ...]
+    metadata: tuple[TensorMetadata, ...]
 
     def field(self, name: str, leaves: Sequence[Any]) -> Any:
         """One field of the state that has these leaves."""
@@ -79,19 +79,19 @@ def _flatten(value: Any) -> tuple[list[Tensor], optree.PyTreeSpec]:
 
 def flatten_fields(fields: Mapping[str, Any]) -> tuple[list[Tensor], Structures]:
     flat = {name: _flatten(value) for name, value in fields.items()}
-    leaves = [leaf for own, _ in flat.values() for leaf in own]
+    leaves = [leaf for of_field, _ in flat.values() for leaf in of_field]
     return leaves, {name: structure for name, (_, structure) in flat.items()}
 
 
 def spans_of(structures: Structures) -> dict[str, range]:
     """Where each field's leaves lie among all."""
-    edges = [0, *itertools.accumulate(own.num_leaves for own in structures.values())]
+    edges = [0, *itertools.accumulate(structure.num_leaves for structure in structures.values())]
     return dict(zip(structures, itertools.starmap(range, itertools.pairwise(edges)), strict=True))
 
 
 def layout_of(leaves: Sequence[Tensor], structures: Structures) -> Layout:
-    forms = tuple(map(form_of, leaves))
-    key = (*structures.values(), forms)
+    metadata = tuple(map(metadata_of, leaves))
+    key = (*structures.values(), metadata)
     return _layouts.get(key) or _layouts.setdefault(
-        key, Layout(structures, spans_of(structures), forms)
+        key, Layout(structures, spans_of(structures), metadata)
     )

@@ -56,12 +56,14 @@ def rebuild(node: Any, items: dict[Any, Any]) -> Any:
     return fresh
 
 
-def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
+def map_leaves(
+    function: Callable[[Any], Any], node: Any, is_leaf: Callable[[Any], bool] | None = None
+) -> Any:
     """Fresh containers that hold `function` of each leaf. Strings and `None` are leaves too."""
-    items = children(node)
+    items = None if is_leaf is not None and is_leaf(node) else children(node)
     if items is None:
         return function(node)
-    return rebuild(node, {key: map_leaves(function, child) for key, child in items.items()})
+    return rebuild(node, {key: map_leaves(function, x, is_leaf) for key, x in items.items()})
 
 
 def map_tensors(function: Callable[[Tensor], Any], node: Any) -> Any:

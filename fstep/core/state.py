@@ -104,9 +104,9 @@ class TrainState:
         rows = []
         for name, value in fields_of(self).items():
             if name == "opt_state":
-                rows += [(f"opt_state[{key!r}]", _summary(own)) for key, own in value.items()]
+                rows += [(f"opt_state[{key!r}]", _summary(entry)) for key, entry in value.items()]
             elif name == "hypers":
-                rows += [(f"hypers[{key!r}]", _summary(own)) for key, own in value.items()]
+                rows += [(f"hypers[{key!r}]", _summary(entry)) for key, entry in value.items()]
             elif tree.leaves(value):
                 rows.append((name, _summary(value)))
         width = max((len(name) for name, _ in rows), default=0)

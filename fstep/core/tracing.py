@@ -1,6 +1,6 @@
 """What a step tells the compiler while it is being traced. In eager code it has no effect."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import Any, Protocol
@@ -24,13 +24,30 @@ def current_tracer() -> Tracer | None:
     return None if torch.compiler.is_dynamo_compiling() else tracer.get()
 
 
+class Changes(dict[str, Tensor]):
+    """The tensors that a traced function may have changed, with their `old` values. A compiled
+    function returns a plain dict in its place, without those that its graph shows to be unchanged.
+    """
+
+    old: dict[str, Tensor]
+
+
+def changes(new: Mapping[str, Tensor], old: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The entries of `new`, without those that are known to be the same as in `old`."""
+    found = {name: tensor for name, tensor in new.items() if tensor is not old[name]}
+    if current_tracer() is not None:
+        found = Changes(found)
+        found.old = {name: old[name] for name in found}
+    return found
+
+
 def update_scope() -> AbstractContextManager[None]:
     """Around work that is done leaf by leaf, which a GPU does for all leaves in one launch."""
-    own = current_tracer()
-    return nullcontext() if own is None else own.scope(is_update=True)
+    active = current_tracer()
+    return nullcontext() if active is None else active.scope(is_update=True)
 
 
 def model_scope() -> AbstractContextManager[None]:
     """Around the model's forward and backward pass, within an `update_scope`."""
-    own = current_tracer()
-    return nullcontext() if own is None else own.scope(is_update=False)
+    active = current_tracer()
+    return nullcontext() if active is None else active.scope(is_update=False)

@@ -1,9 +1,12 @@
 """The one protocol of optimizers, clips, guards and averages."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any, Literal, get_args
 
+import torch
 from torch import Tensor
 
 from fstep.core.flow import Flow
@@ -24,15 +27,15 @@ class Transform:
     Attributes:
         name: Its key in `state.opt_state`. A combinator has none: its state is a mapping of its
             parts' entries, which go into `opt_state` under their own names.
-        init: `(params, buffers) -> own state`, a tree of tensors, or `None` if it keeps none.
-        update: `(flow, own state) -> (flow, own state)`, out of place.
+        init: `(params, buffers) -> opt_state`, a tree of tensors, or `None` if it keeps none.
+        update: `(flow, opt_state) -> (flow, opt_state)`, out of place.
         stage: Where it belongs in a chain: "gradients", "optimizer" or "average", in that
             order. `None` goes anywhere.
         hypers: The hypers that `update` reads with `flow.resolve`.
         parts: The transforms that a combinator is made of.
 
-    >>> def update(flow, own):
-    ...     return flow.replace(grads={k: g.sign() for k, g in flow.grads.items()}), own
+    >>> def update(flow, opt_state):
+    ...     return flow.replace(grads={k: g.sign() for k, g in flow.grads.items()}), opt_state
     >>> Transform("sign", lambda params, buffers: None, update, stage="gradients")
     sign
     """
@@ -55,10 +58,27 @@ class Transform:
                 f"init and update of {self.name} must be functions. A transform without state "
                 "has `init=lambda params, buffers: None`."
             )
+        vars(self)["update"] = partial(_intercepted, self.name, update_function(self))
 
     def __repr__(self) -> str:
         parts = f"({', '.join(map(repr, self.parts))})" if self.parts else ""
         return f"{self.name or ''}{parts}"
+
+
+# Called as `interceptor(name, update, flow, opt_state)` in place of every transform's `update`.
+# It is how a step is profiled and explained.
+interceptor: ContextVar[Callable[..., Any] | None] = ContextVar("interceptor", default=None)
+
+
+def _intercepted(name: str | None, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    around = None if torch.compiler.is_dynamo_compiling() else interceptor.get()
+    return update(*args, **kwargs) if around is None else around(name, update, *args, **kwargs)
+
+
+def update_function(transform: Transform) -> Callable[..., Any]:
+    """The `update` that the transform was made with."""
+    update = transform.update
+    return update.args[1] if isinstance(update, partial) and update.func is _intercepted else update
 
 
 def require_transform(value: Any, role: str) -> None:
@@ -88,10 +108,10 @@ def walk(transform: Transform) -> list[Transform]:
 
 def init_entries(transform: Transform, params: Tensors, buffers: Tensors) -> dict[str, Any]:
     """The entries that a transform adds to `opt_state`."""
-    own = transform.init(params, buffers)
-    if own is None:
+    opt_state = transform.init(params, buffers)
+    if opt_state is None:
         return {}
-    return dict(own) if transform.name is None else {transform.name: own}
+    return dict(opt_state) if transform.name is None else {transform.name: opt_state}
 
 
 def update_entries(
@@ -103,11 +123,11 @@ def update_entries(
         return transform.update(flow, entries)
     result = transform.update(flow, entries.get(name))
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Flow)):
-        raise TypeError(f"update of {name} must return (flow, own_state), not {describe(result)}.")
-    flow, own = result
+        raise TypeError(f"update of {name} must return (flow, opt_state), not {describe(result)}.")
+    flow, opt_state = result
     if name in entries:
-        return flow, FrozenDict(entries) | {name: freeze(own)}
-    if own is not None:
+        return flow, FrozenDict(entries) | {name: freeze(opt_state)}
+    if opt_state is not None:
         raise ValueError(
             f"update of {name} returned a state, but its init returned None. Create it in init."
         )

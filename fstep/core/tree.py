@@ -21,6 +21,21 @@ def map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     return optree.tree_map(function, tree, *aligned, namespace=NAMESPACE)
 
 
+def map_with_path(function: Callable[..., Any], tree: Any) -> Any:
+    """`map`, with the keys that lead to a leaf as the function's first argument."""
+    return optree.tree_map_with_path(function, tree, namespace=NAMESPACE)
+
+
+def replace_nodes(tree: Any, replacements: Mapping[int, Any]) -> Any:
+    """The tree with other subtrees in place of those that have these ids."""
+    return optree.tree_map(
+        lambda node: replacements.get(id(node), node),
+        tree,
+        is_leaf=lambda node: id(node) in replacements,
+        namespace=NAMESPACE,
+    )
+
+
 def leaves(tree: Any) -> list[Any]:
     """The leaves of `tree`. `None` is an empty tree, not a leaf."""
     return optree.tree_leaves(tree, namespace=NAMESPACE)

@@ -1,7 +1,7 @@
 """The demo's data, and the baseline that it must beat."""
 
-import codecs
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -75,6 +75,5 @@ def printable(tokens: Tensor) -> str:
 
 def _as_utf8(data: bytes) -> bytes:
     """Windows saves "Unicode" text as UTF-16, in which every other byte would be 0."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace").encode()
-    return data.removeprefix(codecs.BOM_UTF8)
+    text, encoding = import_module("webencodings").decode(data, "latin1")
+    return text.encode() if encoding.name.startswith("utf") else data

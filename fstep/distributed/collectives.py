@@ -6,7 +6,7 @@ whatever no data depends on. So each collective takes a token from the one befor
 
 import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fstep.core.contexts import set_variable
 from fstep.core.internals import assert_on_device, process_group
 from fstep.core.operations import define
 from fstep.distributed import watchdog
@@ -36,7 +37,7 @@ class Group(NamedTuple):
         return Group(group.group_name, group.size(), group.rank())
 
 
-class Turn:
+class EffectToken:
     """A sequence of collectives. They take contiguous tensors, and change none."""
 
     def __init__(self, after: Tensor) -> None:
@@ -70,21 +71,16 @@ class Turn:
         return result
 
 
-_current: ContextVar[Turn] = ContextVar("turn")
+_current: ContextVar[EffectToken] = ContextVar("turn")
 
 
-@contextmanager
-def in_turn(after: Tensor) -> Iterator[Turn]:
-    """For a trace: all its collectives are one sequence. Eager code keeps its order anyway."""
-    token = _current.set(turn := Turn(after))
-    try:
-        yield turn
-    finally:
-        _current.reset(token)
+def ordered_collectives(token: EffectToken) -> AbstractContextManager[None]:
+    """A context for a trace, in which all collectives follow each other. Eager code's do anyway."""
+    return set_variable(_current, token)
 
 
-def current_turn(otherwise_after: Tensor) -> Turn:
-    return _current.get(None) or Turn(otherwise_after)
+def current_token(otherwise_after: Tensor) -> EffectToken:
+    return _current.get(None) or EffectToken(otherwise_after)
 
 
 def has_collectives(graph: torch.fx.Graph) -> bool:
@@ -103,7 +99,7 @@ def replaying_collectives(device: torch.device) -> Iterator[None]:
     watchdog.watch(device)
 
 
-class Traffic:
+class CollectiveCounter:
     """How many collectives this process has begun."""
 
     calls = 0
@@ -165,7 +161,7 @@ def _real(
     if (size == 1 and tensor.is_cpu) or not tensor.numel():
         token, result = _fake(after, tensor, kind, name, size, position, source)
         return token, result.copy_(tensor[0] if kind == "scatter" else tensor)
-    Traffic.calls += 1
+    CollectiveCounter.calls += 1
     group, tensor = Group(name, size, position), tensor.contiguous()
     with among_ranks("a step"):
         if kind == "broadcast":

@@ -84,7 +84,7 @@ class World:
                     f"Rank {self.rank} is at {what}, and rank {rank} at {occasion}. Every rank "
                     "must make these calls, in the same order."
                 )
-        return [own for _, own in received]
+        return [sent for _, sent in received]
 
 
 _SOLO = World()
@@ -94,10 +94,10 @@ _worlds: WeakKeyDictionary[Any, World] = WeakKeyDictionary()
 
 def world() -> World:
     """The ranks that work together here: all, once there is a process group, unless `alone`."""
-    return settled_world() or _SOLO
+    return initialized_world() or _SOLO
 
 
-def settled_world() -> World | None:
+def initialized_world() -> World | None:
     """`None` if `world()` may yet change: scripts often make loaders before the process group."""
     if _is_alone.get():
         return _SOLO

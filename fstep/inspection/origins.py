@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from fstep.compiler.observing import TorchDispatchMode
 from fstep.core import nest
+from fstep.core.internals import TorchDispatchMode
 from fstep.core.numerics import is_inexact
 from fstep.inspection.sites import Site
 
@@ -140,7 +140,9 @@ class Origins(TorchDispatchMode):
         table, key = self._entry(tensor)
         is_part = key is not tensor and tensor.nbytes < key.nbytes()
         if is_part and key in table:
-            origin = min(table[key], origin, key=lambda own: _innocence(own, own.kinds))
+            origin = min(
+                table[key], origin, key=lambda candidate: _innocence(candidate, candidate.kinds)
+            )
         table[key] = origin
 
     def _entry(self, tensor: Tensor) -> tuple[Any, Any]:

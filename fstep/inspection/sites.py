@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from fstep.compiler.observing import latest_node_number, running_node
+from fstep.core.internals import latest_node_number, running_node
 
 Place = Literal["batch", "state", "forward", "backward", "transform", "guard"]
 
@@ -65,8 +65,8 @@ class Locator:
         # A module that runs during the backward pass is an activation checkpoint's forward.
         if not self._running and (node := running_node()) is not None:
             return replace(self._forward_of(node.number), place="backward", operation=node.name)
-        own = [module for module in self._running if id(module) in self._paths]
-        module = next(reversed(own or self._running), None)
+        in_model = [module for module in self._running if id(module) in self._paths]
+        module = next(reversed(in_model or self._running), None)
         kind = None if module is None else type(module).__name__
         name = self._paths.get(id(module))
         site = Site("forward", name, kind, operation, self._line(), self.microbatch)

@@ -11,7 +11,7 @@ from fstep.checkpoint import extras
 from fstep.checkpoint.checkpointer import Checkpointer
 from fstep.core import nest
 from fstep.core.state import TrainState
-from fstep.inspection.explaining import rewind
+from fstep.inspection.explain import rewind
 from fstep.loop.arguments import whole_number
 from fstep.loop.data.devices import to_device
 

@@ -13,7 +13,7 @@ from fstep.distributed.world import world
 from fstep.loop.data.generators import seeded_generators
 from fstep.loop.data.prefetch import is_stateful
 from fstep.loop.loggers.values import flattened
-from fstep.loop.ranks import Vote
+from fstep.loop.vote import Vote
 
 Callback = Callable[[TrainState, Mapping[str, Any]], Any]
 Evaluator = Callable[[TrainState], Mapping[str, Any]]
@@ -57,14 +57,14 @@ class Callbacks:
             self._vote.close()
 
     def state_dict(self) -> dict[str, Any]:
-        own = {name: f.state_dict() for name, f in self._functions.items() if is_stateful(f)}
-        return {"want_to_stop": self.want_to_stop, "functions": own}
+        states = {name: f.state_dict() for name, f in self._functions.items() if is_stateful(f)}
+        return {"want_to_stop": self.want_to_stop, "functions": states}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self.want_to_stop = saved["want_to_stop"]
-        for name, own in saved["functions"].items():
+        for name, function_state in saved["functions"].items():
             if is_stateful(self._functions.get(name)):
-                self._functions[name].load_state_dict(own)
+                self._functions[name].load_state_dict(function_state)
 
 
 def scores_of(evaluate: Evaluator, state: TrainState) -> dict[str, Any]:

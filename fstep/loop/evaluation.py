@@ -14,17 +14,17 @@ from fstep.core import nest
 from fstep.core.messages import describe, listing
 from fstep.core.metrics import Output
 from fstep.core.state import TrainState, require_state
-from fstep.distributed.collectives import Traffic
+from fstep.distributed.collectives import CollectiveCounter
 from fstep.distributed.world import RankError, World, world
 from fstep.loop.arguments import optional_number
 from fstep.loop.callbacks import says_stop
 from fstep.loop.data.empty import is_empty
 from fstep.loop.data.feed import are_loaders
 from fstep.loop.data.one_pass import one_pass, refuse_share
-from fstep.loop.interrupts import Abandoned, wants_to_abandon
+from fstep.loop.interrupts import Cancelled, wants_to_abandon
 from fstep.loop.meter import Meter, totals_of, values_of
-from fstep.loop.tally import Totals, joined
-from fstep.step.weights import with_whole_weights
+from fstep.loop.totals import Totals, joined
+from fstep.step.model.weights import with_whole_weights
 
 
 def evaluate(
@@ -65,12 +65,12 @@ def evaluate(
     _check_arguments(eval_step, loader, on_batch, nonfinite)
     max_batches = optional_number("max_batches", max_batches, 1)
     has_mesh = getattr(eval_step, "mesh", None) is not None
-    ranks, calls = world() if has_mesh else World(), Traffic.calls
+    ranks, calls = world() if has_mesh else World(), CollectiveCounter.calls
     if has_mesh:
         state = with_whole_weights(state, eval_step.weights)  # type: ignore[attr-defined]
         eval_step = _without_mesh(eval_step)
 
-    def own_share() -> Share:
+    def evaluate_locally() -> RankResult:
         meter, kept = Meter(), []
         for index, batch in enumerate(one_pass(loader, max_batches, is_share=has_mesh)):
             if has_mesh and wants_to_abandon():
@@ -78,17 +78,19 @@ def evaluate(
             if has_mesh and is_empty(batch):
                 continue
             metrics = eval_step(state, batch, seed=index * ranks.size + ranks.rank)
-            if index == 0 and not has_mesh and Traffic.calls == calls:
+            if index == 0 and not has_mesh and CollectiveCounter.calls == calls:
                 refuse_share(loader, "make_eval_step")
             meter.add(metrics)
             outputs = {name: m.tree for name, m in metrics.items() if isinstance(m, Output)}
             kept.append((index, nest.map_tensors(_kept, outputs) if gather else {}))
             if on_batch is not None and says_stop(on_batch(batch, outputs)):
                 break
-        return Share(totals_of(meter), kept)
+        return RankResult(totals_of(meter), kept)
 
-    shares = _of_every_rank(ranks, own_share)
-    batches = sorted((own for share in shares for own in share.outputs), key=lambda own: own[0])
+    shares = _of_every_rank(ranks, evaluate_locally)
+    batches = sorted(
+        (indexed for share in shares for indexed in share.outputs), key=lambda indexed: indexed[0]
+    )
     if not batches:
         raise ValueError(
             "There is nothing to evaluate: the loader gave no batch. An iterator or a generator "
@@ -103,29 +105,29 @@ def evaluate(
     return values | {name: Output.join(pieces) for name, pieces in parts.items()}
 
 
-class Share(NamedTuple):
+class RankResult(NamedTuple):
     """What one rank found. `outputs` has each batch's index, and what is to be gathered."""
 
     totals: Totals
     outputs: list[tuple[int, dict[str, Any]]]
 
 
-def _of_every_rank(ranks: World, work: Callable[[], Share]) -> list[Share]:
+def _of_every_rank(ranks: World, work: Callable[[], RankResult]) -> list[RankResult]:
     """If one rank fails or is told to stop, all leave the evaluation in the same way."""
     if ranks.size == 1:
         return [work()]
     try:
-        own = work()
+        local = work()
     except Exception as error:
         with contextlib.suppress(RankError):
             ranks.exchange(f"{type(error).__name__}: {error}", _OCCASION)
         raise
-    shares: list[Any] = ranks.exchange(None if wants_to_abandon() else own, _OCCASION)
+    shares: list[Any] = ranks.exchange(None if wants_to_abandon() else local, _OCCASION)
     for rank, share in enumerate(shares):
         if isinstance(share, str):
             raise RankError(f"The evaluation failed on rank {rank}, with {share}")
     if None in shares:
-        raise Abandoned
+        raise Cancelled
     return shares
 
 

@@ -12,11 +12,10 @@ from fstep.loop.callbacks import Callback, Callbacks, Evaluator, numbers_in, sco
 from fstep.loop.data.feed import Feed
 from fstep.loop.interrupts import Interrupts
 from fstep.loop.loggers.base import Logger, Loggers
-from fstep.loop.memory import RetryOutOfMemory
 from fstep.loop.meter import Meter
-from fstep.loop.ranks import require_same
+from fstep.loop.out_of_memory import RetryOutOfMemory
 from fstep.loop.run import (
-    Timetable,
+    Intervals,
     alone_without_a_mesh,
     check_arguments,
     extra_of,
@@ -24,7 +23,8 @@ from fstep.loop.run import (
     resume,
     warn_if_over,
 )
-from fstep.loop.skips import SkipLimit
+from fstep.loop.skip_limit import SkipLimit
+from fstep.loop.vote import require_same
 
 
 @alone_without_a_mesh
@@ -83,9 +83,9 @@ def fit(
     feed, meter = Feed(loader, state, epochs=epochs), Meter()
     log = Loggers(*loggers) if isinstance(loggers, Iterable) else Loggers(loggers)
     after_step, after_evaluation = Callbacks(on_step), Callbacks(on_evaluation)
-    chores = Timetable(state, log=log_every, evaluate=evaluate_every, save=save_every)
+    intervals = Intervals(state, log=log_every, evaluate=evaluate_every, save=save_every)
     parts: dict[str, Any] = {
-        "step": step, "feed": feed, "meter": meter, "loggers": log, "chores": chores,
+        "step": step, "feed": feed, "meter": meter, "loggers": log, "chores": intervals,
         "on_step": after_step, "on_evaluation": after_evaluation,
     }  # fmt: skip
     for name in parts.keys() & saved.keys():
@@ -96,7 +96,7 @@ def fit(
         warn_if_over(state, total)
 
     def save(state: TrainState, scores: Mapping[str, Any]) -> None:
-        chores.mark_done("save", int(state.step))
+        intervals.mark_done("save", int(state.step))
         if checkpoints is not None:
             checkpoints.save(state, numbers_in(scores), extra_of(parts))
 
@@ -104,11 +104,11 @@ def fit(
         while True:
             n, scores = int(state.step), None
             is_last = after_step.all_stop() or feed.is_over or (steps is not None and n >= steps)
-            must_evaluate = evaluate is not None and chores.is_due("evaluate", n, now=is_last)
-            if chores.is_due("log", n, now=is_last or must_evaluate):
+            must_evaluate = evaluate is not None and intervals.is_due("evaluate", n, now=is_last)
+            if intervals.is_due("log", n, now=is_last or must_evaluate):
                 log.log({**meter.read(), "epoch": feed.epoch}, step=n)
                 meter.reset()
-                chores.mark_done("log", n)
+                intervals.mark_done("log", n)
             try:
                 with interrupts.abandoning():
                     if evaluate and must_evaluate and not interrupts.received:
@@ -117,12 +117,12 @@ def fit(
                     log.log({**scores, "epoch": feed.epoch}, step=n)
                     state = after_evaluation(state, scores)
                     has_stopped = after_evaluation.all_stop(wait=True)
-                    chores.mark_done("evaluate", n)
+                    intervals.mark_done("evaluate", n)
             except Exception:
                 save(state, {})  # A mistake in the evaluation must cost no training.
                 raise
             must_leave = is_last or has_stopped or bool(interrupts.received)
-            if scores is not None or chores.is_due("save", n, now=must_leave):
+            if scores is not None or intervals.is_due("save", n, now=must_leave):
                 save(state, scores or {})
             if must_leave:
                 break
@@ -133,7 +133,7 @@ def fit(
             except Exception:
                 if not (feed.is_over or interrupts.received):  # A signal may kill the workers.
                     raise
-                chores.make_due("save")
+                intervals.make_due("save")
                 continue
             loaded = time.perf_counter()
             state, metrics = step(state, batch)

@@ -11,12 +11,12 @@ from typing import Any, Self
 
 import torch
 
-from fstep.distributed.collectives import Traffic
+from fstep.distributed.collectives import CollectiveCounter
 from fstep.distributed.world import world
-from fstep.loop.ranks import Vote
+from fstep.loop.vote import Vote
 
 
-class Abandoned(BaseException):
+class Cancelled(BaseException):
     """Unwinds the work inside `Interrupts.abandoning`."""
 
 
@@ -52,7 +52,7 @@ class Interrupts:
         if self._vote is None:
             return self._agreed or self._own
         # One vote a step, so that a loop which asks twice does not get two answers.
-        if Traffic.calls != self._voted_at or Traffic.calls == self._entered_at:
+        if CollectiveCounter.calls != self._voted_at or CollectiveCounter.calls == self._entered_at:
             self._ask(self._vote)
         return self._agreed
 
@@ -63,7 +63,7 @@ class Interrupts:
     def __enter__(self) -> Self:
         self.received, self._process = None, os.getpid()
         self._vote = Vote() if world().size > 1 else None
-        self._entered_at = self._voted_at = Traffic.calls
+        self._entered_at = self._voted_at = CollectiveCounter.calls
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
@@ -101,12 +101,12 @@ class Interrupts:
                 yield
             finally:
                 self._may_abandon = False
-        except Abandoned:
+        except Cancelled:
             if self._vote is not None:
                 self._ask(self._vote, wait=True)
 
     def _ask(self, vote: Vote, *, wait: bool = False) -> None:
-        self._voted_at = Traffic.calls
+        self._voted_at = CollectiveCounter.calls
         if self._agreed is None and (number := vote(self._own or 0, wait=wait)):
             self._agreed = signal.Signals(number)
 
@@ -132,7 +132,7 @@ class Interrupts:
             os.write(2, f"\n{self._own.name}: stopping after this step.{note}\n".encode())
         if self._may_abandon and self._vote is None:
             self._may_abandon = False
-            raise Abandoned
+            raise Cancelled
 
     def _handle_in_child(self, number: int) -> None:
         """A forked worker inherits the handler. It outlives Ctrl-C, but can be terminated."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fstep.core.messages import describe
 from fstep.core.metrics import Max, Mean, Min, Output, Sum, SumOfMeans
-from fstep.loop.tally import Key, Label, Number, Tables, Totals, fold, key_of, vectors
+from fstep.loop.totals import Key, Label, Number, Tables, Totals, fold, key_of, vectors
 
 # One torch op costs more than a meter may add to a small step, so steps wait in tables and this
 # many are folded at once. Nothing else folds them: reading and saving leave no trace in the bits.
@@ -60,14 +60,14 @@ class Meter:
             if type(metric) is Tensor and not (metric.ndim or metric.requires_grad):
                 row[name, None, "scalar", False] = metric
             else:
-                row |= _cells(name, metric, is_own=False)
+                row |= _cells(name, metric, is_host_value=False)
         for name, metric in host_values.items():
             if name in metrics or name == "examples" or name == "skipped":
                 raise ValueError(f"{name!r} is a metric of the step. Give yours another name.")
             if type(metric) is float:
                 row[name, None, "scalar", True] = metric
             else:
-                row |= _cells(name, metric, is_own=True)
+                row |= _cells(name, metric, is_host_value=True)
         if (rows := self._tables.get(labels := tuple(row))) is None:
             self._admit(row)
             rows = self._tables[labels] = []
@@ -136,10 +136,10 @@ def values_of(totals: Totals) -> dict[str, float]:
     parts: dict[str, dict[Key, tuple[float, float]]] = {}
     for key, (total, weight) in totals.items():
         parts.setdefault(key[0], {})[key] = float(total), float(weight)
-    return {name: _value(own) for name, own in parts.items()}
+    return {name: _value(terms) for name, terms in parts.items()}
 
 
-def _cells(name: str, metric: Any, *, is_own: bool) -> dict[Label, Number]:
+def _cells(name: str, metric: Any, *, is_host_value: bool) -> dict[Label, Number]:
     found: dict[tuple[str | None, str], Any] = {}
     if isinstance(metric, Mean):
         terms: Any = metric.terms if isinstance(metric, SumOfMeans) else {None: metric}
@@ -150,7 +150,10 @@ def _cells(name: str, metric: Any, *, is_own: bool) -> dict[Label, Number]:
         found[None, "scalar" if name in ("examples", "skipped") else role] = metric.value
     elif not isinstance(metric, Output):
         found[None, "scalar"] = metric
-    return {(name, *part, is_own): _number(name, value, is_own) for part, value in found.items()}
+    return {
+        (name, *part, is_host_value): _number(name, value, is_host_value)
+        for part, value in found.items()
+    }
 
 
 def _number(name: str, value: Any, copy: bool) -> Number:
@@ -178,5 +181,8 @@ def _value(parts: dict[Key, tuple[float, float]]) -> float:
     if terms := [part for (_, term, _), part in parts.items() if term is not None and part[1]]:
         # As in SumOfMeans: each under its own count, and together under the largest.
         count = max(count for _, count in terms)
-        total, weight = total + sum(own / n for own, n in terms) * count, weight + count
+        total, weight = (
+            total + sum(term_total / n for term_total, n in terms) * count,
+            weight + count,
+        )
     return total / weight if weight else math.nan

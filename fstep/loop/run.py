@@ -9,18 +9,18 @@ from typing import Any, TypeVar, cast
 
 from fstep.checkpoint import extras
 from fstep.checkpoint.checkpointer import Checkpointer
-from fstep.checkpoint.naming import named_tensors
+from fstep.checkpoint.leaf_names import named_tensors
 from fstep.core.state import TrainState
 from fstep.distributed.world import alone, world
 from fstep.loop.arguments import optional_number
 from fstep.loop.data.one_pass import refuse_share
-from fstep.step.matching import require_one_run
+from fstep.step.model.checks import require_one_run
 
 Loop = TypeVar("Loop", bound=Callable[..., Any])
 
 
-class Timetable:
-    """Tells when each periodic chore is due: `Timetable(state, log=50, save=None)`.
+class Intervals:
+    """Tells when each periodic chore is due: `Intervals(state, log=50, save=None)`.
 
     A chore stays due until it is marked as done, so one that a signal cut short is made up for
     after the restart, and a run that is over has none left.
@@ -30,16 +30,16 @@ class Timetable:
         self._every = {name: optional_number(f"{name}_every", n, 1) for name, n in every.items()}
         self._done = dict.fromkeys(every, int(state.step))
 
-    def is_due(self, chore: str, step: int, *, now: bool = False) -> bool:
+    def is_due(self, task: str, step: int, *, now: bool = False) -> bool:
         """With `now`, it is due unless it was done at this very step."""
-        every, done = self._every[chore], self._done[chore]
+        every, done = self._every[task], self._done[task]
         return step != done and (now or (every is not None and step // every != done // every))
 
-    def mark_done(self, chore: str, step: int) -> None:
-        self._done[chore] = step
+    def mark_done(self, task: str, step: int) -> None:
+        self._done[task] = step
 
-    def make_due(self, chore: str) -> None:
-        self._done[chore] = -1
+    def make_due(self, task: str) -> None:
+        self._done[task] = -1
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self._done)

@@ -8,20 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fstep.core import nest
 from fstep.core.frozen import FrozenDict
-from fstep.core.messages import describe
 from fstep.core.metrics import Mean
 from fstep.core.numerics import scalar, widen
 from fstep.core.state import TrainState, evolve
-from fstep.distributed.world import world
-from fstep.step.backward import with_autograd
-from fstep.step.binding import BATCH_NORMS
-from fstep.step.gradients import Objective
-from fstep.step.matching import check_weights
-from fstep.step.randomness import EVALUATION, Key, seeded
-from fstep.step.train import Step
-from fstep.step.weights import copy_of_weights, with_buffers
+from fstep.step.grad.backward import with_autograd
+from fstep.step.grad.objective import Objective
+from fstep.step.model.binding import BATCH_NORMS
+from fstep.step.model.checks import check_weights
+from fstep.step.model.weights import copy_of_weights, with_buffers
+from fstep.step.rng import EVALUATION, Key, seeded
+from fstep.step.train import Step, require_step
 
 
 def recompute_batch_norm(
@@ -45,12 +42,7 @@ def recompute_batch_norm(
     >>> fstep.state_dict(model, final, weights="swa")["running_mean"]
     tensor([4.])
     """
-    step = getattr(train_step, "__wrapped__", train_step)  # What a compiled step was made from.
-    if not isinstance(step, Step):
-        raise TypeError(
-            "recompute_batch_norm takes the training step first, as make_step or compile gave it, "
-            f"not {describe(step)}."
-        )
+    step = require_step(train_step, "recompute_batch_norm")
     check_weights(state, step.binding)
     params, buffers = copy_of_weights(state, weights)
     live = evolve(state, params=FrozenDict(params), buffers=FrozenDict(buffers))
@@ -59,19 +51,18 @@ def recompute_batch_norm(
     totals: dict[str, Mean] = {}
     number = -1
     for number, batch in enumerate(batches):
-        if (size := step._count(batch)) == 0:
+        if (size := step.count_examples(batch)) == 0:
             continue
         examples = scalar(size, state.applied.device)
         with seeded(Key(state.rng, number, EVALUATION), state), _cumulative(layers.values()):
-            after, carry = _forward(step, live, batch, examples, layers)
+            after, carry = _forward(step, live, batch, size, layers)
         live = evolve(live, carry=carry)
         for prefix, name in itertools.product(layers, ("running_mean", "running_var")):
             count = examples * after[f"{prefix}num_batches_tracked"]
             _add(totals, {prefix + name: Mean(widen(after[prefix + name]) * count, count)})
-    if step.mesh is not None:
-        own, totals = nest.map_tensors(Tensor.cpu, totals), {}
-        for each in world().exchange(own, "recompute_batch_norm"):
-            _add(totals, nest.map_tensors(lambda t: t.to(state.applied.device), each))
+    by_rank, totals = step.strategy.exchange(totals, "recompute_batch_norm"), {}
+    for each in by_rank:
+        _add(totals, each)
     if number < 0 and not totals:
         raise ValueError("recompute_batch_norm got no batch. A generator can be used only once.")
     measured = {k: torch.where(m.count == 0, buffers[k], m.value) for k, m in totals.items()}
@@ -79,7 +70,9 @@ def recompute_batch_norm(
 
 
 def _add(totals: dict[str, Mean], parts: Mapping[str, Mean]) -> None:
-    totals |= {key: totals[key].merge(own) if key in totals else own for key, own in parts.items()}
+    totals |= {
+        key: totals[key].merge(part) if key in totals else part for key, part in parts.items()
+    }
 
 
 def _layers(model: Any) -> dict[str, Any]:
@@ -106,16 +99,16 @@ def _cumulative(layers: Iterable[Any]) -> Iterator[None]:
 
 
 def _forward(
-    step: Step, state: TrainState, batch: Any, examples: Tensor, layers: Mapping[str, Any]
+    step: Step, state: TrainState, batch: Any, examples: int, layers: Mapping[str, Any]
 ) -> tuple[dict[str, Tensor], Any]:
     """The model's tensors and the carry after one batch, which the layers take for their first."""
-    objective = Objective(step.binding, step.loss_fn, step.precision)
+    objective = Objective(step.binding, step.loss_fn, step.precision, needs_loss=False)
     with with_autograd():
         buffers = {name: buffer.clone() for name, buffer in state.buffers.items()}
         for prefix in layers:
             buffers[f"{prefix}num_batches_tracked"].zero_()
         fresh = evolve(state, buffers=FrozenDict(buffers))
         (_, carry), after = objective.call(
-            fresh, lambda model: objective.forward(model, fresh, batch, examples, needs_loss=False)
+            fresh, lambda model: objective.forward(step.loss_fn, model, fresh, batch, examples)
         )
     return {name: tensor.detach() for name, tensor in after.items()}, carry

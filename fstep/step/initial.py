@@ -13,9 +13,8 @@ from fstep.core.hyper import Hyper
 from fstep.core.numerics import device_of, scalar
 from fstep.core.state import TrainState, as_leaves, evolve, from_fields
 from fstep.core.transform import Transform, init_entries, walk
-from fstep.distributed.gathering import unshard
-from fstep.step.binding import Weights
-from fstep.step.randomness import INIT, Key, seeded
+from fstep.step.model.binding import Weights
+from fstep.step.rng import INIT, Key, seeded
 
 
 def bare_state(weights: Weights, seed: int) -> TrainState:
@@ -45,7 +44,7 @@ def refrozen(state: TrainState, weights: Weights) -> TrainState:
     """Move parameters between `params` and `frozen`, where `requires_grad` has changed."""
     held = state.params | state.frozen
     params = {k: held[k] if k in state.params else held[k].clone() for k in weights.params}
-    frozen = unshard({name: held[name] for name in weights.frozen})
+    frozen = {name: held[name] for name in weights.frozen}
     return evolve(state, params=FrozenDict(params), frozen=FrozenDict(frozen))
 
 

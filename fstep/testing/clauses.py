@@ -64,7 +64,7 @@ def unreached(trial: Trial) -> None:
     state = step.init()
     for batch in trial.batches:
         state, _ = step(state, batch)
-    found, wanted = ({key: own.params[key]} for own in (state, trial.state(0)))
+    found, wanted = ({key: each.params[key]} for each in (state, trial.state(0)))
     require_equal(found, wanted, "It moved a parameter without a gradient", exact=False, name="")
 
 
@@ -130,8 +130,8 @@ def half(trial: Trial) -> None:
         leaves = named(state)
         if wrong := [key for key in finite if not leaves[key].isfinite().all()]:
             raise AssertionError(f"With weights in {dtype}, {listing(wrong, 3)} is not finite.")
-        own = nest.named_leaves(state.opt_state, "state.opt_state")
-        if wrong := [key for key, leaf in own if getattr(leaf, "dtype", None) == dtype]:
+        entries = nest.named_leaves(state.opt_state, "state.opt_state")
+        if wrong := [key for key, leaf in entries if getattr(leaf, "dtype", None) == dtype]:
             raise AssertionError(
                 f"{listing(wrong, 3)} is kept in {dtype}, where small increments are lost. Make "
                 "it fp32 in `init`."

@@ -5,7 +5,7 @@ from typing import Any
 
 from fstep.core.messages import listing
 from fstep.core.transform import Transform, require_transform
-from fstep.step.losses import LossFunction
+from fstep.step.grad.losses import LossFunction
 from fstep.testing import clauses
 from fstep.testing.trial import Trial, default_problem
 
@@ -52,9 +52,9 @@ def check_transform(
         loss_fn: The default is the cross-entropy of `model(x)` and `y`.
         batches: Two or more of one shape. The default is six of `(x, y)` for that model.
 
-    >>> def update(flow, own):
+    >>> def update(flow, opt_state):
     ...     limit = max(g.abs().max().item() for g in flow.grads.values())
-    ...     return flow.replace(grads={k: g / limit for k, g in flow.grads.items()}), own
+    ...     return flow.replace(grads={k: g / limit for k, g in flow.grads.items()}), opt_state
     >>> rescale = Transform("rescale", lambda params, buffers: None, update, stage="gradients")
     >>> check_transform(rescale, only=["pure", "rollback"])
     >>> check_transform(rescale, only="meta")  # doctest: +ELLIPSIS
@@ -65,12 +65,12 @@ def check_transform(
     chosen, left_out = _clauses(only, "only"), _clauses(skip, "skip")
     if not (chosen := [name for name in CLAUSES if name in chosen and name not in left_out]):
         raise ValueError("check_transform: `only` and `skip` leave no clause to check.")
-    own_model, own_loss_fn, own_batches = default_problem()
+    default_model, default_loss_fn, default_batches = default_problem()
     trial = Trial(
         transform,
-        own_model if model is None else model,
-        own_loss_fn if loss_fn is None else loss_fn,
-        own_batches if batches is None else list(batches),
+        default_model if model is None else model,
+        default_loss_fn if loss_fn is None else loss_fn,
+        default_batches if batches is None else list(batches),
     )
     if len(trial.batches) < 2:
         raise ValueError(f"check_transform needs two or more batches, not {len(trial.batches)}.")

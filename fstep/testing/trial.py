@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fstep.api import make_step
 from fstep.core import nest
 from fstep.core.flow import Flow
 from fstep.core.messages import describe, listing
 from fstep.core.state import TrainState, fields_of
 from fstep.core.transform import Transform, walk
-from fstep.step.losses import LossFunction
-from fstep.step.making import make_step
+from fstep.step.grad.losses import LossFunction
 from fstep.step.train import Step
 from fstep.transforms.combinators import chain
 
@@ -82,7 +82,9 @@ def default_problem() -> tuple[nn.Module, LossFunction, list[Any]]:
 
 
 def stateless(name: str, change: Callable[[Flow], Flow]) -> Transform:
-    return Transform(f"contract_{name}", lambda p, b: None, lambda flow, own: (change(flow), own))
+    return Transform(
+        f"contract_{name}", lambda p, b: None, lambda flow, opt_state: (change(flow), opt_state)
+    )
 
 
 def _descend(flow: Flow) -> Flow:
@@ -100,7 +102,7 @@ def named(tree: Any, name: str = "state") -> dict[str, Tensor]:
     """The tensors of a state, of what a call returned, or of another tree called `name`."""
     if isinstance(tree, TrainState):
         fields = fields_of(tree).items()
-        return {k: v for key, own in fields for k, v in named(own, f"{name}.{key}").items()}
+        return {k: v for key, value in fields for k, v in named(value, f"{name}.{key}").items()}
     if isinstance(tree, tuple) and tree and isinstance(tree[0], TrainState):
         return named(tree[0]) | named(tree[1], "metrics")
     return {key: leaf for key, leaf in nest.named_leaves(tree, name) if isinstance(leaf, Tensor)}

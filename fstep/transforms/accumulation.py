@@ -15,8 +15,8 @@ from fstep.core.numerics import cast, device_of, global_norm, scalar, select, wi
 from fstep.core.transform import Tensors, Transform, require_transform, walk
 from fstep.transforms.combinators import chain
 from fstep.transforms.common import check_whole, zero_count
-from fstep.transforms.guards import LearningGuard, refuse_unless
-from fstep.transforms.schedules.plateau import Watcher
+from fstep.transforms.guards import StatefulGuard, refuse_unless
+from fstep.transforms.schedules.plateau import MetricAverager
 
 
 @factory
@@ -46,12 +46,12 @@ def accumulate(n: int, inner: Transform, *, name: str = "accumulate") -> Transfo
     check_whole(name, 1, n=n)
     require_transform(inner, f"{name}: inner")
     for part in walk(inner):
-        if isinstance(part, LearningGuard):
+        if isinstance(part, StatefulGuard):
             raise ValueError(
                 f"{name}: {part.name} would compare the mean of a few batches with means of {n}, "
                 f"and take it for a spike. Put it first: chain({part.name}, {name}(...))."
             )
-        if isinstance(part, Watcher):
+        if isinstance(part, MetricAverager):
             raise ValueError(
                 f"{name}: {part.name} would see the metric of only one call in {n}. Put it "
                 f"outside, where `every` counts calls: reduce_on_plateau({name}(...), ...)."
@@ -59,9 +59,9 @@ def accumulate(n: int, inner: Transform, *, name: str = "accumulate") -> Transfo
     window, wrapped = Transform(name, _empty_window, _add_call), chain(inner)
     both = chain(window, inner)
 
-    def update(flow: Flow, own: Any) -> tuple[Flow, Any]:
-        whole, sums = window.update(flow, own[name])
-        entries = {key: value for key, value in own.items() if key != name}
+    def update(flow: Flow, opt_state: Any) -> tuple[Flow, Any]:
+        whole, sums = window.update(flow, opt_state[name])
+        entries = {key: value for key, value in opt_state.items() if key != name}
         after, new = wrapped.update(whole, entries)
         if all(after.params[key] is p for key, p in flow.params.items()):
             raise ValueError(
@@ -107,19 +107,19 @@ def _empty_window(params: Tensors, buffers: Tensors) -> dict[str, Any]:
     }
 
 
-def _add_call(flow: Flow, own: Any) -> tuple[Flow, Any]:
+def _add_call(flow: Flow, opt_state: Any) -> tuple[Flow, Any]:
     """The flow of the window so far. It holds means, which overflow no sooner than their terms."""
-    weight = own["weight"] + flow.count
+    weight = opt_state["weight"] + flow.count
     share = flow.count / torch.where(weight == 0, 1, weight)
 
     def mean(old: Tensor, new: Tensor | None) -> Tensor:
         kept = old * (1 - share)
         return cast(kept if new is None else kept + cast(new, old.dtype) * share, old.dtype)
 
-    loss = mean(own["loss"], flow.loss)
-    grads = {key: mean(old, flow.grads.get(key)) for key, old in own["grads"].items()}
-    reached = {key: was | (key in flow.grads) for key, was in own["reached"].items()}
-    new = {"calls": own["calls"] + 1, "weight": weight, "loss": loss}
+    loss = mean(opt_state["loss"], flow.loss)
+    grads = {key: mean(old, flow.grads.get(key)) for key, old in opt_state["grads"].items()}
+    reached = {key: was | (key in flow.grads) for key, was in opt_state["reached"].items()}
+    new = {"calls": opt_state["calls"] + 1, "weight": weight, "loss": loss}
     whole = flow.replace(grads=grads, loss=cast(loss, flow.loss.dtype), count=weight)
     return whole, new | {"grads": grads, "reached": reached}
 

@@ -51,8 +51,8 @@ def ema(
     check_range(name, lambda value: 0 <= value <= 1, "from 0 to 1", decay=decay)
     check_whole(name, 1, every=every)
 
-    def update(flow: Flow, own: Any) -> tuple[Flow, Any]:
-        count, device = own["count"], own["count"].device
+    def update(flow: Flow, opt_state: Any) -> tuple[Flow, Any]:
+        count, device = opt_state["count"], opt_state["count"].device
         samples = count if every == 1 else count // every
         kept = flow.resolve(decay, samples)
         if warmup:
@@ -61,7 +61,7 @@ def ema(
         share = 1 - kept
         if every > 1:
             share = scalar(share, device) * ((count + 1) % every == 0)
-        return flow, {"count": count + 1, **_moved(own, flow, share)}
+        return flow, {"count": count + 1, **_moved(opt_state, flow, share)}
 
     init = _init(name, buffers, "count")
     return Transform(name, init, update, "average", hypers=hypers_in([decay]))
@@ -90,12 +90,12 @@ def swa(
     check_whole(name, 0, start=start)
     check_whole(name, 1, every=every)
 
-    def update(flow: Flow, own: Any) -> tuple[Flow, Any]:
-        count = own["count"] + 1
+    def update(flow: Flow, opt_state: Any) -> tuple[Flow, Any]:
+        count = opt_state["count"] + 1
         is_due = (count > start) & ((count - start) % every == 0)
-        samples = own["samples"] + is_due
+        samples = opt_state["samples"] + is_due
         share = (is_due | (samples == 0)) / samples.clamp_min(1).to(finest_float(count.device))
-        return flow, {"count": count, "samples": samples, **_moved(own, flow, share)}
+        return flow, {"count": count, "samples": samples, **_moved(opt_state, flow, share)}
 
     return Transform(name, _init(name, buffers, "count", "samples"), update, "average")
 
@@ -104,24 +104,28 @@ def _init(name: str, policy: Buffers, *counts: str) -> Callable[[Tensors, Tensor
     check_choice(name, ("live", "average"), buffers=policy)
 
     def init(params: Tensors, buffers: Tensors) -> dict[str, Any]:
-        own = {**{key: zero_count(params) for key in counts}, "params": _copy(params)}
+        opt_state = {**{key: zero_count(params) for key in counts}, "params": _copy(params)}
         if policy == "average":
-            own["buffers"] = _copy({key: b for key, b in buffers.items() if b.is_floating_point()})
-        return own
+            opt_state["buffers"] = _copy(
+                {key: b for key, b in buffers.items() if b.is_floating_point()}
+            )
+        return opt_state
 
     return init
 
 
-def _moved(own: Any, flow: Flow, share: Tensor | float) -> dict[str, Any]:
+def _moved(opt_state: Any, flow: Flow, share: Tensor | float) -> dict[str, Any]:
     """The averages, `share` of the way to the flow's values."""
 
     def of_buffer(average: Tensor, value: Tensor) -> Tensor:
         # Interpolating between two equal infinities, as in a mask, would give NaN.
         return torch.where(average.isfinite(), _toward(average, value, share), value)
 
-    new = {"params": foreach(partial(_toward, share=share), rows_of(own["params"], flow.params))}
-    if "buffers" in own:
-        new["buffers"] = foreach(of_buffer, rows_of(own["buffers"], flow.buffers))
+    new = {
+        "params": foreach(partial(_toward, share=share), rows_of(opt_state["params"], flow.params))
+    }
+    if "buffers" in opt_state:
+        new["buffers"] = foreach(of_buffer, rows_of(opt_state["buffers"], flow.buffers))
     return new
 
 

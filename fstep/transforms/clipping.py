@@ -36,13 +36,13 @@ def clip_by_global_norm(
     order = float(norm_type)
     check_range(name, lambda value: value >= 0, "0 or more", max_norm=max_norm, norm_type=order)
 
-    def update(flow: Flow, own: Any) -> tuple[Flow, Any]:
-        count, own = tick(own)
+    def update(flow: Flow, opt_state: Any) -> tuple[Flow, Any]:
+        count, opt_state = tick(opt_state)
         norm = global_norm(flow.grads.values(), order, flow.loss.device)
         factor = torch.clamp(flow.resolve(max_norm, count) / (norm + 1e-6), max=1.0)
         factor = cast(factor, norm.dtype)
         grads = foreach(lambda g: cast(widen(g) * factor, g.dtype), rows_of(flow.grads))
-        return report(flow.replace(grads=grads), name, "grad_norm", norm), own
+        return report(flow.replace(grads=grads), name, "grad_norm", norm), opt_state
 
     init = schedule_count(max_norm)
     return Transform(name, init, update, "gradients", hypers=hypers_in([max_norm]))
@@ -62,11 +62,11 @@ def clip_by_value(clip_value: Number, *, name: str = "clip_by_value") -> Transfo
     """
     check_range(name, lambda value: value >= 0, "0 or more", clip_value=clip_value)
 
-    def update(flow: Flow, own: Any) -> tuple[Flow, Any]:
-        count, own = tick(own)
+    def update(flow: Flow, opt_state: Any) -> tuple[Flow, Any]:
+        count, opt_state = tick(opt_state)
         limit: Tensor = flow.resolve(clip_value, count)
         grads = foreach(lambda g: cast(g.clamp(-limit, limit), g.dtype), rows_of(flow.grads))
-        return flow.replace(grads=grads), own
+        return flow.replace(grads=grads), opt_state
 
     init = schedule_count(clip_value)
     return Transform(name, init, update, "gradients", hypers=hypers_in([clip_value]))
@@ -96,8 +96,8 @@ def clip_adaptive(
     """
     check_range(name, lambda value: value > 0, "above 0", max_ratio=max_ratio, eps=eps)
 
-    def update(flow: Flow, own: Any) -> tuple[Flow, Any]:
-        count, own = tick(own)
+    def update(flow: Flow, opt_state: Any) -> tuple[Flow, Any]:
+        count, opt_state = tick(opt_state)
         ratio, floor = flow.resolve(max_ratio, count), flow.resolve(eps, count)
 
         def clipped(g: Tensor, p: Tensor) -> Tensor:
@@ -109,7 +109,7 @@ def clip_adaptive(
 
         keys = [key for key in selected(select, flow.params, name) if key in flow.grads]
         grads = {key: clipped(flow.grads[key], flow.params[key]) for key in keys}
-        return flow.replace(grads=flow.grads | grads), own
+        return flow.replace(grads=flow.grads | grads), opt_state
 
     init = schedule_count(max_ratio, eps)
     return Transform(name, init, update, "gradients", hypers=hypers_in([max_ratio, eps]))

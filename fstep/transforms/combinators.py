@@ -44,11 +44,11 @@ def chain(*transforms: Transform, name: str | None = None) -> Transform:
         require_transform(transform, f"chain: argument {position + 1}")
         for earlier in transforms[:position]:
             _check_order(earlier, transform)
-    taken = [own for transform in transforms for own in names(transform)]
-    for own in taken:
-        if taken.count(own) > 1:
+    taken = [taken_name for transform in transforms for taken_name in names(transform)]
+    for taken_name in taken:
+        if taken.count(taken_name) > 1:
             raise ValueError(
-                f"chain: the name {own!r} is used twice, and states are kept by name. "
+                f"chain: the name {taken_name!r} is used twice, and states are kept by name. "
                 "Give one of them its own with name=..."
             )
     return _sequence(transforms, name)
@@ -61,11 +61,11 @@ def _sequence(transforms: Sequence[Transform], name: str | None) -> Transform:
             entries |= init_entries(transform, params, buffers)
         return entries or None
 
-    def update(flow: Flow, own: Entries) -> tuple[Flow, Entries]:
-        entries = own or {}
+    def update(flow: Flow, opt_state: Entries) -> tuple[Flow, Entries]:
+        entries = opt_state or {}
         for transform in transforms:
             flow, entries = update_entries(transform, flow, entries)
-        return flow, None if own is None else entries
+        return flow, None if opt_state is None else entries
 
     return Transform(name, init, update, parts=transforms)
 
@@ -135,7 +135,7 @@ def when(
     require_transform(inner, "when: inner")
     wrapped = chain(inner)
 
-    def update(flow: Flow, own: Entries) -> tuple[Flow, Entries]:
+    def update(flow: Flow, opt_state: Entries) -> tuple[Flow, Entries]:
         runs = predicate(flow)
         if isinstance(runs, Tensor) and runs.dtype == torch.bool and runs.ndim == 0:
             runs = scalar(runs, flow.loss.device)
@@ -144,7 +144,7 @@ def when(
                 f"when: the predicate must return a 0-d bool, such as `flow.state.step % 2 == 0`, "
                 f"not {describe(runs)}."
             )
-        after, new = wrapped.update(flow, own)
+        after, new = wrapped.update(flow, opt_state)
         chosen = {
             field: select(runs, getattr(after, field), getattr(flow, field), f"flow.{field}")
             for field in ("params", "grads", "buffers", "carry", "loss", "count", "accept")
@@ -154,7 +154,7 @@ def when(
             for key, refused in after.metrics.items()
             if key.startswith(REFUSALS) and key not in flow.metrics
         }
-        return after.replace(**chosen), select(runs, new, own, "state.opt_state")
+        return after.replace(**chosen), select(runs, new, opt_state, "state.opt_state")
 
     return Transform(name, wrapped.init, update, parts=[inner])
 
@@ -165,10 +165,10 @@ def _group(label: str, inner: Transform, members: Callable[[str, Tensors], list[
     def init(params: Tensors, buffers: Tensors) -> Entries:
         return inner.init(_only(members(label, params), params), buffers)
 
-    def update(flow: Flow, own: Entries) -> tuple[Flow, Entries]:
+    def update(flow: Flow, opt_state: Entries) -> tuple[Flow, Entries]:
         keys = members(label, flow.params)
         narrow = flow.replace(params=_only(keys, flow.params), grads=_only(keys, flow.grads))
-        after, own = inner.update(narrow, own)
+        after, opt_state = inner.update(narrow, opt_state)
         reported = {
             f"{key}/{label}": value
             for key, value in after.metrics.items()
@@ -179,7 +179,7 @@ def _group(label: str, inner: Transform, members: Callable[[str, Tensors], list[
             params=flow.params | after.params,
             grads=grads | after.grads,
             metrics=flow.metrics | reported,
-        ), own
+        ), opt_state
 
     return Transform(label, init, update, parts=inner.parts)
 

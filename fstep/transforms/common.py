@@ -56,9 +56,15 @@ def schedule_count(*values: Number) -> Callable[[Tensors, Tensors], Mapping[str,
     return lambda params, buffers: {"count": zero_count(params)} if scheduled else None
 
 
-def tick(own: Mapping[str, Tensor] | None) -> tuple[Tensor | None, Mapping[str, Tensor] | None]:
+def tick(
+    opt_state: Mapping[str, Tensor] | None,
+) -> tuple[Tensor | None, Mapping[str, Tensor] | None]:
     """The count in a state made by `schedule_count`, and the next state."""
-    return (None, None) if own is None else (own["count"], {"count": own["count"] + 1})
+    return (
+        (None, None)
+        if opt_state is None
+        else (opt_state["count"], {"count": opt_state["count"] + 1})
+    )
 
 
 def check_fraction(owner: str, **values: Number) -> None:

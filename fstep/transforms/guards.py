@@ -33,7 +33,7 @@ from fstep.transforms.common import (
 )
 
 
-class LearningGuard(Transform):
+class StatefulGuard(Transform):
     """A guard that compares each call with earlier ones, and so must see them all alike."""
 
 
@@ -58,7 +58,7 @@ def skip_nonfinite(*, metrics: Selector = (), name: str = "skip_nonfinite") -> T
     (tensor(1.), tensor(True))
     """
 
-    def update(flow: Flow, own: None) -> tuple[Flow, None]:
+    def update(flow: Flow, opt_state: None) -> tuple[Flow, None]:
         norm = global_norm(flow.grads.values(), 2.0, flow.loss.device)
         is_sound = is_finite(flow.loss) & (norm.square() < math.inf)
         if metrics:
@@ -75,7 +75,7 @@ def skip_nonfinite(*, metrics: Selector = (), name: str = "skip_nonfinite") -> T
         if rows:
             faults = foreach(_turned_nonfinite, rows).values()
             is_sound = is_sound & (global_norm(faults, math.inf, flow.loss.device) == 0)
-        return refuse_unless(is_sound, flow, name), own
+        return refuse_unless(is_sound, flow, name), opt_state
 
     return Transform(name, lambda params, buffers: None, update)
 
@@ -97,11 +97,11 @@ def skip_above_norm(
     order = float(norm_type)
     check_range(name, lambda value: value > 0, "above 0", max_norm=max_norm, norm_type=order)
 
-    def update(flow: Flow, own: Any) -> tuple[Flow, Any]:
-        count, own = tick(own)
+    def update(flow: Flow, opt_state: Any) -> tuple[Flow, Any]:
+        count, opt_state = tick(opt_state)
         norm = global_norm(flow.grads.values(), order, flow.loss.device)
         is_sound = norm.isfinite() & (norm <= flow.resolve(max_norm, count))
-        return refuse_unless(is_sound, flow, name), own
+        return refuse_unless(is_sound, flow, name), opt_state
 
     return Transform(name, schedule_count(max_norm), update, hypers=hypers_in([max_norm]))
 
@@ -152,28 +152,28 @@ def skip_spikes(
         counts = {key: zero_count(params) for key in ("count", "samples", "refusals")}
         return counts | {k: scalar(0.0, device_of(params.values())) for k in ("mean", "variance")}
 
-    def update(flow: Flow, own: Any) -> tuple[Flow, Any]:
-        device, count, mean = flow.loss.device, own["count"], own["mean"]
+    def update(flow: Flow, opt_state: Any) -> tuple[Flow, Any]:
+        device, count, mean = flow.loss.device, opt_state["count"], opt_state["mean"]
         x = flow.loss if of == "loss" else global_norm(flow.grads.values(), 2.0, device)
         x, counts = cast(x.detach(), finest_float(device)), flow.count != 0
         # The floor is for a steady value, whose first small rise would be a spike.
-        spread = torch.maximum(own["variance"].sqrt(), 0.01 * mean.abs())
+        spread = torch.maximum(opt_state["variance"].sqrt(), 0.01 * mean.abs())
         is_high = x > mean + flow.resolve(sigmas, count) * spread
-        is_spike = is_high & counts & (own["samples"] >= warmup_steps)
+        is_spike = is_high & counts & (opt_state["samples"] >= warmup_steps)
         # `skip_streak` would not do: in a GAN, the other step's updates keep it at 0.
         refusals = scalar(flow.state.step, device) - flow.state.applied
-        is_new_level = is_spike & (refusals - own["refusals"] >= patience)
+        is_new_level = is_spike & (refusals - opt_state["refusals"] >= patience)
 
-        samples = torch.where(is_new_level, 0, own["samples"]) + counts
+        samples = torch.where(is_new_level, 0, opt_state["samples"]) + counts
         least = scalar(1 - flow.resolve(decay, count), device)
         share = torch.where(counts, torch.maximum(least, 1 / cast(samples, x.dtype)), 0).detach()
-        variance = (1 - share) * (own["variance"] + share * (x - mean) ** 2)
+        variance = (1 - share) * (opt_state["variance"] + share * (x - mean) ** 2)
         new = {"count": count + 1, "samples": samples, "refusals": refusals}
         new |= {"mean": mean + share * (x - mean), "variance": variance}
         is_sound = variance.isfinite() & (is_new_level | ~is_spike)
         return refuse_unless(is_sound, flow, name), new
 
-    return LearningGuard(name, init, update, hypers=hypers_in([sigmas, decay]))
+    return StatefulGuard(name, init, update, hypers=hypers_in([sigmas, decay]))
 
 
 def refuse_unless(is_sound: Tensor, flow: Flow, guard: str) -> Flow:

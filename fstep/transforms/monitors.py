@@ -48,7 +48,7 @@ def monitor(
         tensors = flow.grads if of == "grads" else flow.params
         return [tensors[key] for key in keys if key in tensors]
 
-    def update(flow: Flow, own: None) -> tuple[Flow, None]:
+    def update(flow: Flow, opt_state: None) -> tuple[Flow, None]:
         chosen = selected(select, flow.params, label)
         groups = {f"/{key}": [key] for key in chosen} if each else {"": chosen}
         metrics = {}
@@ -57,7 +57,7 @@ def monitor(
             size = sum(flow.params[key].numel() for key in keys)
             metrics[f"{label}/norm{suffix}"] = norm
             metrics[f"{label}/rms{suffix}"] = norm / max(size, 1) ** 0.5
-        return flow.replace(metrics=flow.metrics | metrics), own
+        return flow.replace(metrics=flow.metrics | metrics), opt_state
 
     stage: Literal["average"] | None = "average" if of == "updates" else None
     return Transform(label, lambda params, buffers: None, update, stage)

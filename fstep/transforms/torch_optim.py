@@ -15,7 +15,8 @@ from fstep.core.messages import describe, listing
 from fstep.core.state import TrainState, require_state
 from fstep.core.transform import Transform
 from fstep.transforms.combinators import partition
-from fstep.transforms.optimizers import adam, adamw, sgd
+from fstep.transforms.optimizers.adam import adam, adamw
+from fstep.transforms.optimizers.momentum import sgd
 
 Group = Mapping[str, Any]
 Members = dict[str, tuple[Tensor, Group]]
@@ -57,7 +58,7 @@ def import_run(
     """
     members, weights = _members(model, optimizer), _weights(model, like)
     live = {k: optimizer.state.get(p, {}) for k, (p, _) in members.items() if k in like.params}
-    made = {name: _updates(own) for name, own in live.items()}
+    made = {name: _updates(entry) for name, entry in live.items()}
     if step is None and isinstance(optimizer, SGD):
         raise TypeError("SGD does not count its updates. Say how many it has made, with step=...")
     least = max(made.values(), default=0)
@@ -72,21 +73,23 @@ def import_run(
             f"The state has no place for the optimizer's moments of {listing(orphans)}. Make it "
             "with a step that trains them, as with fstep.import_optimizer(model, optimizer)."
         )
-    for name, own in holders.items():
-        own["count"] = count
+    for name, entry in holders.items():
+        entry["count"] = count
         counted = count if made[name] and isinstance(optimizer, SGD) else made[name]
-        own["missed"][name] = count - counted
+        entry["missed"][name] = count - counted
         for moment in _moments(optimizer, members[name][1]):
-            old = own[moment][name]
-            own[moment][name] = (
+            old = entry[moment][name]
+            entry[moment][name] = (
                 _copy(live[name][moment], old) if made[name] else torch.zeros_like(old)
             )
-    for own in _entries(opt_state):
-        if set(own) == {"count"}:  # A schedule's place, or SGD without momentum.
-            own["count"] = count
-        elif "params" in own and own["count"] == 0:  # An average starts from the weights.
-            for field in own.keys() & {"params", "buffers"}:
-                own[field] = {name: _copy(weights[name], old) for name, old in own[field].items()}
+    for entry in _entries(opt_state):
+        if set(entry) == {"count"}:  # A schedule's place, or SGD without momentum.
+            entry["count"] = count
+        elif "params" in entry and entry["count"] == 0:  # An average starts from the weights.
+            for field in entry.keys() & {"params", "buffers"}:
+                entry[field] = {
+                    name: _copy(weights[name], old) for name, old in entry[field].items()
+                }
     return like.replace(
         params={name: _copy(weights[name], old) for name, old in like.params.items()},
         frozen={name: weights[name].detach() for name in like.frozen},
@@ -107,12 +110,14 @@ def export_run(state: TrainState, model: nn.Module, optimizer: Optimizer) -> Non
     with torch.no_grad():
         for name, value in (state.params | state.frozen | state.buffers).items():
             weights[name].copy_(value)
-    for name, own in holders.items():
+    for name, entry in holders.items():
         p, group = members[name]
         optimizer.state.pop(p, None)
-        if made := int(own["count"] - own["missed"][name]):  # torch's state begins at the first.
+        if made := int(
+            entry["count"] - entry["missed"][name]
+        ):  # torch's state begins at the first.
             live = {} if isinstance(optimizer, SGD) else {"step": _counter(made, p, group)}
-            moments = {key: _copy(own[key][name], p) for key in _moments(optimizer, group)}
+            moments = {key: _copy(entry[key][name], p) for key in _moments(optimizer, group)}
             optimizer.state[p] = live | moments
 
 
@@ -136,31 +141,33 @@ def _members(model: nn.Module, optimizer: Optimizer) -> Members:
 
 def _weights(model: nn.Module, state: TrainState) -> dict[str, Tensor]:
     require_state(state)
-    own = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
     if any(map(is_dtensor, tree.leaves(state))):
         raise TypeError(
             "This state is split among ranks, and torch's optimizer is not. Give "
             "fstep.unshard(state), called on every rank. `step.init(state=state)` splits one again."
         )
-    if split := [name for name, tensor in own.items() if is_dtensor(tensor)]:
+    if split := [name for name, tensor in tensors.items() if is_dtensor(tensor)]:
         raise TypeError(
             f"The model holds DTensors, as after fully_shard: {listing(split)}. Load its full "
             "state_dict, and the optimizer's, into a plain model and optimizer, and give those."
         )
     held = state.params | state.frozen | state.buffers
-    sides = {name: (describe(own.get(name)), describe(held.get(name))) for name in own | held}
+    sides = {
+        name: (describe(tensors.get(name)), describe(held.get(name))) for name in tensors | held
+    }
     if wrong := [
         f"{k} is {a} in one and {b} in the other" for k, (a, b) in sides.items() if a != b
     ]:
         raise ValueError(f"The model and the state do not belong together: {listing(wrong)}.")
-    return own
+    return tensors
 
 
 def _holders(opt_state: Any, optimizer: Optimizer, members: Members) -> dict[str, Any]:
     """For each of the optimizer's parameters, the entry of `opt_state` that has its moments."""
     holders: dict[str, Any] = {}
-    for own in _entries(opt_state):
-        names = list(own.get("missed", ()))
+    for entry in _entries(opt_state):
+        names = list(entry.get("missed", ()))
         if members.keys().isdisjoint(names):
             continue  # Another optimizer's, as in a GAN.
         for name in names:
@@ -169,9 +176,12 @@ def _holders(opt_state: Any, optimizer: Optimizer, members: Members) -> dict[str
                     f"The state's optimizer trains {name}, and torch's does not. Leave it out "
                     "with make_step(freeze=...), or add it to torch's."
                 )
-            if holders.setdefault(name, own) is not own:
+            if holders.setdefault(name, entry) is not entry:
                 raise ValueError(f"Two optimizers in the state train {name}. Remove one of them.")
-            found, wanted = own.keys() - {"count", "missed"}, _moments(optimizer, members[name][1])
+            found, wanted = (
+                entry.keys() - {"count", "missed"},
+                _moments(optimizer, members[name][1]),
+            )
             if found != set(wanted):
                 raise _other_optimizer(optimizer, wanted, sorted(found))
     wanted = max((_moments(optimizer, group) for group in optimizer.param_groups), key=len)

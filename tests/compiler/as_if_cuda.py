@@ -16,12 +16,13 @@ from torch import fx
 from torch.overrides import TorchFunctionMode
 
 import fstep
-from fstep.compiler import gate, program
-from fstep.compiler.arguments import scan
-from fstep.compiler.capture import draws, trace
-from fstep.compiler.cuda import backend, split
-from fstep.compiler.cuda.multi_tensor import launcher
-from fstep.compiler.draws import opaque, philox
+from fstep.compiler import barrier
+from fstep.compiler.backends.cuda import backend, split
+from fstep.compiler.backends.cuda.multi_tensor import launcher
+from fstep.compiler.capture import rng, trace
+from fstep.compiler.capture.arguments import scan
+from fstep.compiler.rng import opaque, philox
+from fstep.compiler.runtime import jit
 from tests.support import interpret
 
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -85,10 +86,10 @@ def interpret_kernels(monkeypatch):
 
 def cpu_as_device(monkeypatch, *, inductor=False):
     """All of a step is on the device. Returns a counter of "launches" and Inductor's "parts"."""
-    counts, mark = _through_the_cuda_back_end(monkeypatch, inductor), gate.mark
+    counts, mark = _through_the_cuda_back_end(monkeypatch, inductor), barrier.mark
     monkeypatch.setattr(split, "accelerators_in", lambda graph: {CPU})
-    monkeypatch.setattr(split, "_remote_nodes", lambda graph, memory: set(graph.nodes))
-    monkeypatch.setattr(gate, "mark", lambda gradients, checks: mark(gradients, []))
+    monkeypatch.setattr(split, "_remote_nodes", lambda graph, aliases: set(graph.nodes))
+    monkeypatch.setattr(barrier, "mark", lambda gradients, checks: mark(gradients, []))
     return counts
 
 
@@ -115,26 +116,28 @@ def meta_as_device(monkeypatch):
             return real_call(self, values)
 
     counts = _through_the_cuda_back_end(monkeypatch, inductor=False)
-    real_capture, real_states = program.capture, opaque.traced_states
+    real_capture, real_states = jit.capture, opaque.traced_states
     real_call = backend.CudaCode.__call__
-    monkeypatch.setattr(program, "capture", capture)
-    monkeypatch.setattr(program, "Runtime", lambda: Runtime(counts))
+    monkeypatch.setattr(jit, "capture", capture)
+    monkeypatch.setattr(jit, "GraphPool", lambda: GraphPool(counts))
     monkeypatch.setattr(backend.CudaCode, "__call__", call_on_cpu)
     monkeypatch.setattr(trace, "generator_devices", lambda tensors: [CPU, META])
     monkeypatch.setattr(opaque, "traced_states", states)
-    monkeypatch.setattr(draws, "_is_nvidias", META.__eq__)
+    monkeypatch.setattr(rng, "_is_nvidias", META.__eq__)
     monkeypatch.setattr(philox, "threads_for", lambda size, device: 256)
     return counts
 
 
 def _through_the_cuda_back_end(monkeypatch, inductor):
-    def lower(module, memory, off):
+    def compile_part(self, module, context):
         counts["parts"] += 1
-        return real_lower(module, memory, off | {"replay"}) if inductor else interpret(module)
+        return (real_compile if inductor else interpret)(self, module, context)
 
-    counts, real_lower = interpret_kernels(monkeypatch), backend.lower
-    monkeypatch.setattr(backend, "suits", lambda graph, options: split.can_split(graph))
-    monkeypatch.setattr(backend, "lower", lower)
+    counts, real_compile = interpret_kernels(monkeypatch), backend.InductorBackend.compile
+    monkeypatch.setattr(
+        backend.CudaBackend, "accepts", lambda _, graph, options: split.can_split(graph)
+    )
+    monkeypatch.setattr(backend.InductorBackend, "compile", compile_part)
     return counts
 
 
@@ -146,7 +149,7 @@ class _OnCpu(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-class Runtime:
+class GraphPool:
     """A capture is tied to addresses, as a real one is."""
 
     def __init__(self, counts):
@@ -170,5 +173,5 @@ class Runtime:
 
 
 def _by_address(tensor):
-    memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
-    return torch.frombuffer(memory, dtype=tensor.dtype).as_strided(tensor.shape, tensor.stride())
+    aliases = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    return torch.frombuffer(aliases, dtype=tensor.dtype).as_strided(tensor.shape, tensor.stride())

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fstep.compiler.cuda.multi_tensor.launcher import MultiTensor
-from fstep.compiler.cuda.multi_tensor.operations import is_view, operation_of
-from fstep.compiler.passes.memory import Memory
+from fstep.compiler.backends.cuda.multi_tensor.launcher import MultiTensor
+from fstep.compiler.backends.cuda.multi_tensor.operations import is_view, operation_of
+from fstep.compiler.passes.alias_analysis import AliasAnalysis
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, -2.5, 3.0, 1e-3, 300.0, math.inf, -math.inf, math.nan]
 
@@ -73,7 +73,7 @@ def check(function, *inputs):
         if node.op == "call_function" and node.target is not torch.ops.aten.copy_.default:
             assert is_view(node) or operation_of(node, device), node.format_node()
     ours, theirs = [x.clone() for x in inputs], [x.clone() for x in inputs]
-    results = MultiTensor(graph, Memory(graph), device)(ours)
+    results = MultiTensor(graph, AliasAnalysis(graph), device)(ours)
     torch.testing.assert_close([*results, *ours], [*function(*theirs), *theirs], equal_nan=True)
 
 

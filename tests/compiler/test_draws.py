@@ -9,10 +9,10 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fstep
-from fstep.compiler.capture.draws import _Philox
-from fstep.compiler.cpu.processor import processor
-from fstep.compiler.draws import distributions, mersenne, philox
-from fstep.compiler.inductor import compile_stock
+from fstep.compiler.backends.cpu.processor import processor
+from fstep.compiler.backends.inductor.compilation import compile_stock
+from fstep.compiler.capture.rng import _Philox
+from fstep.compiler.rng import distributions, mersenne, philox
 from fstep.core.operations import IMPLEMENTATIONS
 from tests.compiler import multi_tensor_cases
 from tests.compiler.as_if_cuda import interpret_kernels, needs_interpreter
@@ -129,7 +129,7 @@ class TestInterpreted:
 
 
 def test_the_replay_draws_eager_codes_masks_without_python(monkeypatch):
-    if not (mersenne.is_as_expected() and processor().has_own_kernels):
+    if not (mersenne.is_as_expected() and processor().has_builtin_kernels):
         pytest.skip("this build of torch, or this processor, keeps torch's own draws")
 
     def loss(model, batch):

@@ -9,21 +9,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fstep.compiler.passes  # noqa: F401 (It defines some of the operations.)
-from fstep.compiler.cpu import build
-from fstep.compiler.cpu.kernels import convolutions, functions, products, substitute
-from fstep.compiler.cpu.processor import processor
-from fstep.compiler.cpu.recording import Recording
-from fstep.compiler.cpu.replay import Linked, Replay
-from fstep.compiler.cpu.script import write_script
-from fstep.compiler.cpu.steps import Kernel, Launch, Value
+from fstep.compiler.backends.cpu import build
+from fstep.compiler.backends.cpu.kernels import convolutions, functions, products, substitute
+from fstep.compiler.backends.cpu.processor import processor
+from fstep.compiler.backends.cpu.recording import Recording
+from fstep.compiler.backends.cpu.replay import Linked, Replay
+from fstep.compiler.backends.cpu.script import write_script
+from fstep.compiler.backends.cpu.steps import Kernel, Launch, Value
 
-pytestmark = pytest.mark.skipif(not processor().has_own_kernels, reason="needs AVX2 or AVX-512")
+pytestmark = pytest.mark.skipif(not processor().has_builtin_kernels, reason="needs AVX2 or AVX-512")
 
 DTYPES = st.sampled_from([torch.float32, torch.float64])
 FLASH = "_scaled_dot_product_flash_attention_for_cpu"
 
 
-own_symbol = functools.cache(build.own_symbol)
+builtin_symbol = functools.cache(build.builtin_symbol)
 
 
 def check(name, args, kwargs=None, *, threads=2, expected=None):
@@ -49,8 +49,10 @@ def check(name, args, kwargs=None, *, threads=2, expected=None):
     substitute(recording, frozenset(), threads)
     assert all(isinstance(step, Launch) for step in recording.steps)
     script, kernels = write_script(recording)
-    runner = own_symbol(Kernel("replay"), "float32")
-    replay = Replay(Linked(script, runner, [own_symbol(kernel, "float32") for kernel in kernels]))
+    runner = builtin_symbol(Kernel("replay"), "float32")
+    replay = Replay(
+        Linked(script, runner, [builtin_symbol(kernel, "float32") for kernel in kernels])
+    )
     tolerance = 1e-11 if expected[0].dtype == torch.float64 else 2e-4
     torch.testing.assert_close(
         replay(tensors), expected, rtol=tolerance, atol=tolerance, equal_nan=True

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fstep.compiler.cuda.multi_tensor import kernels
+from fstep.compiler.backends.cuda.multi_tensor import kernels
 from tests.compiler import multi_tensor_cases as cases
 from tests.compiler.as_if_cuda import interpret_kernels, needs_interpreter
 

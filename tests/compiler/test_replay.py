@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fstep
-from fstep.compiler import backend
-from fstep.compiler.cpu import arena, cache, link, processor
+from fstep.compiler.backends.cpu import arena, backend, cache, link, processor
 from fstep.compiler.options import SWITCHES
 from tests.support import assert_close, assert_same, batches, classify, full_chain, mlp, train
 
@@ -66,7 +65,7 @@ def own_kernels(linked):
     return names - {"affirm"}
 
 
-@pytest.mark.skipif(not processor.processor().has_own_kernels, reason="needs AVX2 or AVX-512")
+@pytest.mark.skipif(not processor.processor().has_builtin_kernels, reason="needs AVX2 or AVX-512")
 @pytest.mark.parametrize(
     ("without", "expected"),
     [
@@ -122,9 +121,9 @@ def test_convolutions_of_each_kind_have_eager_codes_gradients():
 
 
 def test_the_loops_over_leaves_see_a_donated_scalar_as_it_was():
-    def update(flow, own):
-        params = {key: p - own["lr"] * flow.grads[key] for key, p in flow.params.items()}
-        return flow.replace(params=params), {"lr": own["lr"] / 2}
+    def update(flow, opt_state):
+        params = {key: p - opt_state["lr"] * flow.grads[key] for key, p in flow.params.items()}
+        return flow.replace(params=params), {"lr": opt_state["lr"] / 2}
 
     halving = fstep.Transform("halving", lambda params, buffers: {"lr": torch.tensor(0.5)}, update)
     eager, data = fstep.make_step(mlp(), classify, halving), batches(3)
@@ -143,7 +142,7 @@ def test_an_unknown_switch_is_refused():
 
 
 def test_a_cpu_without_those_instructions_calls_torch(monkeypatch, scripts, links):
-    monkeypatch.setattr(processor.Processor, "has_own_kernels", False)
+    monkeypatch.setattr(processor.Processor, "has_builtin_kernels", False)
     eager, data = everything()
     assert_close(train(fstep.compile(eager, fullgraph=True), data), train(eager, data), 1e-5)
     assert [own_kernels(linked) for linked in scripts] == [set()]

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fstep.compiler.threads import is_small, with_serial_products
+from fstep.compiler.backends.threads import is_small, with_serial_products
 
 
 @pytest.mark.parametrize(

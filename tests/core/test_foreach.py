@@ -56,12 +56,12 @@ def test_every_transform_on_joined_leaves(transform, monkeypatch):
 
 
 def test_a_trace_calls_the_function_once_for_each_kind_of_leaf(without_inductor):
-    def update(flow, own):
+    def update(flow, opt_state):
         def moved(p, g):
             calls.append(p.dtype)
             return p - (g * (flow.loss / 100)).to(p.dtype)
 
-        return flow.replace(params=foreach(moved, rows_of(flow.params, flow.grads))), own
+        return flow.replace(params=foreach(moved, rows_of(flow.params, flow.grads))), opt_state
 
     calls, dtypes = [], [torch.float32, torch.float64]
     model = {

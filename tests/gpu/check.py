@@ -32,7 +32,7 @@ def tests(*names):
 def benchmark(workloads, precision, loops):
     options = ["--device", "cuda", "--precision", precision, "--rounds", "5", "--loops", *loops]
     places = ["--out", "{out}/{part}", "--cache", "{scratch}/cache", "--compile-limit", "{limit}"]
-    return ["benchmarks.speed", *workloads, *options, *places]
+    return ["benchmarks.speed", *workloads, *options, *places, *["--any-loss"] * mock.IS_LOADED]
 
 
 PARTS = {

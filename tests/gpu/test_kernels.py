@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fstep
-from fstep.compiler.draws import philox
+from fstep.compiler.rng import philox
 from tests.compiler import multi_tensor_cases as cases
 from tests.support import assert_close
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import fstep
 from fstep.core.internals import time_limit
-from fstep.distributed.collectives import Traffic
+from fstep.distributed.collectives import CollectiveCounter
 from fstep.distributed.world import world
 from tests.gpu import mock
 from tests.gpu.common import ROUTES, on_gpu, replays_only, routed, steady
@@ -39,11 +39,11 @@ def test_one_rank_equals_no_mesh(options, route, mesh):
     model, data = mlp(nn.Tanh(), nn.BatchNorm1d(8)).cuda(), on_gpu(batches())
     step, before = (
         fstep.make_step(model, classify, full_chain(), mesh=mesh, **options),
-        Traffic.calls,
+        CollectiveCounter.calls,
     )
     alone = step.replace(mesh=None, sync_batch_norm=False)
     assert_close(steady(step, route, data), train(alone, data), 1e-7)
-    assert Traffic.calls > before
+    assert CollectiveCounter.calls > before
 
 
 def test_an_evaluation_step_is_a_replay(mesh):

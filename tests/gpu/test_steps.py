@@ -188,8 +188,8 @@ def test_a_model_on_the_second_gpu_stays_there(monkeypatch):
         assert torch.cuda.current_device() == 1
         return real(*args)
 
-    real = fstep.compiler.cuda.parts.Parts.__call__
-    monkeypatch.setattr("fstep.compiler.cuda.parts.Parts.__call__", on_second)
+    real = fstep.compiler.backends.cuda.parts.Parts.__call__
+    monkeypatch.setattr("fstep.compiler.backends.cuda.parts.Parts.__call__", on_second)
     step = fstep.make_step(mlp(nn.Dropout()).to("cuda:1"), classify, full_chain())
     state = steady(step, "graph", fstep.to_device(batches(3), "cuda:1"))
     assert {leaf.device.index for leaf in fstep.tree.leaves(state)} == {None, 1}

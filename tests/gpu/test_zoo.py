@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fstep
-from fstep.step.batches import fresh_copy
+from fstep.step.model.batches import fresh_copy
 from tests import zoo
 from tests.gpu import mock
 from tests.gpu.common import on_gpu, routed, steady

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fstep
-from tests.running.common import bits
+from tests.loop.common import bits
 
 GUARDED = fstep.chain(fstep.skip_nonfinite(), fstep.adamw(0.1))
 X = torch.tensor([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0], [7.0, 8.0]])
@@ -48,7 +48,9 @@ def where(found):
 
 
 def transform(name, change, stage=None):
-    return fstep.Transform(name, lambda p, b: None, lambda flow, own: (change(flow), own), stage)
+    return fstep.Transform(
+        name, lambda p, b: None, lambda flow, opt_state: (change(flow), opt_state), stage
+    )
 
 
 def poison(name="poison"):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import fstep
-from tests.running.common import bits
+from tests.loop.common import bits
 
 WIDTH = 256
 WEIGHT = 4 * WIDTH * WIDTH
@@ -40,10 +40,10 @@ def test_parts_are_named_by_path_and_the_trace_has_them(tmp_path):
 
 
 def test_memory_goes_to_the_part_that_allocates_it():
-    def update(flow, own):
+    def update(flow, opt_state):
         for _ in range(3):
             torch.zeros(10 * WEIGHT, dtype=torch.uint8)
-        return flow, own
+        return flow, opt_state
 
     step = make(fstep.chain(fstep.Transform("hog", lambda p, b: None, update), fstep.sgd(0.1)))
     found = fstep.profile(step, step.init(), X, repeats=1)

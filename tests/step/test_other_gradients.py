@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fstep
-from fstep.step.randomness import seed_for
+from fstep.step.rng import seed_for
 from tests.support import (
     assert_close,
     assert_matches,

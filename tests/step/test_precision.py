@@ -31,7 +31,7 @@ def test_bf16_is_autocast_around_the_loss():
 
 
 def test_fp16_follows_grad_scaler_and_clips_unscaled_gradients(monkeypatch):
-    monkeypatch.setattr("fstep.step.precision.GROWTH_INTERVAL", 3)
+    monkeypatch.setattr("fstep.step.model.precision.GROWTH_INTERVAL", 3)
     model = mlp().float()
     transform = fstep.chain(fstep.clip_by_global_norm(0.7), fstep.sgd(0.1))
     step = fstep.make_step(model, classify, transform, precision="fp16")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fstep
-from fstep.step.randomness import seed_for
+from fstep.step.rng import seed_for
 from tests.support import (
     assert_refused,
     assert_same,
@@ -161,8 +161,8 @@ def test_the_seeds_of_a_long_run_never_collide_in_their_low_bits():
 
 
 def test_a_transform_draws_from_the_state_too():
-    def update(flow, own):
-        return flow.replace(grads=fstep.tree.map(torch.randn_like, flow.grads)), own
+    def update(flow, opt_state):
+        return flow.replace(grads=fstep.tree.map(torch.randn_like, flow.grads)), opt_state
 
     noise = fstep.Transform("noise", lambda params, buffers: None, update)
     step = fstep.make_step(mlp(), classify, fstep.chain(noise, fstep.sgd()))

@@ -122,7 +122,9 @@ def test_mistakes_are_named():
 
 def test_a_step_prints_as_the_calls_that_made_it():
     schedule = fstep.warmup_cosine(fstep.hyper("lr", 0.01), warmup_steps=2, total_steps=50)
-    by_hand = fstep.Transform("mine", lambda params, buffers: None, lambda flow, own: (flow, own))
+    by_hand = fstep.Transform(
+        "mine", lambda params, buffers: None, lambda flow, opt_state: (flow, opt_state)
+    )
     groups = fstep.partition(
         body=("0.*", fstep.adamw(schedule, betas=(0.9, 0.95))),
         head=("*", fstep.sgd(0.1)),

@@ -56,9 +56,11 @@ OPTIMIZERS = [
 def sign_momentum():
     """A loop over the leaves, with some of its work in place and a norm of its own."""
 
-    def update(flow, own):
+    def update(flow, opt_state):
         norm = sum(g.square().sum() for g in flow.grads.values()).sqrt()
-        moments = {k: own[k].clone().mul_(0.9).add_(g, alpha=0.1) for k, g in flow.grads.items()}
+        moments = {
+            k: opt_state[k].clone().mul_(0.9).add_(g, alpha=0.1) for k, g in flow.grads.items()
+        }
         params = {k: p - 0.01 * moments[k].sign() / (1 + norm) for k, p in flow.params.items()}
         return flow.replace(params=params), moments
 
@@ -71,8 +73,8 @@ def sign_momentum():
 def with_foreach():
     """RMSProp with a clip, in torch's operations on lists."""
 
-    def update(flow, own):
-        grads, squares = list(flow.grads.values()), [own[name] for name in flow.grads]
+    def update(flow, opt_state):
+        grads, squares = list(flow.grads.values()), [opt_state[name] for name in flow.grads]
         norm = torch.stack(torch._foreach_norm(grads, 2, torch.float64)).norm()
         grads = torch._foreach_div(grads, 1 + norm)
         squares = torch._foreach_mul(squares, 0.9)

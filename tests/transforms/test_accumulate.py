@@ -75,9 +75,9 @@ def test_a_meter_sees_the_metrics_of_the_updates_only():
 
 
 def test_the_inner_transform_sees_the_windows_loss_and_count():
-    def note(flow, own):
+    def note(flow, opt_state):
         metrics = {"seen": flow.loss, "n": fstep.Sum(flow.count), "least": fstep.Min(flow.count)}
-        return flow.replace(metrics=flow.metrics | metrics), own
+        return flow.replace(metrics=flow.metrics | metrics), opt_state
 
     model, data = mlp(), [batch_of(2), batch_of(5)]
     transform = fstep.chain(fstep.Transform("note", lambda p, b: None, note), fstep.sgd())

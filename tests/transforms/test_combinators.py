@@ -108,7 +108,9 @@ def test_when_runs_on_some_calls_and_refuses_none():
 
 
 def test_a_users_guard_rolls_back_every_transform():
-    guard = stateless(lambda flow, own: (flow.replace(accept=flow.accept & (flow.loss < 0)), own))
+    guard = stateless(
+        lambda flow, opt_state: (flow.replace(accept=flow.accept & (flow.loss < 0)), opt_state)
+    )
     step = step_of(fstep.adam(), fstep.ema(), guard, model=mlp(nn.BatchNorm1d(8)))
     assert_refused(step(step.init(), batch_of())[0], step.init())
 
@@ -133,12 +135,15 @@ def test_a_users_optimizer_with_state_and_a_hyper():
 @pytest.mark.parametrize(
     ("update", "message"),
     [
-        (lambda flow, own: flow, r"must return \(flow, own_state\)"),
-        (lambda flow, own: (flow, flow.loss), "its init returned None"),
-        (lambda flow, own: (flow.replace(accept=True), own), "0-d bool"),
-        (lambda flow, own: (flow.replace(state=None), own), "cannot set 'state'"),
+        (lambda flow, opt_state: flow, r"must return \(flow, own_state\)"),
+        (lambda flow, opt_state: (flow, flow.loss), "its init returned None"),
+        (lambda flow, opt_state: (flow.replace(accept=True), opt_state), "0-d bool"),
+        (lambda flow, opt_state: (flow.replace(state=None), opt_state), "cannot set 'state'"),
         (
-            lambda flow, own: (flow.replace(params=flow.params | {"0.bias": flow.loss}), own),
+            lambda flow, opt_state: (
+                flow.replace(params=flow.params | {"0.bias": flow.loss}),
+                opt_state,
+            ),
             r"state.params\['0.bias'\] was float64\[8\]",
         ),
     ],

@@ -10,8 +10,8 @@ pytestmark = pytest.mark.usefixtures("without_inductor")
 
 
 def rewriting(change):
-    def update(flow, own):
-        return flow.replace(grads={k: change(g) for k, g in flow.grads.items()}), own
+    def update(flow, opt_state):
+        return flow.replace(grads={k: change(g) for k, g in flow.grads.items()}), opt_state
 
     return fstep.Transform("mine", lambda params, buffers: None, update, "gradients")
 
@@ -31,15 +31,17 @@ def momentum(start=lambda p: torch.zeros_like(p, dtype=torch.float64), add=torch
 def counting_in_python():
     calls = []
 
-    def update(flow, own):
+    def update(flow, opt_state):
         calls.append(None)
-        return flow.replace(grads={k: g / len(calls) for k, g in flow.grads.items()}), own
+        return flow.replace(grads={k: g / len(calls) for k, g in flow.grads.items()}), opt_state
 
     return fstep.Transform("mine", lambda params, buffers: calls.clear(), update, "gradients")
 
 
 def stateless(change):
-    return fstep.Transform("mine", lambda p, b: None, lambda flow, own: (change(flow), own))
+    return fstep.Transform(
+        "mine", lambda p, b: None, lambda flow, opt_state: (change(flow), opt_state)
+    )
 
 
 def decaying(flow):

@@ -8,7 +8,7 @@ from torch import nn, optim
 
 import fstep
 from fstep.testing import check_transform
-from fstep.transforms.foreign import opaque
+from fstep.transforms.from_torch import custom_op
 from tests.support import (
     assert_close,
     assert_matches,
@@ -206,9 +206,9 @@ def test_a_large_model_is_tried_in_small_but_keeps_its_shapes():
 def test_the_operations_name_depends_on_the_class_and_its_options_only():
     def name(**options):
         gc.collect()
-        before = set(opaque._KNOWN)
+        before = set(custom_op._KNOWN)
         step = fstep.make_step(mlp(), classify, fstep.from_torch(foreign.Bookkeeper, **options))
-        (made,) = set(opaque._KNOWN) - before
+        (made,) = set(custom_op._KNOWN) - before
         del step
         return made
 

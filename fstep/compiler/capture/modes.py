@@ -1,6 +1,7 @@
 """The two torch modes through which a trace sees what the function does."""
 
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,16 +14,19 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fstep.compiler.capture.assertions import asserted_value
 from fstep.compiler.capture.bounds import Bounds
-from fstep.compiler.capture.draws import Draws, may_draw
+from fstep.compiler.capture.placeholders import ArrayPlaceholder
 from fstep.compiler.capture.recurrent import RECURRENT, layer_by_layer
-from fstep.compiler.capture.stand_ins import Array
+from fstep.compiler.capture.rng import FunctionalRng, may_draw
 from fstep.compiler.capture.unrolling import can_unroll, unrolled
 from fstep.compiler.errors import Untraceable
+from fstep.core.internals import in_func_transform
 from fstep.core.numerics import is_inexact
-from fstep.distributed.spread import Spread
+from fstep.distributed.sharded_tensor import ShardedTensor
 
 _READS_VALUES = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
+_TRUTH_TESTS = (Tensor.__bool__, Tensor.item)
 _CONVERTERS = (torch.as_tensor, torch.tensor, torch.asarray)
 _IN_PLACE = re.compile(r"[a-z_]*[a-z]_|__i(add|sub|mul|truediv|div|floordiv|mod|pow)__")
 _SPARSE_OPTIONS = {F.embedding: "sparse", F.embedding_bag: "sparse", torch.gather: "sparse_grad"}
@@ -35,15 +39,15 @@ class Operations(TorchDispatchMode):
         closed_over: Each real tensor that the function used, by its id, with the fake in its place.
     """
 
-    def __init__(self, draws: Draws, bounds: Bounds) -> None:
+    def __init__(self, rng: FunctionalRng, bounds: Bounds) -> None:
         super().__init__()
-        self._draws = draws
+        self._rng = rng
         self._bounds = bounds
         self.closed_over: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if Spread in types:
+        if ShardedTensor in types:
             return NotImplemented  # It comes back as operations on this rank's rows.
         if op.namespace == "prim" or op is torch.ops.aten.lift_fresh.default:
             return op(*args, **kwargs)  # A question about a tensor, or a literal one.
@@ -51,7 +55,7 @@ class Operations(TorchDispatchMode):
         if can_unroll(op):
             return unrolled(op, args, kwargs)
         if may_draw(op, args, kwargs):
-            return self._draws.draw(op, args, kwargs)
+            return self._rng.draw(op, args, kwargs)
         return op(*self._bounds.made_safe(op, args, kwargs), **kwargs)
 
     def _fake(self, tensor: Tensor) -> Tensor:
@@ -76,6 +80,7 @@ class Functions(TorchFunctionMode):
 
     Attributes:
         gradients: What the last backward pass gave.
+        assertions: The lines whose checks of a tensor's value have gone into the graph.
     """
 
     def __init__(self, floats: Sequence[Tensor], bounds: Bounds) -> None:
@@ -83,11 +88,18 @@ class Functions(TorchFunctionMode):
         self._floats = {id(tensor): tensor for tensor in floats}
         self._bounds = bounds
         self.gradients: list[Tensor] = []
+        self.assertions: list[str] = []
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if function in _TRUTH_TESTS and _is_checkable(function, args[0]):
+            frame = sys._getframe(1)
+            if (expected := asserted_value(frame)) is not None:
+                self._bounds.checks.append((args[0].bool() == expected).all())
+                self.assertions.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
+                return expected
         if function in _READS_VALUES and not isinstance(args[0], FakeTensor):
             raise Untraceable("Python needs the value of a tensor")
         if function == Tensor.data.__set__:  # type: ignore[attr-defined]
@@ -102,7 +114,7 @@ class Functions(TorchFunctionMode):
             classes = args[1] if len(args) > 1 else kwargs.get("num_classes", -1)
             args = args if classes == -1 else (self._bounds.clamp(args[0], classes), *args[1:])
         if function in _CONVERTERS and args:
-            if type(args[0]) is Array:
+            if type(args[0]) is ArrayPlaceholder:
                 return _converted(args[0].tensor, args[0].tensor.dtype, kwargs)
             if id(args[0]) in self._floats:
                 return _converted(args[0], torch.get_default_dtype(), kwargs)
@@ -150,6 +162,12 @@ class Functions(TorchFunctionMode):
             lambda x: x.to(dtype) if id(x) in self._floats else x, (args, kwargs)
         )
         return function(*args, **kwargs)
+
+
+def _is_checkable(function: Any, tensor: Tensor) -> bool:
+    """On an accelerator, a failed check would kill the context, where eager code only raises."""
+    is_truth_value = function is Tensor.__bool__ or tensor.dtype == torch.bool
+    return is_truth_value and tensor.is_cpu and tensor.numel() == 1 and not in_func_transform()
 
 
 def _converted(tensor: Tensor, dtype: torch.dtype, options: Mapping[str, Any]) -> Tensor:

@@ -17,10 +17,12 @@ def layer_by_layer(function: Callable[..., Any], *args: Any) -> tuple[Tensor, ..
     x, finals = x.transpose(0, 1) if batch_first else x, []
     for layer in range(layers):
         x = torch.dropout(x, dropout, train) if layer else x
-        own = [state.chunk(layers)[layer] for state in states]
-        start = own if function is torch.lstm else own[0]
-        own_weights = weights[layer * share : (layer + 1) * share]
-        x, *final = function(x, start, own_weights, has_biases, 1, 0.0, train, bidirectional, False)
+        initial = [state.chunk(layers)[layer] for state in states]
+        start = initial if function is torch.lstm else initial[0]
+        layer_weights = weights[layer * share : (layer + 1) * share]
+        x, *final = function(
+            x, start, layer_weights, has_biases, 1, 0.0, train, bidirectional, False
+        )
         # torch 2.11 traces them with a dimension too many.
-        finals.append([new.view(old.shape) for new, old in zip(final, own, strict=True)])
+        finals.append([new.view(old.shape) for new, old in zip(final, initial, strict=True)])
     return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*finals, strict=True))

@@ -3,10 +3,8 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, fx
@@ -18,25 +16,27 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fstep.compiler import gate
-from fstep.compiler.arguments import Kind, Plan, as_input, sizes_of
+from fstep.compiler import barrier
+from fstep.compiler.capture.arguments import Kind, Plan, as_input, sizes_of
 from fstep.compiler.capture.bounds import Bounds
-from fstep.compiler.capture.draws import Draws
+from fstep.compiler.capture.changes import as_outputs
+from fstep.compiler.capture.closures import ClosureGuards, ReachableObjects, holds_fake
+from fstep.compiler.capture.global_state import GlobalState
 from fstep.compiler.capture.modes import Functions, Operations, fake_like
-from fstep.compiler.capture.process import Process
-from fstep.compiler.capture.stand_ins import Array, Opaque, position_of
-from fstep.compiler.capture.surroundings import ClosedOver, Surroundings, holds_fake
-from fstep.compiler.capture.tracer import Tracer
+from fstep.compiler.capture.placeholders import ArrayPlaceholder, Placeholder, position_of
+from fstep.compiler.capture.rng import FunctionalRng
+from fstep.compiler.capture.tracer import FxTracer
 from fstep.compiler.errors import Untraceable
-from fstep.core import nest, tracing
+from fstep.core import nest, patches, tracing
+from fstep.core.contexts import set_variable
 from fstep.core.layout import Layout, Structures, flatten_fields
 from fstep.core.state import Store, TrainState, fields_of, store_of
-from fstep.distributed.collectives import in_turn
-from fstep.step.randomness import AROUND_STEPS, Key, generator_devices, traced_seeding
+from fstep.distributed.collectives import EffectToken, has_collectives, ordered_collectives
+from fstep.step.rng import AROUND_STEPS, Key, generator_devices, traced_seeding
 
 
 @dataclass(frozen=True)
-class Call:
+class Arguments:
     """`function(state, batch, **options)`, with the leaves of `(batch, options)`."""
 
     state: TrainState
@@ -73,16 +73,21 @@ class Trace:
     fake_mode: FakeTensorMode
     layout: Layout
     symbols: Sequence[torch.SymInt]
-    closed_over: ClosedOver
+    closed_over: ClosureGuards
     result: Any
-    states: list[StateFromOutputs] = field(default_factory=list)
+    states: list[StateFromOutputs]
+    assertions: list[str]
 
 
 def capture(
-    function: Callable[..., Any], call: Call, plan: Plan, looked_at: set[int], inline_draws: bool
+    function: Callable[..., Any],
+    call: Arguments,
+    plan: Plan,
+    looked_at: set[int],
+    inline_draws: bool,
 ) -> Trace:
     """Trace `function`, or raise. Opaque leaves that it needs are added to `looked_at`."""
-    process = Process()
+    process = GlobalState()
 
     def attempt() -> tuple[Trace | Exception, set[int]]:
         with process.watch() as used:
@@ -105,7 +110,11 @@ def capture(
 
 
 def _trace(
-    function: Callable[..., Any], call: Call, plan: Plan, looked_at: set[int], inline_draws: bool
+    function: Callable[..., Any],
+    call: Arguments,
+    plan: Plan,
+    looked_at: set[int],
+    inline_draws: bool,
 ) -> Trace:
     state_leaves, layout = store_of(call.state).flat()
     fake_mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
@@ -114,8 +123,8 @@ def _trace(
     with fake_mode:
         inputs: list[Any] = [*map(fake_like, state_leaves), *fakes.values(), *symbols]
 
-    draws, bounds = Draws(generator_devices(state_leaves), inline=inline_draws), Bounds()
-    operations = Operations(draws, bounds)
+    rng, bounds = FunctionalRng(generator_devices(state_leaves), inline=inline_draws), Bounds()
+    operations = Operations(rng, bounds)
     functions = Functions([fakes[i] for i in plan.positions(Kind.FLOAT)], bounds)
     outputs: list[Any] = []
     results: list[Any] = []
@@ -124,26 +133,25 @@ def _trace(
         state = TrainState(Store({}, (inputs[: len(state_leaves)], layout)))
         batch, options = _traced_arguments(call, plan, fakes, symbols, looked_at)
         key = Key(state.rng, state.step, AROUND_STEPS)
-        collectives = in_turn(state.applied)
-        tracer = Tracer()
+        token, tracer = EffectToken(state.applied), FxTracer()
         with (
-            _set(tracing.tracer, tracer),
-            _set(traced_seeding, draws.seeded),
-            draws.seeded(key),
-            collectives as turn,
+            set_variable(tracing.tracer, tracer),
+            set_variable(traced_seeding, rng.seeded),
+            rng.seeded(key),
+            ordered_collectives(token),
             functions,
             operations,
         ):
             result = function(state, batch, **options)
-        results.append(nest.map_leaves(functools.partial(_as_output, outputs), result))
-        if (end := turn.end()) is not None:
+        results.append(as_outputs(functools.partial(_as_output, outputs), result))
+        if (end := token.end()) is not None:
             outputs.append(end)  # Other ranks may need a collective that this one has no use for.
         with tracer.scope(is_update=True):
             bounds.assert_on_devices()
-            gate.mark(functions.gradients, [c.all() if c.ndim else c for c in bounds.checks])
+            barrier.mark(functions.gradients, [c.all() if c.ndim else c for c in bounds.checks])
         return outputs
 
-    surroundings = Surroundings(function)
+    reachable = ReachableObjects(function)
     try:
         with (
             fake_mode,
@@ -154,17 +162,21 @@ def _trace(
             module = make_fx(flat, _allow_non_fake_inputs=True)(*inputs)
     finally:
         used = [real for real, _ in operations.closed_over.values()]
-        surroundings.restore(used)
-    in_batch = Surroundings((call.batch, call.options)).reaches
-    if any(in_batch(tensor) and not surroundings.reaches(tensor) for tensor in used):
+        reachable.restore(used)
+    in_batch = ReachableObjects((call.batch, call.options)).reaches
+    if any(in_batch(tensor) and not reachable.reaches(tensor) for tensor in used):
         raise Untraceable("the loss reads a tensor that is an attribute of the batch, not an item")
+    if functions.assertions and has_collectives(module.graph):  # One rank could not run it again.
+        raise Untraceable(f"Python needs the value of a tensor, at {functions.assertions[0]}")
     _lift(module, [fake for _, fake in operations.closed_over.values()])
     states = [x for _, x in nest.named_leaves(results[0]) if isinstance(x, StateFromOutputs)]
-    closed_over = surroundings.closed_over(used)
-    return Trace(module, fake_mode, layout, symbols, closed_over, results[0], states)
+    closed_over = reachable.closed_over(used)
+    return Trace(
+        module, fake_mode, layout, symbols, closed_over, results[0], states, functions.assertions
+    )
 
 
-def _symbols(fake_mode: FakeTensorMode, call: Call, plan: Plan) -> list[torch.SymInt]:
+def _symbols(fake_mode: FakeTensorMode, call: Arguments, plan: Plan) -> list[torch.SymInt]:
     env: Any = fake_mode.shape_env
     sizes = sizes_of(call.leaves, plan.kinds)
     symbols = []
@@ -176,7 +188,7 @@ def _symbols(fake_mode: FakeTensorMode, call: Call, plan: Plan) -> list[torch.Sy
 
 
 def _fake_leaves(
-    fake_mode: FakeTensorMode, call: Call, plan: Plan, symbols: Sequence[torch.SymInt]
+    fake_mode: FakeTensorMode, call: Arguments, plan: Plan, symbols: Sequence[torch.SymInt]
 ) -> dict[int, Tensor]:
     """A fake of its own for each input, even where two are one tensor in this call."""
     symbolic = {
@@ -196,16 +208,22 @@ def _fake_leaves(
 
 
 def _traced_arguments(
-    call: Call, plan: Plan, fakes: dict[int, Tensor], symbols: Sequence[Any], looked_at: set[int]
+    call: Arguments,
+    plan: Plan,
+    fakes: dict[int, Tensor],
+    symbols: Sequence[Any],
+    looked_at: set[int],
 ) -> Any:
     leaves = list(call.leaves)
     for position, fake in fakes.items():
         is_array = plan.kinds[position] is Kind.ARRAY
-        leaves[position] = Array(leaves[position], position, looked_at, fake) if is_array else fake
+        leaves[position] = (
+            ArrayPlaceholder(leaves[position], position, looked_at, fake) if is_array else fake
+        )
     for position in plan.positions(Kind.OPAQUE):
         if isinstance(leaves[position], Tensor):
             raise Untraceable("the batch holds a sparse or nested tensor, or a subclass")
-        leaves[position] = Opaque(leaves[position], position, looked_at)
+        leaves[position] = Placeholder(leaves[position], position, looked_at)
     for symbol, places in zip(symbols, plan.symbols, strict=True):
         for position in (position for position, dim in places if dim is None):
             leaves[position] = symbol
@@ -249,15 +267,6 @@ def _lift(module: fx.GraphModule, fakes: Sequence[Tensor]) -> None:
 
 
 @contextmanager
-def _set(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
-@contextmanager
 def _traceable_torch() -> Iterator[None]:
     """oneDNN's LSTM has a workspace whose size a fake tensor cannot know, cuDNN's goes by its
     weights' addresses, and a distribution branches on its arguments in order to validate them."""
@@ -265,7 +274,7 @@ def _traceable_torch() -> Iterator[None]:
     torch._C._set_mkldnn_enabled(False)
     Distribution.set_default_validate_args(False)
     try:
-        with mock.patch.object(torch.nn.RNNBase, "flatten_parameters", return_value=None):
+        with patches.rnn_weights_left_in_place():
             yield
     finally:
         torch._C._set_mkldnn_enabled(onednn)

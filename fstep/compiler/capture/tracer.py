@@ -16,7 +16,7 @@ from fstep.core.internals import in_func_transform, is_dense
 Row = Sequence[Tensor]
 
 
-class Tracer:
+class FxTracer:
     """Works on the graph that `make_fx` is recording.
 
     Each node gets `meta["is_update"]`, which is false outside of all scopes.
@@ -85,12 +85,14 @@ class Tracer:
         return None if slot is None else slot.proxy.node
 
     def _repeat(self, first: Row, nodes: Sequence[fx.Node], result: Any, row: Row) -> Any:
-        own = {self._node_of(old): self._node_of(new) for old, new in zip(first, row, strict=True)}
+        copies = {
+            self._node_of(old): self._node_of(new) for old, new in zip(first, row, strict=True)
+        }
         values = {self._node_of(old): new for old, new in zip(first, row, strict=True)}
         for node in nodes:
-            if any(source in own for source in node.all_input_nodes):
-                args, kwargs = fx.map_arg((node.args, node.kwargs), lambda n: own.get(n, n))
-                copy = own[node] = self._graph.call_function(node.target, args, kwargs)  # type: ignore[arg-type]
+            if any(source in copies for source in node.all_input_nodes):
+                args, kwargs = fx.map_arg((node.args, node.kwargs), lambda n: copies.get(n, n))
+                copy = copies[node] = self._graph.call_function(node.target, args, kwargs)  # type: ignore[arg-type]
                 copy.meta["val"] = values[node] = _fake_like(node.meta["val"], row[0])
 
         def counterpart(tensor: Tensor) -> Tensor:
@@ -99,7 +101,7 @@ class Tracer:
                 return tensor
             value = values[node]
             if self._node_of(value) is None:
-                proxy = fx.Proxy(own[node], self._tracer)  # type: ignore[arg-type]
+                proxy = fx.Proxy(copies[node], self._tracer)  # type: ignore[arg-type]
                 proxy_tensor.track_tensor(value, proxy, constant=None, tracer=self._tracer)
             return value
 

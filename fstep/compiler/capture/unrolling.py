@@ -27,10 +27,10 @@ def can_unroll(op: Any) -> bool:
 def unrolled(op: Any, args: Any, kwargs: Any) -> Any:
     name, results = _ONE_AT_A_TIME[op.overloadpacket.__name__], []
     for index in range(len(next(x for x in args if isinstance(x, list)))):
-        own, keywords = [x[index] if isinstance(x, list) else x for x in args], dict(kwargs)
-        if name.startswith("addc") and len(own) == 4:
-            keywords["value"] = own.pop()
-        if name == "linalg_vector_norm" and len(own) == 3:
-            keywords["dtype"] = own.pop()
-        results.append(getattr(aten, name)(*own, **keywords))
+        row, keywords = [x[index] if isinstance(x, list) else x for x in args], dict(kwargs)
+        if name.startswith("addc") and len(row) == 4:
+            keywords["value"] = row.pop()
+        if name == "linalg_vector_norm" and len(row) == 3:
+            keywords["dtype"] = row.pop()
+        results.append(getattr(aten, name)(*row, **keywords))
     return results if op._schema.returns else None

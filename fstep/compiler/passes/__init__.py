@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from fstep.compiler.passes.channels import sum_channels_by_line
 from fstep.compiler.passes.convolutions import keep_narrow_convolutions
 from fstep.compiler.passes.copies import drop_needless_copies
+from fstep.compiler.passes.cross_entropy import shorten_cross_entropy
 from fstep.compiler.passes.duplicates import merge_duplicates
 from fstep.compiler.passes.embeddings import add_rows_in_place, keep_embedding_backward
-from fstep.compiler.passes.entropy import shorten_cross_entropy
 from fstep.compiler.passes.in_place import undo_in_place
 from fstep.compiler.passes.layouts import differentiate_channels_last
 from fstep.compiler.passes.literals import inline_literals
@@ -22,7 +22,7 @@ from fstep.compiler.passes.views import relax_views
 
 Passes = Sequence[tuple[str | None, Callable[..., None]]]
 
-# Each takes the graph, which still has in-place operations, and its `Memory`.
+# Each takes the graph, which still has in-place operations, and its `AliasAnalysis`.
 PASSES: Passes = (
     ("copies", drop_needless_copies),
     ("duplicates", merge_duplicates),

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fstep.compiler.passes.memory import Memory
+from fstep.compiler.passes.alias_analysis import AliasAnalysis
 from fstep.core.operations import define
 
 _ATEN = torch.ops.aten.convolution_backward.default
@@ -15,7 +15,7 @@ _ATEN = torch.ops.aten.convolution_backward.default
 _MOST_LANES = 16
 
 
-def keep_narrow_convolutions(graph: fx.Graph, memory: Memory) -> None:
+def keep_narrow_convolutions(graph: fx.Graph, aliases: AliasAnalysis) -> None:
     for node in graph.find_nodes(op="call_function", target=_ATEN):
         filters, stride, groups = node.args[2].meta["val"], node.args[4], node.args[9]
         is_narrow = min(filters.shape[0] // groups, filters.shape[1]) < _MOST_LANES

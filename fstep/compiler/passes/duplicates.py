@@ -6,32 +6,32 @@ from typing import Any
 import torch
 from torch import fx
 
-from fstep.compiler.passes.memory import Memory, is_operation, same_form
+from fstep.compiler.passes.alias_analysis import AliasAnalysis, is_operation, same_metadata
 
 aten = torch.ops.aten
 
 
-def merge_duplicates(graph: fx.Graph, memory: Memory) -> None:
+def merge_duplicates(graph: fx.Graph, aliases: AliasAnalysis) -> None:
     first: dict[tuple[Any, str], fx.Node] = {}
     for node in list(graph.nodes):
-        if not _is_pure(node, memory):
+        if not _is_pure(node, aliases):
             continue
         if node.target is aten.where.self and node.args[1] is node.args[2]:
-            if same_form(node, node.args[1]):
-                memory.replace(node, by=node.args[1])
+            if same_metadata(node, node.args[1]):
+                aliases.replace(node, by=node.args[1])
             continue
         # Node names are unique, and `repr` tells 1 from 1.0 and 0.0 from -0.0, as `==` does not.
         earlier = first.setdefault((node.target, repr((node.args, node.kwargs))), node)
         if earlier is not node:
-            memory.replace(node, by=earlier)
+            aliases.replace(node, by=earlier)
 
 
-def _is_pure(node: fx.Node, memory: Memory) -> bool:
+def _is_pure(node: fx.Node, aliases: AliasAnalysis) -> bool:
     op: Any = node.target
     if not is_operation(node) or op.namespace != "aten" or "empty" in op.name():
         return False
     # One whose result has a size that depends on data defines a symbol, and has to stay.
-    if not memory.of(node) or node.meta.get("unbacked_bindings"):
+    if not aliases.of(node) or node.meta.get("unbacked_bindings"):
         return False
     sources = node.all_input_nodes
-    return memory.is_constant(node) and all(memory.is_settled(x, node) for x in sources)
+    return aliases.is_constant(node) and all(aliases.is_final(x, node) for x in sources)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 
-from fstep.compiler.passes.memory import Memory, is_operation
+from fstep.compiler.passes.alias_analysis import AliasAnalysis, is_operation
 from fstep.compiler.passes.nodes import layout_of
 
 aten = torch.ops.aten
@@ -36,33 +36,31 @@ class Chain:
         return repr((kinds, fx.map_arg((calls, self.results), numbers.__getitem__)))
 
 
-def final_chains(graph: fx.Graph, memory: Memory) -> Iterator[Chain]:
-    """Chains that may run after all the rest, in any order. `memory` is from before the wiring,
+def final_chains(graph: fx.Graph, aliases: AliasAnalysis) -> Iterator[Chain]:
+    """Chains that may run after all the rest, in any order. `aliases` is from before the wiring,
     so the inputs that it calls constant are written only by donation, at the very end."""
     order = {node: time for time, node in enumerate(graph.nodes)}
-    donated = {n.args[0]: n for n in graph.nodes if is_donation(n, memory)}
-    given = {storage for node in graph.find_nodes(op="placeholder") for storage in memory.of(node)}
+    donated = {n.args[0]: n for n in graph.nodes if is_donation(n, aliases)}
+    given = {storage for node in graph.find_nodes(op="placeholder") for storage in aliases.of(node)}
 
     def can_wait(node: fx.Node) -> bool:
         for source in node.all_input_nodes:
             is_view_of_input = source.op != "placeholder" and not given.isdisjoint(
-                memory.of(source)
+                aliases.of(source)
             )
-            if not memory.is_settled(source, node) or (
-                is_view_of_input and source.meta["val"].ndim
-            ):
+            if not aliases.is_final(source, node) or (is_view_of_input and source.meta["val"].ndim):
                 return False
-        return memory.is_constant(node) and all(u in late or u.op == "output" for u in node.users)
+        return aliases.is_constant(node) and all(u in late or u.op == "output" for u in node.users)
 
     late: set[fx.Node] = set()
     for node in reversed(graph.nodes):
-        if _is_elementwise(node, memory) and can_wait(node):
+        if _is_elementwise(node, aliases) and can_wait(node):
             late.add(node)
 
     def neighbours(node: fx.Node) -> list[fx.Node]:
         shared = [source for source in node.all_input_nodes if source in donated]
         writers = [donated[source] for source in shared if source.meta["val"].ndim]
-        readers = list(node.args[0].users) if is_donation(node, memory) else []  # type: ignore[union-attr]
+        readers = list(node.args[0].users) if is_donation(node, aliases) else []  # type: ignore[union-attr]
         return [*writers, *(n for n in [*node.all_input_nodes, *node.users, *readers] if n in late)]
 
     seen: set[fx.Node] = set()
@@ -95,18 +93,18 @@ def _would_fuse(operand: fx.Node, members: set[fx.Node]) -> bool:
     return is_pointwise and operand.meta["val"].ndim > 0 and operand.users.keys() <= members
 
 
-def is_donation(node: fx.Node, memory: Memory) -> bool:
+def is_donation(node: fx.Node, aliases: AliasAnalysis) -> bool:
     target: Any = node.args[0] if node.target is aten.copy_.default else None
-    return target is not None and target.op == "placeholder" and memory.is_constant(target)
+    return target is not None and target.op == "placeholder" and aliases.is_constant(target)
 
 
-def _is_elementwise(node: fx.Node, memory: Memory) -> bool:
+def _is_elementwise(node: fx.Node, aliases: AliasAnalysis) -> bool:
     op: Any = node.target
     value = node.meta.get("val")
     if not (is_operation(node) and isinstance(value, Tensor) and value.numel() > 1):
         return False
     is_pure = torch.Tag.pointwise in op.tags or op is aten._to_copy.default
-    if not (is_donation(node, memory) or (is_pure and not op._schema.is_mutable)):
+    if not (is_donation(node, aliases) or (is_pure and not op._schema.is_mutable)):
         return False
     if node.kwargs.get("memory_format") not in (None, torch.preserve_format):
         return False

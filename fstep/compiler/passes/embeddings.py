@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fstep.compiler.passes.memory import Memory, same_form
+from fstep.compiler.passes.alias_analysis import AliasAnalysis, same_metadata
 from fstep.core.operations import define
 
 _ATEN = torch.ops.aten.embedding_dense_backward.default
 
 
-def keep_embedding_backward(graph: fx.Graph, memory: Memory) -> None:
+def keep_embedding_backward(graph: fx.Graph, aliases: AliasAnalysis) -> None:
     for node in graph.find_nodes(op="call_function", target=_ATEN):
         node.target = _embedding_backward
 
@@ -29,7 +29,7 @@ _embedding_backward = define(
 )
 
 
-def add_rows_in_place(graph: fx.Graph, memory: Memory) -> None:
+def add_rows_in_place(graph: fx.Graph, aliases: AliasAnalysis) -> None:
     """A tied embedding's gradient is a table, plus a few rows in a table of zeros. Add the rows."""
     for node in graph.find_nodes(op="call_function", target=_embedding_backward):
         rows, indices, _, padding, scales = node.args
@@ -40,8 +40,8 @@ def add_rows_in_place(graph: fx.Graph, memory: Memory) -> None:
         if (
             len(tables) == 1
             and node.meta["val"].is_cpu
-            and same_form(tables[0], node)
-            and all(map(memory.is_constant, [node, rows, indices]))
+            and same_metadata(tables[0], node)
+            and all(map(aliases.is_constant, [node, rows, indices]))
         ):
             total.target, total.args = _add_rows, (tables[0], rows, indices, padding)
 

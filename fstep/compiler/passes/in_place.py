@@ -8,28 +8,28 @@ import torch
 from torch import Tensor, fx
 
 from fstep.compiler.ops import written_arguments
-from fstep.compiler.passes.memory import Memory, is_operation, same_form
+from fstep.compiler.passes.alias_analysis import AliasAnalysis, is_operation, same_metadata
 from fstep.compiler.passes.nodes import insert, is_symbolic
 
 aten = torch.ops.aten
 
 
-def undo_in_place(graph: fx.Graph, memory: Memory) -> None:
+def undo_in_place(graph: fx.Graph, aliases: AliasAnalysis) -> None:
     holders: dict[Any, list[fx.Node]] = defaultdict(list)
     writers: dict[Any, list[fx.Node]] = defaultdict(list)
     for node in graph.nodes:
-        for storage in memory.of(node):
+        for storage in aliases.of(node):
             holders[storage].append(node)
         written = (
             written_arguments(node.target, node.args, node.kwargs) if is_operation(node) else []
         )
-        for storage in (storage for target in written for storage in memory.of(target)):
+        for storage in (storage for target in written for storage in aliases.of(target)):
             writers[storage].append(node)
     for storage, chain in writers.items():
         first, *rest = holders[storage]  # A view that is taken early would be among the first.
         is_fresh = is_operation(first) and isinstance(first.meta["val"], Tensor)
         if is_fresh and rest[: len(chain)] == chain and all(map(_follows, chain, [first, *chain])):
-            _rewrite(graph, memory, chain)
+            _rewrite(graph, aliases, chain)
 
 
 def _follows(node: fx.Node, previous: fx.Node) -> bool:
@@ -49,15 +49,15 @@ def _out_of_place(node: fx.Node) -> Any:
     return plain if is_pointwise and not is_symbolic(node) else None
 
 
-def _rewrite(graph: fx.Graph, memory: Memory, chain: list[fx.Node]) -> None:
+def _rewrite(graph: fx.Graph, aliases: AliasAnalysis, chain: list[fx.Node]) -> None:
     for node in chain:
         with graph.inserting_before(node):
             new = insert(graph, _out_of_place(node), *node.args, **node.kwargs)
-            if not same_form(new, node):
+            if not same_metadata(new, node):
                 new = insert(graph, aten.copy.default, node.args[0], new)
         new.meta |= {key: node.meta[key] for key in ("time", "is_update")}
         if node is chain[-1]:
-            memory.replace(node, by=new)  # Later views of it have the old storage.
+            aliases.replace(node, by=new)  # Later views of it have the old storage.
         else:
             node.replace_all_uses_with(new)
             graph.erase_node(node)

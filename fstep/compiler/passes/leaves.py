@@ -15,8 +15,8 @@ from torch._inductor.inductor_prims import force_stride_order
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
+from fstep.compiler.passes.alias_analysis import AliasAnalysis
 from fstep.compiler.passes.elementwise import Chain, entry_of, final_chains, is_donation
-from fstep.compiler.passes.memory import Memory
 
 LARGE = 2**14  # Entries. A larger leaf is worth more than one thread.
 FEWEST = 3  # For fewer leaves, a body takes longer to compile than it saves.
@@ -79,13 +79,15 @@ class Rolled:
     outputs: list[int] = field(default_factory=list)
 
 
-def roll_leaves(module: fx.GraphModule, memory: Memory, threads: int, *, enabled: bool) -> Rolled:
+def roll_leaves(
+    module: fx.GraphModule, aliases: AliasAnalysis, threads: int, *, enabled: bool
+) -> Rolled:
     """Works on a copy of the graph."""
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     rolled = Rolled(fx.GraphModule(module, graph))
     alike: dict[Any, list[Chain]] = defaultdict(list)
-    for chain in final_chains(graph, memory) if enabled else ():
+    for chain in final_chains(graph, aliases) if enabled else ():
         alike[chain.signature(), threads > 1 and chain.size >= LARGE].append(chain)
     groups = {key: chains for key, chains in alike.items() if len(chains) >= FEWEST}
     chains = [chain for group in groups.values() for chain in group]
@@ -96,9 +98,9 @@ def roll_leaves(module: fx.GraphModule, memory: Memory, threads: int, *, enabled
     moved = set(looped)
     kept = [node for node in returned if node not in moved]
     positions = {node: position for position, node in enumerate([*inputs, *kept])}
-    given = {storage for node in inputs for storage in memory.of(node)}
+    given = {storage for node in inputs for storage in aliases.of(node)}
     exported: dict[fx.Node, int] = {}
-    first_write = next((node for node in graph.nodes if is_donation(node, memory)), end)
+    first_write = next((node for node in graph.nodes if is_donation(node, aliases)), end)
 
     def operand(node: fx.Node) -> Operand:
         is_scalar = not node.meta["val"].ndim
@@ -109,7 +111,7 @@ def roll_leaves(module: fx.GraphModule, memory: Memory, threads: int, *, enabled
         if source not in exported:
             exported[source] = len(inputs) + len(kept)
             with graph.inserting_before(first_write):
-                if not given.isdisjoint(memory.of(source)):  # The graph may go on to overwrite it.
+                if not given.isdisjoint(aliases.of(source)):  # The graph may go on to overwrite it.
                     kept.append(graph.call_function(torch.ops.aten.clone.default, (source,)))
                 else:
                     kept.append(graph.call_function(force_stride_order, (source, strides)))

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor, fx
 
-from fstep.compiler.passes.memory import Memory
+from fstep.compiler.passes.alias_analysis import AliasAnalysis
 
 aten = torch.ops.aten
 
 
-def inline_literals(graph: fx.Graph, memory: Memory) -> None:
+def inline_literals(graph: fx.Graph, aliases: AliasAnalysis) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
         value = node.meta["val"]
         literal = getattr(graph.owning_module, node.args[0].target)

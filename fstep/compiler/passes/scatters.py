@@ -12,6 +12,10 @@ from fstep.core.operations import define
 aten = torch.ops.aten
 
 _SETTING = threading.Lock()  # The flag is the whole process's.
+_INDEXING = (
+    *(aten.embedding, aten.gather, aten.index, aten.index_put),
+    *(aten.scatter, aten.scatter_add, aten.scatter_reduce),
+)
 _PUTS = (aten.index_put.default, aten._unsafe_index_put.default)
 
 
@@ -23,6 +27,14 @@ def order_scatters(graph: fx.Graph) -> None:
             node.target = _masked_add_at
         elif node.target in _PUTS and argument(node.target, node.args, node.kwargs, "accumulate"):
             node.target, node.args, node.kwargs = _add_at, node.args[:3], {}
+
+
+def keep_indexing_kernels(graph: fx.Graph) -> None:
+    """For a graph whose indices are not clamped. On a CPU, Inductor would abort at a bad one."""
+    for node in graph.nodes:
+        is_cpu = getattr(node.meta.get("val"), "is_cpu", False)
+        if is_cpu and getattr(node.target, "overloadpacket", None) in _INDEXING:
+            node.meta["should_fallback"] = True
 
 
 def _real_add_at(tensor: Tensor, indices: list[Tensor | None], values: Tensor) -> Tensor:

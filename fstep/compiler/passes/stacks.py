@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, fx
 
 from fstep.compiler.ops import argument
-from fstep.compiler.passes.memory import Memory
+from fstep.compiler.passes.alias_analysis import AliasAnalysis
 from fstep.core.operations import define
 
 aten = torch.ops.aten
@@ -12,27 +12,27 @@ aten = torch.ops.aten
 FEWEST = 4
 
 
-def gather_stacks(graph: fx.Graph, memory: Memory) -> None:
+def gather_stacks(graph: fx.Graph, aliases: AliasAnalysis) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.stack.default):
         scalars, value = node.args[0], node.meta["val"]
         dtypes = {scalar.meta["val"].dtype for scalar in scalars}
         if not (value.is_cpu and value.ndim == 1 and len(scalars) >= FEWEST and len(dtypes) == 1):
             continue
-        if all(_is_plain_norm(scalar, memory) for scalar in scalars):
+        if all(_is_plain_norm(scalar, aliases) for scalar in scalars):
             node.target, node.args, node.kwargs = _norms, ([s.args[0] for s in scalars],), {}
         elif all(scalar.op == "placeholder" for scalar in scalars):
             node.target, node.args, node.kwargs = _stack, (scalars,), {}
 
 
-def _is_plain_norm(node: fx.Node, memory: Memory) -> bool:
+def _is_plain_norm(node: fx.Node, aliases: AliasAnalysis) -> bool:
     if node.target is not aten.linalg_vector_norm.default:
         return False
     tensor, order, dim = (
         argument(node.target, node.args, node.kwargs, k) for k in ("self", "ord", "dim")
     )
     is_same_dtype = tensor.meta["val"].dtype == node.meta["val"].dtype
-    is_settled = memory.is_constant(node) and memory.is_settled(tensor, node)
-    return order == 2 and dim is None and is_same_dtype and is_settled
+    is_final = aliases.is_constant(node) and aliases.is_final(tensor, node)
+    return order == 2 and dim is None and is_same_dtype and is_final
 
 
 def _fake(tensors: list[Tensor]) -> Tensor:

@@ -82,7 +82,7 @@ class _ByTask:
                 "Each task's loader has epochs of its own length, so `epochs` cannot end the run. "
                 "Say how long to train with steps=..."
             )
-        ranks, samplers = world(), {name: sampler_of(own) for name, own in loaders.items()}
+        ranks, samplers = world(), {name: sampler_of(each) for name, each in loaders.items()}
         self._streams = {
             name: Stream(loaders[name], state, None, ranks)
             for name, sampler in samplers.items()
@@ -91,7 +91,7 @@ class _ByTask:
         self._by_step = {name for name, sampler in samplers.items() if sampler}
         self._step, self._ahead = int(state.step), dict[str, Any]()
         stops = [sampler.stop for sampler in samplers.values() if sampler]
-        stops = [stop for own in ranks.exchange(stops, "a Feed's start") for stop in own]
+        stops = [stop for each in ranks.exchange(stops, "a Feed's start") for stop in each]
         self.total = min((stop for stop in stops if stop is not None), default=None)
 
     @property
@@ -118,8 +118,8 @@ class _ByTask:
             stream.close()
 
     def state_dict(self) -> dict[str, Any]:
-        own = {name: stream.state_dict() for name, stream in self._streams.items()}
-        return {"step": self._step, "tasks": own}
+        positions = {name: stream.state_dict() for name, stream in self._streams.items()}
+        return {"step": self._step, "tasks": positions}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self._step = saved["step"]

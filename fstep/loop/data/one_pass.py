@@ -14,8 +14,8 @@ from fstep.loop.data.stream import check_empty_shares, sampler_of, source_of
 def one_pass(loader: Any, most: int | None, *, is_share: bool) -> Iterator[Any]:
     """Of a dict of loaders by task, each one's batches in turn, as `{task: batch}`."""
     if are_loaders(loader):
-        for task, own in loader.items():
-            yield from ({task: batch} for batch in one_pass(own, most, is_share=is_share))
+        for task, of_task in loader.items():
+            yield from ({task: batch} for batch in one_pass(of_task, most, is_share=is_share))
         return
     if sampler := sampler_of(loader):
         check_empty_shares(loader)

@@ -13,10 +13,10 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_
 from fstep.core.messages import describe
 from fstep.core.state import TrainState
 from fstep.distributed.world import World
-from fstep.loop.data.by_step import StepLoader, StepSampler
 from fstep.loop.data.devices import to_device
 from fstep.loop.data.generators import seeded_generators
 from fstep.loop.data.prefetch import Prefetch, is_stateful, prefetch
+from fstep.loop.data.step_loader import StepLoader, StepSampler
 
 _END = object()
 _NOT_LOADERS = Tensor, np.ndarray, Mapping, str, StepSampler
@@ -51,9 +51,9 @@ class Stream:
     def end_with_others(self, step: int) -> None:
         """Make every rank's stream end at the same batch. Collective."""
         is_sure = self._sampler is not None or _has_fixed_length(self._source)
-        own = self._length, is_sure, isinstance(self._source, Iterator)
+        local = self._length, is_sure, isinstance(self._source, Iterator)
         order = self._sampler and (self._sampler.steps_per_epoch, self._sampler.stop)
-        orders, sizes = zip(*self._ranks.exchange((order, own), "a Feed's start"), strict=True)
+        orders, sizes = zip(*self._ranks.exchange((order, local), "a Feed's start"), strict=True)
         if len(set(orders)) > 1:
             raise ValueError(
                 "The ranks' loaders would end at different steps. Their (steps_per_epoch, stop) "
@@ -118,10 +118,10 @@ class Stream:
         self._epoch, self._index = divmod(step, self._length) if self._length else (0, 0)
 
     def _kind(self) -> str:
-        if own := self._sampler:
-            order = f"shuffled by seed {own.seed}" if own.shuffle else "in order"
-            shape = f"{own.steps_per_epoch} batches of {own.batch_size}"
-            return f"{own.examples} examples {order} in {shape}"
+        if sampler := self._sampler:
+            order = f"shuffled by seed {sampler.seed}" if sampler.shuffle else "in order"
+            shape = f"{sampler.steps_per_epoch} batches of {sampler.batch_size}"
+            return f"{sampler.examples} examples {order} in {shape}"
         where = f" on each of {self._ranks.size} ranks" if self._ranks.size > 1 else ""
         return f"a loader {'with' if self._saves_itself else 'without'} a state_dict{where}"
 

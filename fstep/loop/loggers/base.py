@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from fstep.core.messages import describe
-from fstep.distributed.world import World, settled_world, world
+from fstep.distributed.world import World, initialized_world, world
 from fstep.loop.loggers.values import flattened, readable
 
 _METHODS = "write", "log", "progress", "state_dict", "load_state_dict", "close"
@@ -32,7 +32,7 @@ class Logger:
 
     def __new__(cls, *args: Any, **options: Any) -> Self:
         logger = super().__new__(cls)  # A subclass need not call `super().__init__`.
-        logger._world = settled_world()
+        logger._world = initialized_world()
         return logger
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -153,7 +153,7 @@ class Loggers(Logger):
 
     def state_dict(self) -> dict[str, Any]:
         saved = {k: m._attempt("save its state", m.state_dict) for k, m in self._members.items()}
-        return {name: own for name, own in saved.items() if own}
+        return {name: entry for name, entry in saved.items() if entry}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         for name, logger in self._members.items():

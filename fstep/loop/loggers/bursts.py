@@ -9,7 +9,7 @@ from collections.abc import Callable
 SECONDS = 0.25
 
 
-class Bursts:
+class CallBatcher:
     """Runs jobs in order: at once if they are rare, and every `SECONDS` if they come fast."""
 
     def __init__(self) -> None:

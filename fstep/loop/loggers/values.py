@@ -14,7 +14,7 @@ from torch import Tensor
 from fstep.core.internals import is_dtensor
 from fstep.core.messages import describe
 from fstep.core.metrics import Output, Scalar
-from fstep.distributed.splits import local_part, split_of
+from fstep.distributed.sharding import local_part, sharding_of
 from fstep.distributed.world import World, world
 
 
@@ -32,13 +32,13 @@ class Histogram:
     def __init__(self, values: Any, *, bins: int = 64) -> None:
         if isinstance(bins, bool) or not isinstance(bins, int) or not 1 <= bins <= 512:
             raise ValueError(f"bins must be a whole number from 1 to 512, not {bins!r}.")
-        split = split_of(values)
+        split = sharding_of(values)
         ranks, rows = (world(), split.rows(values.shape[0])) if split else (World(), None)
         values = _tensor(local_part(values)).flatten()
         # A piece at a time, so that a large weight needs no copy of its own size.
         pieces = values.split(1 << 22)
         ends = [end.item() for piece in _finite(pieces) for end in piece.aminmax()]
-        ends = [end for own in ranks.exchange(ends, "a Histogram") for end in own]
+        ends = [end for of_rank in ranks.exchange(ends, "a Histogram") for end in of_rank]
         low, high = min(ends, default=0.0), max(ends, default=0.0)
         if low == high:
             margin = max(abs(low) * 2**-20, 0.5)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fstep.loop.loggers.base import Logger
-from fstep.loop.loggers.bursts import Bursts
+from fstep.loop.loggers.bursts import CallBatcher
 from fstep.loop.loggers.values import Histogram, Image
 
 # The client holds rows back from its file for 15 seconds, which a killed job would lose.
@@ -40,7 +40,7 @@ class WandbLogger(Logger):
         self._id: str | None = options.get("id") or settings.get("run_id")
         self._is_named = self._id is not None
         self._run: Any = None
-        self._bursts = Bursts()
+        self._batcher = CallBatcher()
         self._is_borrowed = False
         self._failure: Exception | None = None
 
@@ -50,7 +50,7 @@ class WandbLogger(Logger):
 
         On other ranks than 0 it is a disabled one, which records nothing.
         """
-        self._bursts.flush()
+        self._batcher.flush()
         return self._opened()
 
     def write(self, row: dict[str, Any], step: int) -> None:
@@ -61,7 +61,7 @@ class WandbLogger(Logger):
             self._send(self._opened(), {name: _media(v) for name, v in media.items()}, step)
 
     def state_dict(self) -> dict[str, Any]:
-        self._bursts.flush()  # A resumed run will not log these steps again.
+        self._batcher.flush()  # A resumed run will not log these steps again.
         if self._id is None:
             self._attempt("write", self._opened)
         return {} if self._id is None else {"id": self._id}
@@ -80,12 +80,12 @@ class WandbLogger(Logger):
     def _send(self, run: Any, values: dict[str, Any], step: int) -> None:
         """One `run.log` takes as long as several small steps, and half of that in a burst."""
         row = {**values, "step": step, "_timestamp": time.time()}
-        self._bursts.add(lambda: self._attempt("write", run.log, row))
+        self._batcher.add(lambda: self._attempt("write", run.log, row))
         if self._is_borrowed:  # Its owner may finish it at any moment.
-            self._bursts.flush()
+            self._batcher.flush()
 
     def _finish(self, exit_code: int) -> None:
-        self._bursts.flush()
+        self._batcher.flush()
         run, self._run = self._run, None
         if run is not None and not self._is_borrowed:
             self._attempt("close", run.finish, exit_code)

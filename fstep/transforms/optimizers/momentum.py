@@ -9,21 +9,9 @@ from fstep.core.calls import factory
 from fstep.core.hyper import Number
 from fstep.core.selectors import Selector
 from fstep.core.transform import Transform
-from fstep.transforms.common import (
-    beta_pair,
-    check_fraction,
-    check_non_negative,
-    is_zero,
-)
-from fstep.transforms.optimizers.driver import (
-    Now,
-    Update,
-    decay_rule,
-    lerp,
-    optimizer,
-    zeros,
-)
-from fstep.transforms.optimizers.layers import Rate
+from fstep.transforms.common import beta_pair, check_fraction, check_non_negative, is_zero
+from fstep.transforms.optimizers.base import Hyperparams, Update, decay_rule, lerp, optimizer, zeros
+from fstep.transforms.optimizers.layerwise_decay import Rate
 
 
 @factory
@@ -55,19 +43,19 @@ def sgd(
         raise ValueError(f"{name}: nesterov=True needs a momentum and no dampening.")
     moments = {} if is_zero(momentum) else zeros("momentum_buffer")
 
-    def prepare(now: Now, t: Tensor) -> Update:
-        decayed = decay_rule(now, decoupled=False)
+    def prepare(hp: Hyperparams, t: Tensor) -> Update:
+        decayed = decay_rule(hp, decoupled=False)
 
         def rule(p: Tensor, g: Tensor, old: Sequence[Tensor], *share: Tensor) -> Any:
             p, g = decayed(p, g)
             if not moments:
-                return p - now["lr"] * g, ()
-            b = now["momentum"] * old[0] + (share[0] * g if share else g)
-            return p - now["lr"] * (g + now["momentum"] * b if nesterov else b), (b,)
+                return p - hp["lr"] * g, ()
+            b = hp["momentum"] * old[0] + (share[0] * g if share else g)
+            return p - hp["lr"] * (g + hp["momentum"] * b if nesterov else b), (b,)
 
         if is_zero(dampening):
             return Update(rule)
-        return Update(rule, [1 - now["dampening"] * (t > 1).to(t.dtype)])
+        return Update(rule, [1 - hp["dampening"] * (t > 1).to(t.dtype)])
 
     return optimizer(
         name,
@@ -102,14 +90,14 @@ def lion(
     tensor(0.9000)
     """
 
-    def prepare(now: Now, t: Tensor) -> Update:
-        decayed = decay_rule(now, decoupled=True)
-        rest1, rest2 = 1 - now["beta1"], 1 - now["beta2"]
+    def prepare(hp: Hyperparams, t: Tensor) -> Update:
+        decayed = decay_rule(hp, decoupled=True)
+        rest1, rest2 = 1 - hp["beta1"], 1 - hp["beta2"]
 
         def rule(p: Tensor, g: Tensor, old: Sequence[Tensor]) -> Any:
             p, g = decayed(p, g)
             direction = lerp(old[0], g, rest1).sign()
-            return p - now["lr"] * direction, (lerp(old[0], g, rest2),)
+            return p - hp["lr"] * direction, (lerp(old[0], g, rest2),)
 
         return Update(rule)
 

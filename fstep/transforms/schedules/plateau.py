@@ -18,15 +18,10 @@ from fstep.core.numerics import scalar
 from fstep.core.state import TrainState, evolve, require_state
 from fstep.core.transform import Tensors, Transform, require_transform, walk
 from fstep.transforms.combinators import chain
-from fstep.transforms.common import (
-    check_non_negative,
-    check_range,
-    check_whole,
-    zero_count,
-)
+from fstep.transforms.common import check_non_negative, check_range, check_whole, zero_count
 from fstep.transforms.schedules.curves import as_float
 
-Own = Mapping[str, Tensor]
+OptState = Mapping[str, Tensor]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,7 +31,7 @@ class Plateau(Transform):
     observe: Callable[[TrainState, Any], TrainState] = field(kw_only=True)
 
 
-class Watcher(Transform):
+class MetricAverager(Transform):
     """The part of a plateau that averages one of the step's metrics, and so needs every call."""
 
 
@@ -89,46 +84,51 @@ def reduce_on_plateau(
     check_whole(name, 0, patience=patience, cooldown=cooldown)
     sign = 1 if mode == "min" else -1
 
-    def init(params: Tensors, buffers: Tensors) -> Own:
+    def init(params: Tensors, buffers: Tensors) -> OptState:
         counts = {key: zero_count(params) for key in ("count", "waited", "cooldown")}
         zero = as_float(counts["count"])
         worst = sign * torch.finfo(zero.dtype).max
         return counts | {"scale": zero + 1, "best": zero + worst, "total": zero, "weight": 0 * zero}
 
-    def judged(own: Own, value: Tensor, hypers: Tensors) -> dict[str, Tensor]:
-        margin, cut = (resolve(number, own["count"], hypers) for number in (threshold, factor))
+    def judged(opt_state: OptState, value: Tensor, hypers: Tensors) -> dict[str, Tensor]:
+        margin, cut = (
+            resolve(number, opt_state["count"], hypers) for number in (threshold, factor)
+        )
         if threshold_mode == "rel":
-            margin = margin * own["best"].abs()
-        improves = value.isfinite() & (sign * value < sign * own["best"] - margin)
-        waited = torch.where(improves | (own["cooldown"] > 0), 0, own["waited"] + 1)
+            margin = margin * opt_state["best"].abs()
+        improves = value.isfinite() & (sign * value < sign * opt_state["best"] - margin)
+        waited = torch.where(improves | (opt_state["cooldown"] > 0), 0, opt_state["waited"] + 1)
         reduces = waited > patience
         return {
-            "best": torch.where(improves, value, own["best"]),
+            "best": torch.where(improves, value, opt_state["best"]),
             "waited": torch.where(reduces, 0, waited),
-            "cooldown": torch.where(reduces, cooldown, (own["cooldown"] - 1).clamp_min(0)),
-            "scale": torch.where(reduces, own["scale"] * cut, own["scale"]),
+            "cooldown": torch.where(reduces, cooldown, (opt_state["cooldown"] - 1).clamp_min(0)),
+            "scale": torch.where(reduces, opt_state["scale"] * cut, opt_state["scale"]),
         }
 
-    def watch(flow: Flow, own: Own) -> tuple[Flow, Own]:
-        new = {**own, "count": own["count"] + 1}
+    def watch(flow: Flow, opt_state: OptState) -> tuple[Flow, OptState]:
+        new = {**opt_state, "count": opt_state["count"] + 1}
         if metric is None or every is None:
             return flow, new
         value, weight = _weighted(name, flow, metric)
-        new |= {"total": own["total"] + value * weight, "weight": own["weight"] + weight}
+        new |= {
+            "total": opt_state["total"] + value * weight,
+            "weight": opt_state["weight"] + weight,
+        }
         is_due = (new["count"] % every == 0) & (new["weight"] > 0)
         mean = Mean(new["total"], new["weight"]).value
-        after = judged(own, mean, flow.state.hypers) | {"total": 0.0, "weight": 0.0}
+        after = judged(opt_state, mean, flow.state.hypers) | {"total": 0.0, "weight": 0.0}
         return flow, new | {key: torch.where(is_due, x, new[key]) for key, x in after.items()}
 
     hypers = hypers_in([factor, threshold, min_lr])
-    kind = Transform if metric is None else Watcher
+    kind = Transform if metric is None else MetricAverager
     both = chain(inner, kind(name, init, watch, hypers=hypers))
 
     def update(flow: Flow, entries: Any) -> tuple[Flow, Any]:
-        state, own = flow.state, entries[name]
+        state, opt_state = flow.state, entries[name]
         full = state.hypers[hyper]
-        floor = full.clamp_max(flow.resolve(min_lr, own["count"]))
-        reduced = torch.where(full * own["scale"] < floor, floor, full * own["scale"])
+        floor = full.clamp_max(flow.resolve(min_lr, opt_state["count"]))
+        reduced = torch.where(full * opt_state["scale"] < floor, floor, full * opt_state["scale"])
         shown = evolve(state, hypers=state.hypers | {hyper: reduced})
         flow, entries = both.update(dataclasses.replace(flow, state=shown), entries)
         return dataclasses.replace(flow, state=state), entries
@@ -138,15 +138,15 @@ def reduce_on_plateau(
         if metric is not None:
             raise ValueError(f"{name} follows {metric!r}. To feed it, make it with metric=None.")
         seen = _observed(name, value, state.applied)
-        opt_state, found = _rewritten(
-            state.opt_state, name, lambda own: judged(own, seen, state.hypers)
+        entries, found = _rewritten(
+            state.opt_state, name, lambda opt_state: judged(opt_state, seen, state.hypers)
         )
         if found != 1:
             raise ValueError(
                 f"The state has {found} entries called {name!r}, and observe needs one. It must "
                 "come from a step with this transform. Give each plateau its own name=..."
             )
-        return state.replace(opt_state=opt_state)
+        return state.replace(opt_state=entries)
 
     return Plateau(None, both.init, update, parts=both.parts, observe=observe)
 
@@ -192,14 +192,14 @@ def _observed(owner: str, value: Any, like: Tensor) -> Tensor:
     return as_float(scalar(value.detach(), like.device))
 
 
-def _rewritten(entries: Any, name: str, changes: Callable[[Own], Own]) -> tuple[Any, int]:
+def _rewritten(entries: Any, name: str, changes: Callable[[OptState], OptState]) -> tuple[Any, int]:
     """`entries` with changes to each plateau of that name, however deep, and how many there are."""
     new, found = {}, 0
-    for key, own in entries.items():
-        if key == name and isinstance(own, Mapping) and "waited" in own:
-            own, found = {**own, **changes(own)}, found + 1
-        elif isinstance(own, Mapping):
-            own, inside = _rewritten(own, name, changes)
+    for key, entry in entries.items():
+        if key == name and isinstance(entry, Mapping) and "waited" in entry:
+            entry, found = {**entry, **changes(entry)}, found + 1
+        elif isinstance(entry, Mapping):
+            entry, inside = _rewritten(entry, name, changes)
             found += inside
-        new[key] = own
+        new[key] = entry
     return new, found

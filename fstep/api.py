@@ -1,0 +1,141 @@
+"""`make_step` and `make_eval_step`, which give a step the strategy that its mesh calls for."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from torch import nn
+
+from fstep.core.selectors import Selector
+from fstep.core.transform import Transform
+from fstep.parallel.data_parallel import DataParallel
+from fstep.parallel.mesh import MeshStrategy
+from fstep.step.evaluation import EvalStep
+from fstep.step.grad.losses import LossFunction
+from fstep.step.grad.methods import Gradients, Method
+from fstep.step.grad.taps import Tap
+from fstep.step.model.batches import CountExamples, Split
+from fstep.step.model.binding import binding_for
+from fstep.step.model.precision import Precision
+from fstep.step.strategy import Strategy
+from fstep.step.train import Step
+
+
+def make_step(
+    model: Any,
+    loss_fn: LossFunction,
+    transform: Transform,
+    *,
+    precision: Precision = None,
+    microbatches: int = 1,
+    split: Split | None = None,
+    examples: CountExamples | None = None,
+    freeze: Selector = (),
+    gradients: Gradients | Method | None = None,
+    taps: Sequence[Tap] = (),
+    carry: Any = None,
+    allow_eval_mode: bool = False,
+    mesh: Any = None,
+    shard: Literal["optimizer", "params"] | None = None,
+    sync_batch_norm: bool = False,
+    buffers: Literal["mean", "first"] = "mean",
+) -> Step:
+    """Make a pure function `(state, batch) -> (state, metrics)` that trains `model`.
+
+    Args:
+        model: An `nn.Module` or a pytree of tensors. It is never changed. Submodules run in the
+            modes that they have now.
+        loss_fn: `(model, batch) -> loss` or `(loss, aux)`. If it declares a keyword `state`, it
+            gets that too.
+        transform: What becomes of the gradients: an optimizer, or a `chain` around one.
+        precision: "bf16" or "fp16" for autocast. fp16 also scales the loss.
+        microbatches: Take the gradient of the batch in this many parts.
+        split: `(batch, n) -> list of batches`, where dimension 0 does not count examples.
+        examples: `batch -> int`, where the length of its first tensor is not its size.
+        freeze: Selects parameters that this step leaves alone.
+        gradients: Another way to take them: `sam(...)`, `clip_per_example(...)`, or a function
+            `(differentiate, state, batch)` that returns what `differentiate(state, batch)` does.
+        taps: Each `tap(...)` reports some modules' activations, or their gradients, as metrics.
+        carry: The initial `state.carry`.
+        allow_eval_mode: Train a model whose root is in eval mode.
+        mesh: A `DeviceMesh` of all ranks. Each calls the step with its own batch, and gets what
+            one process would for all of them. Without one, the next three do nothing.
+        shard: Split `opt_state` among the ranks of the mesh's last dimension, with "optimizer",
+            or the parameters too, with "params".
+        sync_batch_norm: Take BatchNorm's statistics over the examples of all ranks.
+        buffers: Whether floating buffers become the ranks' "mean", weighted by their examples, or
+            those of the "first".
+
+    >>> import fstep, torch
+    >>> step = make_step({"w": torch.tensor(3.0)}, lambda m, x: (m["w"] - x) ** 2, fstep.sgd(0.25))
+    >>> state, metrics = step(step.init(), torch.tensor(1.0))
+    >>> state.params["w"], metrics["loss"]
+    (tensor(2.), tensor(4.))
+    """
+    if isinstance(model, nn.Module) and not model.training and not allow_eval_mode:
+        raise ValueError(
+            "The model is in eval mode, as from_pretrained leaves it, so dropout and BatchNorm "
+            "would not train. Call model.train() first, or pass allow_eval_mode=True."
+        )
+    return Step(
+        binding_for(model),
+        loss_fn,
+        transform,
+        precision=precision,
+        microbatches=microbatches,
+        split=split,
+        examples=examples,
+        freeze=freeze,
+        gradients=gradients,
+        taps=taps,
+        carry=carry,
+        mesh=mesh,
+        shard=shard,
+        sync_batch_norm=sync_batch_norm,
+        buffers=buffers,
+        make_strategy=_training_strategy,
+        kept_strategy=None,
+    )
+
+
+def make_eval_step(
+    model: Any,
+    loss_fn: LossFunction,
+    *,
+    weights: str = "params",
+    precision: Precision = None,
+    examples: CountExamples | None = None,
+    mesh: Any = None,
+) -> EvalStep:
+    """Make a pure function `(state, batch, *, seed=0) -> metrics` that runs `model` in eval mode.
+
+    `loss_fn` is as for `make_step`, but its loss may be `None`. `weights` is "params" or the name
+    of an average. Random draws depend on `state.rng` and `seed` alone, so that two states of a
+    run meet the same noise.
+
+    With a `mesh`, every rank calls it, and gets the metrics of all the batches and the `Output`s
+    of its own.
+    """
+    binding = binding_for(model, training=False)
+    return EvalStep(
+        binding,
+        loss_fn,
+        weights=weights,
+        precision=precision,
+        examples=examples,
+        mesh=mesh,
+        make_strategy=_evaluation_strategy,
+    )
+
+
+def _training_strategy(step: Step) -> Strategy:
+    if step.shard not in (None, "optimizer", "params"):
+        raise ValueError(f'shard must be None, "optimizer" or "params", not {step.shard!r}.')
+    if step.buffers not in ("mean", "first"):
+        raise ValueError(f'buffers must be "mean" or "first", not {step.buffers!r}.')
+    return Strategy(step.loss_fn) if step.mesh is None else DataParallel(step)
+
+
+def _evaluation_strategy(step: EvalStep) -> Strategy:
+    if step.mesh is None:
+        return Strategy(step.loss_fn)
+    return MeshStrategy(step.mesh, step.binding, step.loss_fn)

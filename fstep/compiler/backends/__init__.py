@@ -1,0 +1,1 @@
+"""The back ends, each of which turns a captured graph into something to call."""

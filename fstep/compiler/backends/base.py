@@ -1,0 +1,75 @@
+"""The protocol of a back end."""
+
+import logging
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from torch import fx
+
+from fstep.compiler.backends.cuda.graph_pool import GraphPool
+from fstep.compiler.ops import Kernels
+from fstep.compiler.options import Options
+from fstep.compiler.passes import Passes
+from fstep.compiler.passes.alias_analysis import AliasAnalysis
+from fstep.core.messages import FallbackWarning
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a back end is told beside the graph.
+
+    Attributes:
+        static_inputs: The positions of the inputs that keep their address from call to call.
+        graph_pool: The memory that the CUDA graphs of one function share.
+    """
+
+    options: Options
+    aliases: AliasAnalysis
+    static_inputs: frozenset[int]
+    graph_pool: GraphPool
+
+
+class Lowered(NamedTuple):
+    """A compiled graph, and the name under which a report shows its back end."""
+
+    backend: str
+    run: Kernels
+
+
+class Unsupported(Exception):
+    """A back end leaves a graph, unchanged, to the next one. The user is told of a `warning`."""
+
+    def __init__(self, reason: str, warning: str | None = None) -> None:
+        super().__init__(reason)
+        self.warning = warning
+
+
+class Backend(Protocol):
+    """A way to turn a captured graph into something to call.
+
+    Attributes:
+        passes: The rewrites that a graph goes through before it is compiled.
+    """
+
+    passes: Passes
+
+    def accepts(self, graph: fx.Graph, options: Options) -> bool:
+        """Whether the graph, as it was captured, is of this back end's kind."""
+
+    def compile(self, module: fx.GraphModule, context: Context) -> Lowered:
+        """Compile the rewritten graph, or raise `Unsupported`."""
+
+
+def lower(backends: Sequence[Backend], module: fx.GraphModule, context: Context) -> Lowered:
+    """Compile a graph with the first of the back ends that supports it."""
+    try:
+        return backends[0].compile(module, context)
+    except Unsupported as error:
+        logging.getLogger("fstep").debug("A back end passed a graph on.", exc_info=True)
+        warning = error.warning
+    lowered = lower(backends[1:], module, context)
+    if warning:  # The next has just managed, so the fault was not in the graph.
+        warnings.warn(warning, FallbackWarning, stacklevel=1)
+    return lowered

@@ -1,0 +1,61 @@
+"""The back end for graphs on the CPU whose shapes are fixed."""
+
+import sys
+
+import torch
+from torch import Tensor, fx
+
+from fstep.compiler.backends.base import Context, Lowered, Unsupported
+from fstep.compiler.backends.cpu import cache
+from fstep.compiler.backends.cpu.replay import Replay
+from fstep.compiler.backends.cpu.steps import Unrecordable
+from fstep.compiler.backends.threads import threads_for, with_serial_products
+from fstep.compiler.errors import summary
+from fstep.compiler.options import Options
+from fstep.compiler.passes import PASSES
+from fstep.compiler.passes.nodes import is_symbolic, tensors_of
+
+
+class ReplayBackend:
+    """The back end that records Inductor's kernel calls once, and replays them without Python."""
+
+    passes = PASSES
+
+    def accepts(self, graph: fx.Graph, options: Options) -> bool:
+        return "replay" not in options.without and sys.platform == "linux"
+
+    def compile(self, module: fx.GraphModule, context: Context) -> Lowered:
+        if not _is_fixed(module):
+            raise Unsupported("it has symbolic sizes, or tensors that are not plain CPU ones")
+        off = context.options.without
+        threads = threads_for(module.graph, off)
+        try:
+            key = cache.key_of(module, sorted(off), threads)
+            if (linked := cache.load(key)) is None:
+                from fstep.compiler.backends.cpu.link import link  # A slow import.
+
+                cache.store(key, linked := link(module, context.aliases, off, threads))
+            replay = Replay(linked)
+        except Unrecordable as reason:
+            raise Unsupported(str(reason)) from reason
+        except Exception as error:
+            raise Unsupported("it failed", _FAILED.format(summary(error))) from error
+        is_serial = threads == 1 and replay.calls_products
+        return Lowered("CPU replay", with_serial_products(replay) if is_serial else replay)
+
+
+_FAILED = (
+    f"fstep's own CPU back end failed with torch {torch.__version__} ({{}}). "
+    "Inductor's takes its place: more slowly, with the same results to rounding."
+)
+
+
+def _is_fixed(module: fx.GraphModule) -> bool:
+    """Whether all in the graph is a CPU tensor whose shape is known now."""
+    for node in module.graph.nodes:
+        if node.op == "get_attr" and type(getattr(module, node.target)) is not Tensor:
+            return False
+        is_plain = all(x.is_cpu and x.layout == torch.strided for x in tensors_of(node))
+        if not is_plain or is_symbolic(node):
+            return False
+    return True

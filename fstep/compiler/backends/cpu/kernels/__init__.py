@@ -1,0 +1,67 @@
+"""Kernels of fstep's own, which take the place of calls into torch in a recording.
+
+Each module has functions from such a call to launches, or to `None` where torch is better at it.
+The C++ is in the header of the same name.
+"""
+
+from collections.abc import Callable, Sequence
+
+from fstep.compiler.backends.cpu.kernels import (
+    attention,
+    barrier,
+    convolutions,
+    draws,
+    functions,
+    norms,
+    products,
+    rows,
+)
+from fstep.compiler.backends.cpu.kernels.common import CallSite
+from fstep.compiler.backends.cpu.processor import processor
+from fstep.compiler.backends.cpu.recording import Recording
+from fstep.compiler.backends.cpu.steps import Invoke, Launch, Step, lifetimes
+
+Substitute = Callable[[Invoke, CallSite], Sequence[Step] | None]
+
+_FLASH = "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu"
+# By the function that is called: the switch, and what takes its place.
+_SUBSTITUTES: dict[str, tuple[str, Substitute]] = {
+    **{f"torch.{name}": ("products", products.product) for name in products.NAMES},
+    f"{_FLASH}.default": ("attention", attention.forward),
+    f"{_FLASH}_backward.default": ("attention", attention.backward),
+    "torch.convolution": ("convolutions", convolutions.forward),
+    "torch.ops.aten.convolution_backward.default": ("convolutions", convolutions.backward),
+    "torch.ops.fstep.barrier.default": ("replay", barrier.barrier),
+    "torch.ops.fstep.bernoulli.default": ("draws", draws.bernoulli),
+    "torch.ops.fstep.norms.default": ("stacks", norms.norms),
+    "torch.ops.fstep.stack.default": ("stacks", norms.stack),
+    "torch.ops.fstep.embedding_backward.default": ("rows", rows.embedding_backward),
+    "torch.ops.fstep.add_rows.default": ("rows", rows.add_rows),
+}
+
+
+def substitute(recording: Recording, off: frozenset[str], threads: int) -> None:
+    lives = lifetimes(recording.steps, recording.outputs)
+    steps: list[Step] = []
+    for time, step in enumerate(recording.steps):
+        launches: Sequence[Step] | None = None
+        if isinstance(step, Launch) and "functions" not in off and processor().has_builtin_kernels:
+            launches = [functions.inline_functions(step)]
+        if isinstance(step, Invoke) and step.function in _SUBSTITUTES:
+            switch, function = _SUBSTITUTES[step.function]
+            if switch not in off and processor().has_builtin_kernels:
+                launches = function(step, CallSite(threads, time, lives))
+        steps += launches or [_direct(step)]
+    recording.steps = steps
+
+
+def _direct(step: Step) -> Step:
+    """Spares fstep's own operations the trip through the dispatcher."""
+    if (
+        isinstance(step, Invoke)
+        and step.function.startswith("torch.ops.fstep.")
+        and not step.kwargs
+    ):
+        name = step.function.split(".")[3]
+        return Invoke(f"own[{name!r}]", step.args, result=step.result)
+    return step

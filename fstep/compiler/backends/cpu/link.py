@@ -1,0 +1,117 @@
+"""From a graph to a linked script: generate, record, substitute, compile."""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import fx
+from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.codecache import CppPythonBindingsCodeCache
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.cpu_vec_isa import pick_vec_isa
+
+from fstep.compiler.backends.cpu import build
+from fstep.compiler.backends.cpu.kernels import substitute
+from fstep.compiler.backends.cpu.recording import Generated, Recording
+from fstep.compiler.backends.cpu.replay import Linked
+from fstep.compiler.backends.cpu.script import write_script
+from fstep.compiler.backends.cpu.steps import Kernel, Unrecordable, Value
+from fstep.compiler.backends.inductor import compilation as inductor
+from fstep.compiler.passes.alias_analysis import AliasAnalysis
+from fstep.compiler.passes.leaves import Operand, Rolled, roll_leaves
+from fstep.core import patches
+
+
+def link(
+    module: fx.GraphModule, aliases: AliasAnalysis, off: frozenset[str], threads: int
+) -> Linked:
+    """Leaves `module` as it was. Raises `Unrecordable` if the graph cannot take this route."""
+    inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    dtype = "float64" if any(x.dtype == torch.float64 and x.ndim for x in inputs) else "float32"
+    with ThreadPoolExecutor(1) as background:
+        # With an empty cache this tries the compiler out for seconds, and code generation needs it.
+        probe = background.submit(pick_vec_isa)
+        basics = background.submit(build.basic_library, dtype)
+        recording = Recording(inputs)
+        rolled = roll_leaves(module, aliases, threads, enabled="leaves" not in off)
+        _record(recording, rolled, functools.partial(_generate, off=off, probe=probe), threads)
+        substitute(recording, off, threads)
+        script, kernels = write_script(recording)
+        builtin = {
+            k: background.submit(build.builtin_symbol, k, dtype) for k in kernels if not k.source
+        }
+        generated = build.generated_libraries([kernel for kernel in kernels if kernel.source])
+    symbols = [
+        builtin[kernel].result() if kernel in builtin else generated[kernel] for kernel in kernels
+    ]
+    return Linked(script, (basics.result(), "replay"), symbols)
+
+
+def _record(
+    recording: Recording, rolled: Rolled, generate: Callable[..., Any], threads: int
+) -> None:
+    # AOTAutograd turns the graph's literal tensors into its first inputs.
+    buffers = rolled.main.named_buffers(remove_duplicate=False)
+    inputs = [recording.constant(literal) for _, literal in buffers]
+    inputs += [recording.inputs[position] for position in rolled.reads]
+    results = recording.run(generate(rolled.main, threads), inputs)
+    if len(results) != len(rolled.main.graph.output_node().args[0]):  # type: ignore[arg-type]
+        raise Unrecordable("it leaves some of its work to AOTAutograd's wrappers")
+    values = [*recording.inputs, *results]
+    given = set(recording.inputs)
+
+    def flat(operand: Operand, size: int) -> Value:
+        value = values[operand.position]
+        is_stale = operand.position >= len(given) and value.root in given
+        if is_stale or not value.has_strides(operand.strides):
+            raise Unrecordable("a gradient is not laid out as it was traced")
+        return (
+            value.view((size,), (1,))
+            if operand.entry is None
+            else value.view((), (), operand.entry)
+        )
+
+    bodies = {
+        body: generate(body.module, threads if body.is_large else 1) for body in rolled.bodies
+    }
+    for loop in rolled.loops:
+        operands = [flat(operand, loop.size) for operand in loop.operands]
+        made = recording.run(bodies[loop.body], [loop.size, *operands])
+        if len(set(made)) != loop.body.outputs or not loop.body.admits(loop.size):
+            raise Unrecordable("a loop over a leaf is not what it was meant to be")
+        for value in made:
+            if value.root is not value or not value.is_placed:
+                raise Unrecordable("a loop over a leaf returns one of its operands")
+            value.shape, value.stride = loop.shape, loop.strides
+        values += made
+    recording.outputs = [values[position] for position in rolled.outputs]
+
+
+def _generate(module: fx.GraphModule, threads: int, off: frozenset[str], probe: Future[Any]) -> Any:
+    """Inductor's function for the graph, without AOTAutograd's wrappers. No C++ is compiled."""
+    generated = []
+
+    def keeping(*args: Any, **kwargs: Any) -> Any:
+        probe.result()
+        generated.append(compile_fx_inner(*args, **kwargs))
+        return generated[-1]
+
+    def postponed(_: Any, parameters: list[str], source: str) -> Generated:
+        return Generated(
+            Kernel("", tuple(parameters), source),
+            lambda: CppPythonBindingsCodeCache.load_pybinding(parameters, source),
+        )
+
+    # The arena shares memory better if Inductor has not tried to.
+    settings = {"allow_buffer_reuse": False, "fx_graph_cache": False}
+    with (
+        inductor.prepared(module, off, threads, **settings) as inputs,
+        patches.cpp_compilation_replaced(AsyncCompile, postponed),
+        inductor.without_autograd_cache(),
+    ):
+        compile_fx(module, inputs, inner_compile=keeping)
+    if len(generated) != 1 or not hasattr(generated[0], "current_callable"):
+        raise Unrecordable("Inductor did not make one function of it")
+    return generated[0].current_callable

@@ -1,0 +1,83 @@
+"""Running a script."""
+
+import ctypes
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fstep.compiler.backends.cpu import arena
+from fstep.compiler.backends.cpu.script import Script, View
+from fstep.compiler.barrier import pass_barrier
+from fstep.core.operations import IMPLEMENTATIONS
+
+Symbol = tuple[Path, str]
+
+
+@dataclass(frozen=True)
+class Linked:
+    """A script, and where the code is that runs its tables and each of its kernels."""
+
+    script: Script
+    runner: Symbol
+    kernels: Sequence[Symbol]
+
+
+class Replay:
+    """Takes a list of the graph's inputs, which it uses up, and gives the outputs."""
+
+    def __init__(self, linked: Linked) -> None:
+        script = linked.script
+        helpers: Any = torch._C._dynamo.guards
+        libraries = {path: ctypes.PyDLL(str(path)) for path, _ in [linked.runner, *linked.kernels]}
+        runner, *kernels = (
+            libraries[path][name] for path, name in [linked.runner, *linked.kernels]
+        )
+        runner.restype = None
+        runner.argtypes = [ctypes.c_void_p, ctypes.py_object, *[ctypes.c_void_p] * 3]
+        self._tables = [(ctypes.c_int64 * len(table))(*table) for table in script.tables]
+        self._kernels = (ctypes.c_void_p * len(kernels))(
+            *(ctypes.cast(kernel, ctypes.c_void_p) for kernel in kernels)
+        )
+        scope: dict[str, Any] = {
+            "torch": torch,
+            "cpu": torch.device("cpu"),
+            "pass_barrier": pass_barrier,
+            "own": IMPLEMENTATIONS,
+            "constants": script.constants,
+            "empty": helpers._empty_strided_cpu,
+            "reinterpret": helpers._reinterpret_tensor,
+            "assert_metadata": helpers.assert_size_stride,
+            "address_of": helpers._torchinductor_pyobject_tensor_data_ptr,
+            "replay": runner,
+            "tables": [ctypes.addressof(table) for table in self._tables],
+            "kernels": ctypes.addressof(self._kernels),
+        }
+        exec(compile(script.source, "<fstep replay>", "exec"), scope)
+        self._call = scope["call"]
+        self.calls_products = "mm(" in script.source
+        self._views, self._size = script.views, script.arena_size
+        weakref.finalize(self, arena.idle.clear)  # It may have been the one that needed the most.
+
+    def __call__(self, values: list[Any]) -> Sequence[Tensor]:
+        block = arena.take(self._size)
+        try:
+            if (views := block.views.get(self)) is None:
+                views = block.views[self] = [_tensor(block, view) for view in self._views]
+            return self._call(values, views, block.address)
+        finally:
+            arena.idle.append(block)
+
+
+def _tensor(block: arena.Arena, view: View) -> Tensor:
+    """With a storage of its own, since some operations count offsets from its start."""
+    start, end, dtype, offset, shape, stride = view
+    with torch.inference_mode(False):
+        if start == end:
+            return torch.empty_strided(shape, stride, dtype=dtype, device="cpu")
+        empty = torch.empty(0, dtype=dtype, device="cpu")
+        return empty.set_(block.storage[start:end], offset, shape, stride)

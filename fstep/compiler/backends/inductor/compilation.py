@@ -1,0 +1,113 @@
+"""Handing a graph to Inductor, which takes seconds to import."""
+
+import hashlib
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch._functorch.config
+import torch._inductor.config
+from torch import Tensor, fx
+from torch._guards import TracingContext, detect_fake_mode, tracing
+from torch._inductor.codegen.cpp import CppKernel
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.virtualized import V
+
+from fstep.compiler.backends.inductor.lowerings import Choices
+from fstep.compiler.ops import Kernels
+from fstep.compiler.passes import LOWERED_PASSES, chosen
+from fstep.compiler.passes.layouts import wants_channels_last
+from fstep.compiler.passes.scatters import keep_indexing_kernels, order_scatters
+from fstep.core import patches
+
+
+def compile_stock(module: fx.GraphModule, off: frozenset[str], threads: int) -> Kernels:
+    """The graph as Inductor runs it, from Inductor's disk cache if it is there."""
+    # It would try kernels out on made-up inputs, and an index among those may kill the context.
+    later = {"triton.autotune_at_compile_time": False}
+    with prepared(module, off, threads) as inputs:
+        compiled = torch._inductor.standalone_compile(
+            module, inputs, dynamic_shapes="from_tracing_context", options={"config_patches": later}
+        )
+    return lambda arguments: compiled(*arguments)
+
+
+def compile_for_dynamo(module: fx.GraphModule, inputs: list[Any]) -> Any:
+    """A back end for `torch.compile` that draws, indexes and rounds as eager code does."""
+    settings = {
+        "post_grad_custom_pre_pass": _LoweredPasses([order_scatters, keep_indexing_kernels]),
+        "fallback_random": True,
+        "emulate_precision_casts": True,
+        "deterministic": True,
+        "shape_padding": False,
+        "layout_optimization": False,  # See `passes/convolutions.py`.
+        "cpp.min_chunk_size": 4096,
+    }
+    with warnings.catch_warnings(action="ignore"):
+        return compile_fx(module, inputs, config_patches=settings)
+
+
+@contextmanager
+def prepared(
+    module: fx.GraphModule, off: frozenset[str], threads: int, **settings: Any
+) -> Iterator[list[Any]]:
+    """All that must hold while Inductor compiles this graph. Gives its fake inputs."""
+    module.graph.set_codegen(fx.graph.CodeGen())
+    module.recompile()
+    inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    values = [node.meta.get("val") for node in module.graph.nodes]
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    has_fp16 = any(tensor.dtype == torch.float16 for tensor in tensors)
+    settings |= {
+        "post_grad_custom_pre_pass": _LoweredPasses(chosen(LOWERED_PASSES, off)),
+        "cpp.min_chunk_size": 4096,  # Shorter loops are done before a second thread has begun.
+        # A fused kernel would keep fp32 between operations, and so hide an overflow of fp16.
+        "emulate_precision_casts": has_fp16,
+    }
+    if not all(tensor.is_cpu for tensor in tensors):
+        # Either would choose by timing, and a resumed run might choose otherwise.
+        settings |= {"deterministic": True, "shape_padding": False}
+    settings |= {"cpp.threads": 1} if threads == 1 else {}
+    if "channels_last" in off:
+        settings |= {"layout_optimization": False}
+    elif any(map(wants_channels_last, module.graph.nodes)):
+        # Inductor gives it up where convolutions are few among the nodes, as in a whole step.
+        settings |= {"force_layout_optimization": True}
+    with (
+        torch._inductor.config.patch(settings),
+        tracing(TracingContext(detect_fake_mode(values))),
+        V.set_choices_handler(Choices()),
+        torch._C._DisableAutocast(),  # The graph has its casts already.
+        patches.fp16_casts_kept(CppKernel) if has_fp16 else nullcontext(),
+        torch.no_grad(),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        yield inputs
+
+
+def without_autograd_cache() -> AbstractContextManager[Any]:
+    return torch._functorch.config.patch(enable_autograd_cache=False)
+
+
+class _LoweredPasses(CustomGraphPass):
+    def __init__(self, rewrites: list[Callable[..., None]]) -> None:
+        self._rewrites = rewrites
+
+    def __call__(self, graph: fx.Graph) -> None:
+        for rewrite in self._rewrites:
+            rewrite(graph)
+
+    def uuid(self) -> str:
+        """Part of the disk cache's key, so that a changed pass is never served stale."""
+        here = Path(__file__).parents[2]
+        sources = [
+            *sorted(here.glob("passes/*.py")),
+            Path(__file__).with_name("lowerings.py"),
+            here / "rng/philox.py",
+        ]
+        names = [rewrite.__name__.encode() for rewrite in self._rewrites]
+        return hashlib.sha256(b"".join([*names, *map(Path.read_bytes, sources)])).hexdigest()

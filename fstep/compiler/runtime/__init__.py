@@ -1,0 +1,1 @@
+"""What a compiled function does at every call: guards, donation and the cache of graphs."""

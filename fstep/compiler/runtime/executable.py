@@ -1,0 +1,152 @@
+"""One compiled graph, and the work of a call around it."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fstep.compiler import barrier
+from fstep.compiler.backends.base import Backend, Context, lower
+from fstep.compiler.backends.cpu.backend import ReplayBackend
+from fstep.compiler.backends.cuda.backend import CudaBackend
+from fstep.compiler.backends.cuda.graph_pool import GraphPool
+from fstep.compiler.backends.inductor.backend import InductorBackend
+from fstep.compiler.capture.arguments import Kind, Plan, as_input
+from fstep.compiler.capture.changes import without_unchanged
+from fstep.compiler.capture.trace import FromArgument, FromOutput, StateFromOutputs, Trace
+from fstep.compiler.options import Options
+from fstep.compiler.passes import chosen
+from fstep.compiler.passes.alias_analysis import AliasAnalysis
+from fstep.compiler.runtime.aliasing import alias_outputs
+from fstep.compiler.runtime.donation import claim, void
+from fstep.core import nest
+from fstep.core.layout import Layout, layout_of
+from fstep.core.state import Store, TrainState
+from fstep.distributed.collectives import has_collectives
+
+Builder = Callable[[list[Any], list[Any]], Any]
+
+
+BACKENDS: list[Backend] = [CudaBackend(), ReplayBackend(), InductorBackend()]
+
+
+class Executable:
+    """A compiled graph, with what gathers its inputs, donates the state and builds its result.
+
+    Args:
+        lend: Whether a result may be one of the inputs themselves, and not a copy.
+    """
+
+    def __init__(
+        self, trace: Trace, plan: Plan, *, options: Options, lend: bool, graph_pool: GraphPool
+    ) -> None:
+        graph, donate = trace.module.graph, options.donate
+        aliases = AliasAnalysis(graph)
+        backends = [backend for backend in BACKENDS if backend.accepts(graph, options)]
+        for rewrite in chosen(backends[0].passes, options.without):
+            rewrite(graph, aliases)
+        result = without_unchanged(trace.result, graph)
+        outputs = list(graph.find_nodes(op="output")[0].args[0])
+        self.has_collectives, self.assertions = has_collectives(graph), trace.assertions
+        self._aliasing = alias_outputs(trace, aliases, donate=donate, lend=lend)
+        context = Context(options, aliases, self._static_inputs(trace, plan), graph_pool)
+        self.backend, self._code = lower(backends, trace.module, context)
+
+        self.plan = plan
+        self.closed_over = trace.closed_over if trace.closed_over.tensors else None
+        self._tensors = plan.positions(Kind.TENSOR, Kind.ARRAY, Kind.FLOAT)
+        self._reshaped = plan.reshaped()
+        self._read = _picker(self._aliasing.reads)
+        self._donates = donate and bool(trace.states)
+        self._shares_leaves = lend or bool(trace.states)
+        self._build = self._builder(result, outputs)
+        # Compiling adds guards of its own, so these are taken last.
+        env: Any = trace.fake_mode.shape_env
+        self._guards = env.produce_guards_expression(trace.symbols) if trace.symbols else None
+        self._env: Any = env if trace.symbols else None
+
+    def _static_inputs(self, trace: Trace, plan: Plan) -> frozenset[int]:
+        """The graph's inputs that are not from the batch."""
+        first = len(trace.layout.metadata)
+        batch = range(first, first + len(plan.positions(Kind.TENSOR, Kind.ARRAY, Kind.FLOAT)))
+        return frozenset(i for i, read in enumerate(self._aliasing.reads) if read not in batch)
+
+    def admits(self, sizes: Sequence[int]) -> bool:
+        """Whether all that the trace assumed about its symbolic sizes holds for these."""
+        return not self._guards or self._env.evaluate_guards_expression(self._guards, sizes)
+
+    def __call__(self, store: Store, leaves: list[Any], extra: Sequence[Any]) -> Any:
+        """`extra` is the symbolic sizes and then the closed-over tensors."""
+        inputs = list(store.flat()[0])
+        for position in self._tensors:
+            tensor = as_input(leaves[position])
+            inputs.append(tensor.contiguous() if position in self._reshaped else tensor)
+        inputs += extra
+
+        writes, claimed = self._aliasing.writes, []
+        if writes is not store.unseen and (seen := writes - store.unseen):
+            claimed = claim(inputs, seen)
+        barrier.progress.has_passed = False
+        records_grad = torch.is_grad_enabled()
+        try:
+            torch._C._set_grad_enabled(False)  # `no_grad` takes a few percent of a small step.
+            inputs += self._code(list(self._read(inputs)))
+            barrier.progress.has_passed = True
+        finally:
+            torch._C._set_grad_enabled(records_grad)
+            if self._donates and barrier.progress.has_passed:
+                store.give_up()
+                void(claimed)
+        if self._shares_leaves:
+            store.unseen = frozenset()
+        return self._build(inputs, leaves)
+
+    def _builder(self, result: Any, outputs: Sequence[Any]) -> Builder:
+        """A function that makes `result` from a run's inputs and outputs, and the call's leaves."""
+        sources = self._aliasing.sources
+        if isinstance(result, FromArgument):
+            return lambda values, leaves: leaves[result.position]
+        if isinstance(result, FromOutput):
+            source = sources[result.position]
+            return lambda values, leaves: values[source]
+        if isinstance(result, StateFromOutputs):
+            return self._state_builder(result, outputs)
+        if (items := nest.children(result)) is None:
+            return lambda values, leaves: result
+        parts = {key: self._builder(child, outputs) for key, child in items.items()}
+        # Short cuts for the two containers that every step returns.
+        if type(result) is tuple and len(parts) == 2:
+            first, second = parts.values()
+            return lambda values, leaves: (first(values, leaves), second(values, leaves))
+        if type(result) is dict and all(type(child) is FromOutput for child in items.values()):
+            places = [(key, sources[child.position]) for key, child in items.items()]
+            return lambda values, leaves: {key: values[source] for key, source in places}
+        return lambda values, leaves: nest.rebuild(
+            result, {key: part(values, leaves) for key, part in parts.items()}
+        )
+
+    def _state_builder(self, state: StateFromOutputs, outputs: Sequence[Any]) -> Builder:
+        sources = [self._aliasing.sources[position] for position in state.positions]
+        pick, writes = _picker(sources), self._aliasing.writes
+        unseen = frozenset(i for i, source in enumerate(sources) if source in writes)
+        unseen = writes if unseen == writes else unseen  # The same object spares a comparison.
+        shapes = [outputs[position].meta["val"].shape for position in state.positions]
+        varies = any(isinstance(size, torch.SymInt) for shape in shapes for size in shape)
+        layout: Layout | None = None
+
+        def build(values: list[Any], leaves: list[Any]) -> TrainState:
+            nonlocal layout
+            tensors: Sequence[Tensor] = pick(values)
+            if layout is None or varies:
+                layout = layout_of(tensors, state.structures)
+            return TrainState(Store({}, (tensors, layout), unseen))
+
+        return build
+
+
+def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return lambda values: [values[position] for position in positions]

@@ -1,0 +1,174 @@
+"""A pure function of a state, with the graphs that have been compiled for it."""
+
+import copy
+import functools
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from fstep.compiler.backends.cuda.graph_pool import GraphPool
+from fstep.compiler.capture.arguments import Kind, Plan, can_pin, scan
+from fstep.compiler.capture.trace import Arguments, capture
+from fstep.compiler.errors import OUT_OF_RANGE, UNCHANGED, CheckFailed, NotCompiled, explain, where
+from fstep.compiler.garbage_collection import seldom_collecting
+from fstep.compiler.options import Options
+from fstep.compiler.runtime.donation import DonatedTensor
+from fstep.compiler.runtime.executable import Executable
+from fstep.compiler.runtime.guard_cache import GuardCache, Ready
+from fstep.core.state import DonatedError, TrainState, store_of
+
+SYMBOLIC_GRAPHS = 4
+
+logger = logging.getLogger("fstep")
+
+
+class Jitted:
+    """A function of `(state, batch)` with a compiled graph for each kind of call, like `jax.jit`.
+
+    A call runs through a graph, or raises `NotCompiled` having done nothing. The first
+    `exact_shapes` graphs are each for one set of shapes. A few more have symbolic sizes.
+
+    Args:
+        source: The user's function, for messages.
+        note: Is told of each new kind of batch, with its back end and its compile time.
+        lend: See `Executable`.
+        fused: The function that this one is a stage of. Its graphs count against the same limit.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        source: Any,
+        options: Options,
+        note: Callable[..., None],
+        *,
+        lend: bool = False,
+        fused: "Jitted | None" = None,
+    ) -> None:
+        self.compilations = 0
+        self._function, self._source, self._note, self._fused = function, source, note, fused
+        self._exact_shapes = options.exact_shapes
+        self._inlines_draws = "draws" not in options.without
+        self._executable = functools.partial(
+            Executable, options=options, lend=lend, graph_pool=GraphPool()
+        )
+        self._caches: dict[tuple[Any, ...], GuardCache] = {}
+        self._attempts = 0
+        self._failed: GuardCache | None = None
+
+    def __call__(self, state: TrainState, batch: Any, **options: Any) -> Any:
+        store = store_of(state)
+        state_leaves, layout = store.flat()
+        if DonatedTensor in map(type, state_leaves):
+            raise DonatedError("This state shares tensors with one that")
+        autocast = torch._C._is_any_autocast_enabled() and _autocast_settings()
+        structure = [layout, autocast, *_settings()]
+        leaves: list[Any] = []
+        scan(batch, leaves, structure)
+        if options:
+            scan(options, leaves, structure)
+
+        cache = self._caches.get(key := tuple(structure))
+        if cache is None:
+            self._check_budget()
+            cache = self._caches[key] = GuardCache(leaves)
+        executable, extra = cache.find(leaves) or self._find_or_compile(
+            cache, Arguments(state, batch, options, leaves)
+        )
+        try:
+            if autocast:
+                with torch._C._DisableAutocast():
+                    return executable(store, leaves, extra)
+            return executable(store, leaves, extra)
+        except CheckFailed:
+            note = UNCHANGED if executable.assertions else f"{OUT_OF_RANGE} {UNCHANGED}"
+            # An eager run would repeat the collectives, on this rank alone.
+            raise (IndexError if executable.has_collectives else CheckFailed)(note) from None
+
+    def forget_failure(self) -> None:
+        """The last failure was the caller's mistake, and says nothing about later calls."""
+        if self._failed is not None:
+            self._failed.failure, self._failed = None, None
+            self._attempts -= 1
+
+    def _check_budget(self) -> None:
+        self._failed = None
+        kinds = self._attempts + (self._fused.compilations if self._fused else 0)
+        if kinds >= self._exact_shapes + SYMBOLIC_GRAPHS:
+            raise NotCompiled(
+                f"it has met {kinds} kinds of batch already, in {where(self._source)}. "
+                "Keep numbers in tensors and pad them to a few shapes, or raise `exact_shapes`"
+            )
+
+    def _find_or_compile(self, cache: GuardCache, call: Arguments) -> Ready:
+        began, found = time.perf_counter(), cache.find_symbolic(call.leaves)
+        executable, _ = ready = found or self._compile(cache, call)
+        self._note(
+            call.batch,
+            rung="graph with symbolic sizes" if executable.plan.symbols else "graph",
+            backend=executable.backend,
+            seconds=0.0 if found else time.perf_counter() - began,
+            assertions=executable.assertions,
+        )
+        return ready
+
+    def _compile(self, cache: GuardCache, call: Arguments) -> Ready:
+        self._check_budget()
+        if cache.failure is not None:
+            raise NotCompiled(str(cache.failure), is_branch=cache.failure.is_branch)
+        is_exact = self.compilations < self._exact_shapes
+        plan: Plan | None = cache.plan if is_exact else cache.symbolic_plan(call.leaves)
+        self._attempts += 1
+        while plan is not None:
+            looked_at: set[int] = set()
+            try:
+                with torch.inference_mode(False), seldom_collecting():
+                    trace = capture(self._function, call, plan, looked_at, self._inlines_draws)
+                    executable = self._executable(trace, plan)
+            except Exception as error:
+                logger.debug("A trace failed.", exc_info=True)
+                failure = explain(error, self._source)
+                plan = _more_specific(plan, call.leaves, looked_at)
+            else:
+                self.compilations += 1
+                if plan.symbols:
+                    logger.warning(_SYMBOLIC, self._exact_shapes)
+                return cache.add(call.leaves, executable)
+        cache.failure, self._failed = copy.copy(failure), cache  # A copy keeps no traceback.
+        raise failure
+
+
+_SYMBOLIC = (
+    "fstep.compile has met more than %d shapes of batch, and compiled a graph for many at once. "
+    "Which graph serves a shape now depends on the order of the batches, so a resumed run may "
+    "differ in rounding. Pad batches to a few shapes, or raise `exact_shapes`, to avoid that."
+)
+
+
+def _more_specific(plan: Plan, leaves: list[Any], looked_at: set[int]) -> Plan | None:
+    """The plan to try after this one has failed: it compiles in more of the call."""
+    if not all(can_pin(leaves[position]) for position in looked_at):
+        return None
+    if looked_at:
+        return replace(plan, pinned=plan.pinned | looked_at)
+    if plan.symbols:
+        return replace(plan, symbols=())
+    for kind in (Kind.FLOAT, Kind.OPAQUE):
+        if more := {position for position in plan.positions(kind) if can_pin(leaves[position])}:
+            return replace(plan, pinned=plan.pinned | more)
+    return None
+
+
+def _settings() -> tuple[Any, ...]:
+    deterministic = torch._C._get_deterministic_algorithms()
+    return torch.get_default_dtype(), torch.get_num_threads(), deterministic
+
+
+def _autocast_settings() -> tuple[Any, ...]:
+    accelerator = torch.accelerator.current_accelerator()
+    kinds = ["cpu"] if accelerator is None else ["cpu", accelerator.type]
+    return tuple(torch.is_autocast_enabled(k) and torch.get_autocast_dtype(k) for k in kinds)

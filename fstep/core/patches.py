@@ -1,0 +1,99 @@
+"""Every change that fstep makes to other libraries' internals, each with its reason.
+
+None of these has an option or a hook. Those for the compiler last only while it traces or compiles.
+Those for checkpoints are made by the first `Checkpointer`. If a name that one of them relies on
+goes away, the nuisance comes back and a test fails, but checkpoints still work.
+"""
+
+import asyncio
+import concurrent.futures.thread as pools
+import logging
+import random
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from importlib import import_module
+from typing import Any
+
+from torch import nn
+
+Patch = AbstractContextManager[None]
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name, None)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+def rnn_weights_left_in_place() -> Patch:
+    """cuDNN's layers compare the addresses of their weights, and fake tensors have none."""
+    return _replaced(nn.RNNBase, "flatten_parameters", lambda self: None)
+
+
+def fp16_casts_kept(cpp_kernel: type) -> Patch:
+    """torch 2.11 drops a cast to fp16 and back from a CPU kernel, whatever its settings say."""
+    return _replaced(cpp_kernel, "cache_dtype_convert", lambda *args, **kwargs: None)
+
+
+def cpp_compilation_replaced(async_compile: type, function: Callable[..., Any]) -> Patch:
+    """Inductor compiles each kernel as it writes it, and the replay compiles them together."""
+    return _replaced(async_compile, "cpp_pybinding", function)
+
+
+def entropy_watched(callback: Callable[[], None]) -> Patch:
+    """A generator that a loss makes without a seed shows only by taking its seed from here."""
+    urandom = random._urandom  # type: ignore[attr-defined]
+
+    def watched(size: int) -> bytes:
+        callback()
+        return urandom(size)
+
+    return _replaced(random, "_urandom", watched)
+
+
+def thread_pools_reopened() -> Patch:
+    """Orbax needs thread pools, and Python closes them before it runs `atexit` handlers."""
+    return _replaced(pools, "_shutdown", False)
+
+
+def before_thread_pools_close(function: Callable[[], None]) -> None:
+    """A save in the background needs them too, so `atexit` would be too late to wait for it."""
+    # Python runs this list last in first out, and importing `pools` has put theirs on it.
+    threading._register_atexit(function)  # type: ignore[attr-defined]
+
+
+def keep_absl_from_configuring_logging() -> None:
+    """absl calls `logging.basicConfig` at every message, after which the user's call is ignored."""
+
+    class LoggingWithoutBasicConfig:
+        def __getattr__(self, name: str) -> Any:
+            return (lambda **options: None) if name == "basicConfig" else getattr(logging, name)
+
+    vars(import_module("absl.logging"))["logging"] = LoggingWithoutBasicConfig()
+
+
+def silence_jax_fork_warning() -> None:
+    """JAX would warn at every fork of a `DataLoader`, though the workers never run it."""
+    if bridge := sys.modules.get("jax._src.xla_bridge"):
+        vars(bridge)["_at_fork_handler_installed"] = True
+
+
+def finish_failed_writes(handler: Any) -> None:
+    """When one array fails, Orbax closes its event loop under the others, which go on writing."""
+    serialize: Any = getattr(handler, "_background_serialize", None)
+
+    async def serialize_to_the_end(*arguments: Any, **options: Any) -> Any:
+        try:
+            return await serialize(*arguments, **options)
+        except Exception:
+            others = asyncio.all_tasks() - {asyncio.current_task()}
+            await asyncio.gather(*others, return_exceptions=True)
+            raise
+
+    handler._background_serialize = serialize_to_the_end

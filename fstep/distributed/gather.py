@@ -1,0 +1,47 @@
+"""Getting the whole of what ranks hold in parts."""
+
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from fstep.core import nest, tree
+from fstep.core.internals import is_dtensor
+from fstep.core.metrics import Output
+from fstep.core.numerics import laid_out
+from fstep.distributed.sharded_tensor import from_part, full_tensors
+from fstep.distributed.sharding import local_part, sharding_of
+from fstep.distributed.world import world
+
+Tree = TypeVar("Tree")
+
+
+def unshard(state: Tree) -> Tree:
+    """A state, or any part of one, with a plain tensor in place of each `DTensor`.
+
+    Every rank must call it, and each gets all. Other leaves are not copied.
+    """
+    leaves, structure = tree.flatten(state)
+    if not any(map(is_dtensor, leaves)):
+        return state
+    wholes = full_tensors([as_sharded(leaf) for leaf in leaves])
+    pairs = zip(wholes, leaves, strict=True)
+    return tree.unflatten(structure, [w if w is x else laid_out(w, x) for w, x in pairs])
+
+
+def gather(output: Output) -> Output:
+    """Every rank's `Output`, joined in the order of ranks, on the CPU.
+
+    Every rank must call it. It waits for the device, so a step leaves each rank its own.
+    """
+    if not isinstance(output, Output):
+        raise TypeError(
+            f"gather takes a fstep.Output, not a {type(output).__name__}. A step's other metrics "
+            "are reduced already, and fstep.unshard gathers a state."
+        )
+    local = nest.map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), output)
+    return Output.join(world().exchange(local, "fstep.gather"))
+
+
+def as_sharded(leaf: Any) -> Tensor:
+    sharding = sharding_of(leaf)
+    return leaf if sharding is None else from_part(sharding, local_part(leaf), leaf.shape[0])

@@ -1,0 +1,189 @@
+"""Which rank holds which rows of a leaf. In a state, such a leaf is a `DTensor`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fstep.core.internals import dtensor_from_parts, dtensor_parts, dtensor_spec, is_dtensor
+from fstep.distributed.buckets import broadcasts, in_buckets, stacks, sums
+from fstep.distributed.collectives import EffectToken, Group
+
+
+def default_group() -> Group:
+    return Group.of(dist.group.WORLD)
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """Each rank holds a stretch of dimension 0, which may be empty."""
+
+    mesh: Any
+
+    @property
+    def group(self) -> Group:
+        """Ranks that together hold every row."""
+        raise NotImplementedError
+
+    def rows(self, length: int, position: int | None = None) -> range:
+        """Those of the rank at this position in `group`, by default this one."""
+        raise NotImplementedError
+
+    def sources(self, length: int) -> range:
+        """The positions in `group` that between them hold each row once."""
+        raise NotImplementedError
+
+    def reduce(
+        self, token: EffectToken, wholes: Sequence[Tensor], exact: Sequence[Tensor] = ()
+    ) -> list[Tensor]:
+        """This rank's rows of each tensor's sum, and after them all of each sum in `exact`."""
+        raise NotImplementedError
+
+    def gather(
+        self, token: EffectToken, parts: Sequence[Tensor], lengths: Sequence[int]
+    ) -> list[Tensor]:
+        """The whole of each tensor from this rank's rows. They may share memory."""
+        raise NotImplementedError
+
+    def placements(self) -> list[Any]:
+        from torch.distributed.tensor import Replicate
+
+        return [Replicate()] * self.mesh.ndim
+
+    def take(self, whole: Tensor) -> Tensor:
+        """This rank's rows, as a view."""
+        rows = self.rows(whole.shape[0])
+        return whole if len(rows) == whole.shape[0] else whole[rows.start : rows.stop]
+
+    def dtensor(self, part: Tensor, like: Tensor) -> Tensor:
+        """The leaf with the form of `like`, of which this rank has `part`."""
+        return dtensor_from_parts(part, dtensor_spec(self.mesh, self.placements(), like))
+
+
+class RowSharding(Sharding):
+    """The mesh's last dimension shares the rows out as `torch.chunk` does. Another replicates."""
+
+    @property
+    def group(self) -> Group:
+        return Group.of(self.mesh.get_group(self.mesh.ndim - 1))
+
+    def rows(self, length: int, position: int | None = None) -> range:
+        most = self._most(length)
+        start = most * (self.group.position if position is None else position)
+        return range(min(start, length), min(start + most, length))
+
+    def sources(self, length: int) -> range:
+        return range(-(-length // self._most(length)))
+
+    def reduce(
+        self, token: EffectToken, wholes: Sequence[Tensor], exact: Sequence[Tensor] = ()
+    ) -> list[Tensor]:
+        # Each rank's sum has its own order, so only what is exact can be repeated in every row.
+        group = self.group
+
+        def collective(bucket: Tensor) -> Tensor:
+            piece = token.scatter_sums(bucket, group)
+            return (
+                token.sum(piece, Group.of(self.mesh.get_group(0))) if self.mesh.ndim > 1 else piece
+            )
+
+        padded = [_padded(whole, self._most(whole.shape[0]) * group.size) for whole in wholes]
+        pieces = [piece.reshape(group.size, -1) for piece in padded]
+        pieces += [piece.reshape(-1).expand(group.size, -1) for piece in exact]
+        flat = iter(in_buckets(collective, pieces))
+        parts = [_first(next(flat).view(-1, *w.shape[1:]), len(self.rows(len(w)))) for w in wholes]
+        return parts + [next(flat).view(piece.shape) for piece in exact]
+
+    def gather(
+        self, token: EffectToken, parts: Sequence[Tensor], lengths: Sequence[int]
+    ) -> list[Tensor]:
+        padded = [_padded(piece, self._most(n)) for piece, n in zip(parts, lengths, strict=True)]
+        stacked = stacks(token, padded, self.group)
+        return [_first(piece.flatten(0, 1), n) for piece, n in zip(stacked, lengths, strict=True)]
+
+    def placements(self) -> list[Any]:
+        from torch.distributed.tensor import Shard
+
+        return [*super().placements()[:-1], Shard(0)]
+
+    def _most(self, length: int) -> int:
+        return -(-length // self.mesh.size(self.mesh.ndim - 1))
+
+
+class SubmeshSharding(Sharding):
+    """The ranks of a smaller mesh each hold all the rows, and the others none."""
+
+    @property
+    def group(self) -> Group:
+        return default_group()
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return ranks_of(self.mesh)
+
+    def rows(self, length: int, position: int | None = None) -> range:
+        return range(length * ((dist.get_rank() if position is None else position) in self.ranks))
+
+    def sources(self, length: int) -> range:
+        return range(self.ranks[0], self.ranks[0] + 1)
+
+    def reduce(
+        self, token: EffectToken, wholes: Sequence[Tensor], exact: Sequence[Tensor] = ()
+    ) -> list[Tensor]:
+        if dist.get_rank() not in self.ranks:
+            return [self.take(whole) for whole in wholes]
+        return sums(token, wholes, Group.of(self.mesh.get_group()))
+
+    def gather(
+        self, token: EffectToken, parts: Sequence[Tensor], lengths: Sequence[int]
+    ) -> list[Tensor]:
+        wholes = [_padded(piece, n) for piece, n in zip(parts, lengths, strict=True)]
+        return broadcasts(token, wholes, self.group, self.ranks[0])
+
+
+def ranks_of(mesh: Any) -> tuple[int, ...]:
+    """Remembered on the mesh, since a trace could not read its tensor."""
+    if "fstep_ranks" not in vars(mesh):
+        mesh.fstep_ranks = tuple(mesh.mesh.flatten().tolist())
+    return mesh.fstep_ranks
+
+
+def sharding_of(leaf: Any) -> Sharding | None:
+    """`None` for a leaf that every rank holds whole."""
+    if not is_dtensor(leaf):
+        return None
+    is_sharded = any(placement.is_shard() for placement in leaf.placements)
+    sharding = (RowSharding if is_sharded else SubmeshSharding)(leaf.device_mesh)
+    if list(leaf.placements) != sharding.placements():
+        raise ValueError(
+            f"A state's DTensor is split along dimension 0 over the mesh's last dimension, but "
+            f"this one has the placements {leaf.placements}. Put its `.full_tensor()` into the "
+            "state, and let `step.init(state=state)` split it."
+        )
+    return sharding
+
+
+def local_part(leaf: Tensor) -> Tensor:
+    """What this rank holds of a leaf of any kind."""
+    if not is_dtensor(leaf):
+        return leaf
+    part = dtensor_parts(leaf)[0]
+    # DTensor's own operations leave an empty vector on a rank outside the mesh.
+    return part if part.ndim == leaf.ndim else part.reshape(0, *leaf.shape[1:])
+
+
+def with_local_part(leaf: Tensor, part: Tensor) -> Tensor:
+    """A leaf that is split as this one is, with other values."""
+    return dtensor_from_parts(part, dtensor_parts(leaf)[1]) if is_dtensor(leaf) else part
+
+
+def _padded(tensor: Tensor, rows: int) -> Tensor:
+    missing = rows - tensor.shape[0]
+    return torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])]) if missing else tensor
+
+
+def _first(tensor: Tensor, rows: int) -> Tensor:
+    return tensor if tensor.shape[0] == rows else tensor[:rows]

@@ -1,0 +1,108 @@
+"""Ending a run whose every update is refused."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from fstep.core import nest
+from fstep.core.flow import Flow
+from fstep.core.messages import listing
+from fstep.core.metrics import Scalar
+from fstep.core.numerics import is_inexact
+from fstep.core.state import TrainState, fields_of
+from fstep.core.transform import Transform
+from fstep.distributed.sharding import local_part
+from fstep.loop.arguments import whole_number
+from fstep.step.train import unwrap_step
+
+
+class SkipLimit:
+    """Raises `FloatingPointError` once `limit` calls in a row have been refused.
+
+    `check` reads `state.skip_streak` only when the limit could have been reached. So it stops at
+    the very step, yet a sound run waits for the device just once in `limit` steps.
+
+    Args:
+        step: With it, the last batch is replayed, so that the error can also name the gradients,
+            buffers and carry that are not finite.
+    """
+
+    def __init__(self, limit: int, *, step: Any = None) -> None:
+        self.limit = whole_number("The limit on skipped steps", limit, 1)
+        self._step = step
+        self._safe = range(0)
+
+    def check(self, state: TrainState, metrics: Mapping[str, Any], batch: Any = None) -> None:
+        """Call it with what a step returned, and the batch that it took."""
+        number = int(state.step)
+        if number in self._safe:
+            return
+        streak = int(state.skip_streak)
+        if streak < self.limit:
+            self._safe = range(number, number + self.limit - streak)
+            return
+        found = {
+            "losses": _nonfinite({k: m for k, m in metrics.items() if _is_loss(k)}),
+            "other metrics": _nonfinite({k: m for k, m in metrics.items() if not _is_loss(k)}),
+            "batch": _nonfinite(dict(nest.named_leaves(batch, "batch"))),
+            "state": _nonfinite(_leaves("state.", fields_of(state))),
+            "step": _replayed(self._step, state, batch),
+        }
+        lines = [f"\n  in the {place}: {listing(names)}" for place, names in found.items() if names]
+        raise FloatingPointError(
+            f"The last {streak} steps were all skipped, up to step {number}, so the run is stuck. "
+            + (f"Not finite:{''.join(lines)}" if lines else _NOTHING_FOUND)
+        )
+
+
+_NOTHING_FOUND = (
+    "No value was found to be NaN or infinite: the gradients may be so large that their squares "
+    "overflow, or another guard refuses the updates."
+)
+
+
+def _replayed(step: Any, state: TrainState, batch: Any) -> list[str]:
+    """A refused call leaves the weights as they were, so it can be run again, and looked into."""
+    step = unwrap_step(step)
+    if batch is None or step is None:
+        return []
+    names: list[str] = []
+
+    def look(flow: Flow, opt_state: None) -> tuple[Flow, None]:
+        names.extend(_nonfinite({f"gradient of {key}": g for key, g in flow.grads.items()}))
+        names.extend(_nonfinite(_leaves("new ", {"buffers": flow.buffers, "carry": flow.carry})))
+        return flow, opt_state
+
+    try:
+        looking = step.replace(transform=Transform("look", lambda params, buffers: None, look))
+        looking(state.replace(step=state.step - 1), batch)
+    except Exception as error:  # The report matters more than this part of it.
+        names.append(f"unknown, since the replay failed with {error!r}")
+    return names
+
+
+def _is_loss(name: str) -> bool:
+    return name.partition("/")[0] == "loss"
+
+
+def _leaves(prefix: str, trees: Mapping[str, Any]) -> dict[str, Any]:
+    named = [nest.named_leaves(tree, prefix + name) for name, tree in trees.items()]
+    return {name: leaf for leaves in named for name, leaf in leaves}
+
+
+def _nonfinite(values: Mapping[str, Any]) -> list[str]:
+    return [name for name, value in values.items() if not _is_finite(value)]
+
+
+def _is_finite(value: Any) -> bool:
+    if isinstance(value, Scalar | float):
+        return math.isfinite(value)
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind not in "fc" or bool(np.isfinite(value).all())
+    if isinstance(value, Tensor) and is_inexact(value):
+        value = local_part(value).to_dense()
+        return bool((value.float() if value.itemsize == 1 else value).isfinite().all())
+    return True

@@ -1,0 +1,1 @@
+"""The strategies that spread a step over the ranks of a mesh."""

@@ -1,0 +1,154 @@
+"""The strategy of a training step on a mesh: replicated or sharded data parallelism."""
+
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from fstep.core.flow import Flow
+from fstep.core.state import TrainState, evolve
+from fstep.distributed.collectives import Group, current_token
+from fstep.distributed.sharded_tensor import deferred_reductions, full_tensors
+from fstep.distributed.sharding import RowSharding, Sharding, SubmeshSharding, ranks_of
+from fstep.parallel import agreement
+from fstep.parallel.mesh import MeshStrategy
+from fstep.parallel.placement import Placement, for_the_model, reshard_like
+from fstep.parallel.reduction import Reducer
+from fstep.parallel.sync_batch_norm import layers_to_sync, synchronize
+from fstep.step.grad.losses import LossOutput
+from fstep.step.grad.result import GradResult
+from fstep.step.grad.tasks import Tasks
+from fstep.step.model.binding import Weights
+from fstep.step.stages import Metrics
+from fstep.step.strategy import Apply, Forward
+from fstep.step.train import Step
+
+
+class DataParallel(MeshStrategy):
+    """The strategy in which each rank takes the gradients of its own batch, and all apply the mean.
+
+    If tasks have ranks of their own, every rank must construct it, since it makes process groups.
+    """
+
+    def __init__(self, step: Step) -> None:
+        super().__init__(step.mesh, step.binding, step.loss_fn)
+        _refuse_max_norm(step.binding.model)
+        self._peers = self.group  # The ranks that have the same loss as this one.
+        has_tasks, heads = isinstance(step.loss_fn, Tasks), {}
+        if isinstance(step.loss_fn, Tasks) and self.group.size > 1:
+            if step.gradients is not None:
+                raise ValueError("Under a mesh, Tasks cannot be combined with `gradients=`.")
+            heads = self._divide(step.loss_fn)
+        self._placement = _placement_for(step, heads)
+        users = {name: ranks_of(mesh) for name, mesh in heads.items()}
+        self._reducer = Reducer(step, self.group, self.rows, users)
+        self._norms = layers_to_sync(step.binding.model, every=step.sync_batch_norm)
+        self.syncs_batch_norm = bool(self._norms)
+        self.needs_counts = self.syncs_batch_norm or has_tasks
+        self._reduces_in_update = step.gradients is None
+        self._has_custom_transform = agreement.has_custom_transform(step.transform)
+
+    def _divide(self, tasks: Tasks) -> dict[str, Any]:
+        """Take this rank's tasks. Returns the mesh of the ranks that use each weight of a head."""
+        self.loss_fn = tasks.on_rank(self.rank)
+        owners = tasks.owners(self.binding.weights, self.group.size)
+        meshes = {ranks: _submesh(self.mesh, ranks) for ranks in tasks.groups(self.group.size)}
+        local = next(mesh for ranks, mesh in meshes.items() if self.rank in ranks)
+        self._peers = self.group if local is self.mesh else Group.of(local.get_group())
+        return {name: meshes[ranks] for name, ranks in owners.items()}
+
+    def check_ranks(self, step: Step) -> None:
+        agreement.require_same_steps(step)
+
+    def broadcast(self, weights: Weights, seed: int) -> tuple[Weights, int]:
+        return agreement.broadcast_weights(weights, seed, self.group)
+
+    def place(self, state: TrainState) -> TrainState:
+        return self._placement.placed(state)
+
+    def init_opt_state(self, init: Callable[[TrainState], Any], state: TrainState) -> TrainState:
+        with deferred_reductions():
+            entries = init(self._placement.for_transforms(state))
+            return self.place(evolve(state, opt_state=state.opt_state | entries))
+
+    def check(self, state: TrainState, needed: Any) -> None:
+        super().check(state, needed)
+        self._placement.check(state)
+
+    def gather_params(self, state: TrainState) -> TrainState:
+        return for_the_model(state)
+
+    def forward(
+        self, forward: Forward, model: Any, state: TrainState, batch: Any, examples: int
+    ) -> tuple[LossOutput, Any]:
+        token = current_token(state.applied)
+        synchronize(self._norms, token, self._peers, is_absent=bool(examples == 0))
+        return super().forward(forward, model, state, batch, examples)
+
+    def sum_counts(self, counts: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        names = sorted(counts)
+        local = torch.stack([counts[name].double() for name in names])
+        mark = zlib.crc32(repr(names).encode())
+        marks = local.new_full((32 - len(names) % 32,), mark)  # Unequal lengths would crash gloo.
+        token = current_token(local)
+        sums = token.sum(torch.cat([local, marks]), self._peers)
+        token.require(sums[-1] == mark * self._peers.size, _OTHER_TERMS)
+        return {name: sums[index].to(counts[name].dtype) for index, name in enumerate(names)}
+
+    def reduce(self, state: TrainState, result: GradResult) -> GradResult:
+        return self._reducer.reduce(state, result, {})
+
+    def update(
+        self, apply: Apply, state: TrainState, result: GradResult
+    ) -> tuple[TrainState, Metrics]:
+        placement = self._placement
+        with deferred_reductions():
+            if self._reduces_in_update:
+                result = self._reducer.reduce(state, result, placement.shardings)
+            grads, params = placement.sharded(result.grads), placement.sharded(result.params)
+            result = replace(result, grads=grads, params=params)
+            new, metrics = apply(placement.for_transforms(state), result)
+            return reshard_like(new, like=state), full_tensors(metrics)
+
+    def agree(self, flow: Flow, *, is_guarded: bool) -> Flow:
+        may_differ = self._has_custom_transform or (is_guarded and flow.carry is not None)
+        return agreement.unanimous(flow, self.group) if may_differ else flow
+
+
+_OTHER_TERMS = (
+    "The ranks' losses have different terms. Return the same ones on every rank, and for a term "
+    "that a batch lacks, fstep.Mean(total=0.0, count=0)."
+)
+
+
+def _placement_for(step: Step, heads: Mapping[str, Any]) -> Placement:
+    shardings: dict[str, Sharding] = {}
+    shards = step.mesh.size(step.mesh.ndim - 1)
+    for name, p in step.binding.weights.params.items():
+        if p.ndim and p.numel() and name in heads:
+            shardings[name] = SubmeshSharding(heads[name])
+        elif p.ndim and p.numel() and step.shard and p.shape[0] >= shards > 1:
+            shardings[name] = RowSharding(step.mesh)
+    return Placement(shardings, {k for k in shardings if step.shard == "params" or k in heads})
+
+
+def _submesh(mesh: Any, ranks: tuple[int, ...]) -> Any:
+    """Remembered on the mesh, since making a process group is collective."""
+    known = vars(mesh).setdefault("fstep_submeshes", {})
+    if ranks not in known and ranks != ranks_of(mesh):
+        known[ranks] = dist.device_mesh.DeviceMesh(mesh.device_type, list(ranks))
+        ranks_of(known[ranks])
+    return known.get(ranks, mesh)
+
+
+def _refuse_max_norm(model: Any) -> None:
+    for name, module in model.named_modules() if isinstance(model, nn.Module) else ():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            raise ValueError(
+                f"{name or 'The model'} has max_norm, and so rewrites the rows that a batch looks "
+                "up. Each rank would end with other weights. Renormalize in a transform instead."
+            )

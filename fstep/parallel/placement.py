@@ -1,0 +1,130 @@
+"""Which leaves of a state are split among the ranks, and how a step gets at their values."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fstep.core import nest, tree
+from fstep.core.frozen import FrozenDict
+from fstep.core.internals import is_dtensor
+from fstep.core.messages import listing
+from fstep.core.numerics import laid_out
+from fstep.core.state import TrainState, evolve, fields_of, from_fields
+from fstep.distributed.gather import as_sharded, unshard
+from fstep.distributed.sharded_tensor import (
+    ShardedTensor,
+    from_part,
+    from_whole,
+    full_tensors,
+    local_rows,
+)
+from fstep.distributed.sharding import (
+    Sharding,
+    SubmeshSharding,
+    local_part,
+    sharding_of,
+    with_local_part,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """A leaf of `opt_state` is split as the parameter is that it is named for and has the rows of.
+
+    Attributes:
+        splits: By the name of the parameter, for its gradient and its leaves of `opt_state`.
+        split_params: The parameters that are split themselves.
+    """
+
+    shardings: Mapping[str, Sharding]
+    sharded_params: Collection[str]
+
+    def placed(self, state: TrainState) -> TrainState:
+        """A state whose leaves are split as they should be. They may be whole, or `ShardedTensor`s."""
+
+        def place(leaf: Any, sharding: Sharding | None) -> Any:
+            if sharding is None:
+                return full_tensors(as_sharded(leaf))
+            if sharding_of(leaf) == sharding:
+                return leaf
+            spec = torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device="meta")
+            return sharding.dtensor(local_rows(sharding, as_sharded(leaf)), spec)
+
+        params, opt_state = self._map(place, state)
+        frozen = unshard(state.frozen)
+        return evolve(state, params=FrozenDict(params), frozen=frozen, opt_state=opt_state)
+
+    def check(self, state: TrainState) -> None:
+        params, entries = self._map(lambda leaf, sharding: sharding_of(leaf) != sharding, state)
+        found = [*nest.named_leaves(params, "params"), *nest.named_leaves(entries, "opt_state")]
+        if wrong := [name for name, is_wrong in found if is_wrong]:
+            raise ValueError(
+                f"The state is not split among the ranks as this step needs it: see "
+                f"{listing(wrong, 3)}. step.init(state=state), on every rank, splits it anew."
+            )
+
+    def for_transforms(self, state: TrainState) -> TrainState:
+        """The state with a `ShardedTensor` for each leaf that ranks share the work on."""
+        if not self.shardings:
+            return state
+        params = self.sharded({k: as_sharded(p) for k, p in state.params.items()})
+        opt_state = nest.map_tensors(as_sharded, state.opt_state)
+        return evolve(state, params=FrozenDict(params), opt_state=opt_state)
+
+    def sharded(self, params: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Whole parameters or gradients as transforms take them. A `ShardedTensor` stays as it is."""
+
+        def one(name: str, p: Tensor) -> Tensor:
+            if (sharding := self.shardings.get(name)) is None or isinstance(p, ShardedTensor):
+                return p
+            if name in self.sharded_params:  # Of a head, other ranks have only a placeholder.
+                return from_part(sharding, sharding.take(p), p.shape[0])
+            return from_whole(sharding, p)
+
+        return {name: one(name, p) for name, p in params.items()}
+
+    def _map(self, function: Any, state: TrainState) -> tuple[dict[str, Any], Any]:
+        """`params` and `opt_state`, with `function` of each leaf and the split that it is due."""
+        params = {
+            name: function(p, self.shardings[name] if name in self.sharded_params else None)
+            for name, p in state.params.items()
+        }
+
+        def of_entry(path: tuple[Any, ...], leaf: Tensor) -> Any:
+            name = next((key for key in reversed(path) if key in self.shardings), None)
+            has_its_rows = name is not None and leaf.shape[:1] == state.params[name].shape[:1]
+            return function(leaf, self.shardings[name] if name and has_its_rows else None)
+
+        return params, tree.map_with_path(of_entry, state.opt_state)
+
+
+def for_the_model(state: TrainState) -> TrainState:
+    """The state with whole parameters, and with zeros for the heads of other ranks."""
+    if not any(map(is_dtensor, state.params.values())):
+        return state
+    heads = {k: p for k, p in state.params.items() if isinstance(sharding_of(p), SubmeshSharding)}
+    params = unshard({name: p for name, p in state.params.items() if name not in heads})
+    for name, head in heads.items():
+        part = local_part(head)
+        params[name] = part if len(part) else part.new_zeros(()).expand(head.shape)
+    return evolve(state, params=FrozenDict({name: params[name] for name in state.params}))
+
+
+def reshard_like(new: TrainState, like: TrainState) -> TrainState:
+    """What transforms made of `for_transforms(like)`, with each leaf split as it was."""
+    fields = fields_of(new)
+    leaves, structure = tree.flatten([fields.pop("params"), fields.pop("opt_state")])
+    pairs = list(zip(leaves, tree.leaves([like.params, like.opt_state]), strict=True))
+    wholes, fields = full_tensors(([x for x, old in pairs if not is_dtensor(old)], fields))
+    remaining = iter(wholes)
+
+    def one(leaf: Tensor, old: Tensor) -> Tensor:
+        if (sharding := sharding_of(old)) is None:
+            return laid_out(next(remaining), old)
+        return with_local_part(old, laid_out(local_rows(sharding, leaf), local_part(old)))
+
+    params, opt_state = tree.unflatten(structure, [one(*pair) for pair in pairs])
+    return from_fields({**fields, "params": params, "opt_state": opt_state})

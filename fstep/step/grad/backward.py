@@ -1,0 +1,135 @@
+"""The backward pass, and the ways in which an autograd graph can miss the weights."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fstep.core import nest
+from fstep.core.foreach import copies
+from fstep.core.internals import in_func_transform, requires_grad_allowed
+
+Result = TypeVar("Result")
+
+_BREAKS_AT_REQUIRES_GRAD = torch.__version__ < "2.13"
+_TRACKED_ZERO = torch.zeros((), device="cpu", requires_grad=True)
+
+PROBE = "<probe>"  # Among the parameters: a tensor that the backward pass must only reach.
+
+
+def with_autograd() -> AbstractContextManager[Any]:
+    """A step means the same under a caller's `no_grad` or `inference_mode`."""
+    if not torch.compiler.is_dynamo_compiling() and torch.is_inference_mode_enabled():
+        return torch.inference_mode(False)  # This turns gradients on as well.
+    return torch.enable_grad()
+
+
+def with_differentiable_copies(
+    function: Callable[[dict[str, Tensor]], Result], params: Mapping[str, Tensor]
+) -> Result:
+    """Call `function` on copies of `params` that `backward` can differentiate by.
+
+    They are copies because a forward pass may write into its weights, as `max_norm` does.
+    """
+    if not in_func_transform():
+        return function(_tracked_copies(params))
+
+    # Only torch.func may turn on autograd here. It takes tensors out of its scope, nothing else.
+    results = []
+
+    def scoped(tracked: dict[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
+        with requires_grad_allowed():  # For a loss that takes a gradient by its input.
+            results.append(function({name: p.clone() for name, p in tracked.items()}))
+        leaves = [leaf for _, leaf in nest.named_leaves(results[0]) if isinstance(leaf, Tensor)]
+        return torch.zeros(()), leaves
+
+    outside: Any = torch.func.vjp(scoped, dict(params), has_aux=True)[-1]
+    released = iter(outside)
+    return nest.map_tensors(lambda _: next(released), results[0])
+
+
+def _tracked_copies(params: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    detached = {name: p.detach() for name, p in params.items()}
+    if torch.compiler.is_dynamo_compiling() and _BREAKS_AT_REQUIRES_GRAD:
+        return {name: p + _TRACKED_ZERO.to(p.dtype) for name, p in detached.items()}
+    return {name: p.requires_grad_() for name, p in copies(detached).items()}
+
+
+def backward(
+    loss: Tensor, params: Mapping[str, Tensor], originals: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """Dense gradients of those `params` that the loss reaches. `originals` are the model's own."""
+    params = {name: p for name, p in params.items() if p.requires_grad}
+    leaves, is_reentrant = _survey(loss)
+    _refuse_original_weights(leaves, originals)
+    grads: Any = [None] * len(params)
+    if is_reentrant:
+        grads = _accumulated(loss, list(params.values()), leaves)
+    elif loss.requires_grad and params:
+        nested = in_func_transform()
+        grads = torch.autograd.grad(
+            loss, list(params.values()), allow_unused=True, create_graph=nested
+        )
+    reached = {
+        name: _laid_out(grad, params[name])
+        for name, grad in zip(params, grads, strict=True)
+        if grad is not None and name != PROBE
+    }
+    if not reached:
+        warnings.warn(
+            "The loss does not depend on any trainable parameter, so this call trains nothing. "
+            "Compute it from the `model` that loss_fn is given, outside `torch.no_grad()`.",
+            stacklevel=1,
+        )
+    return reached
+
+
+def _survey(loss: Tensor) -> tuple[list[Tensor], bool]:
+    """The leaves of the loss's graph, and whether it has a reentrant activation checkpoint."""
+    if torch.compiler.is_dynamo_compiling() or loss.grad_fn is None:
+        return [], False
+    seen, waiting = {loss.grad_fn}, [loss.grad_fn]
+    while waiting:
+        for node, _ in waiting.pop().next_functions:
+            if node is not None and node not in seen:
+                seen.add(node)
+                waiting.append(node)
+    kinds = {type(node).__name__ for node in seen}
+    leaves = [node.variable for node in seen if hasattr(node, "variable")]
+    return leaves, "CheckpointFunctionBackward" in kinds
+
+
+def _refuse_original_weights(leaves: list[Tensor], originals: Mapping[str, Tensor]) -> None:
+    reached = {id(leaf) for leaf in leaves}
+    for name, param in originals.items() if leaves else ():
+        if id(param) in reached:
+            raise ValueError(
+                f"The loss uses the model's own {name}, not the state's, so that use would never "
+                "be trained. A reference was kept from before the step, in a closure or a plain "
+                "list. Look the parameter up on the `model` that loss_fn is given."
+            )
+
+
+def _accumulated(loss: Tensor, params: list[Tensor], leaves: list[Tensor]) -> list[Tensor | None]:
+    """A reentrant checkpoint hides its weights from `autograd.grad`, and only fills `.grad`."""
+    before = [leaf.grad for leaf in leaves]
+    try:
+        for leaf in leaves:
+            leaf.grad = None
+        loss.backward()
+        return [p.grad for p in params]
+    finally:
+        for leaf, grad in zip(leaves, before, strict=True):
+            leaf.grad = grad
+
+
+def _laid_out(grad: Tensor, param: Tensor) -> Tensor:
+    """With its parameter's strides, so that the state's layout never drifts."""
+    if grad.is_sparse:
+        grad = grad.to_dense()
+    if in_func_transform() or grad.stride() == param.stride():
+        return grad
+    return torch.empty_like(param).copy_(grad)

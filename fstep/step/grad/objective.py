@@ -1,0 +1,76 @@
+"""Running a loss function on a model that holds a state's weights."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fstep.core import nest
+from fstep.core.internals import in_func_transform, write_count
+from fstep.core.numerics import scalar
+from fstep.core.state import TrainState, as_leaves, evolve
+from fstep.core.tracing import model_scope
+from fstep.step.grad.losses import LossFunction, LossOutput, read_result, takes_state
+from fstep.step.model.batches import fresh_copy
+from fstep.step.model.binding import Binding
+from fstep.step.model.precision import Precision, autocast, check_precision
+
+Result = TypeVar("Result")
+
+
+class Objective:
+    """A model, with the precision and the signature with which its loss is called."""
+
+    def __init__(
+        self, binding: Binding, loss_fn: LossFunction, precision: Precision, *, needs_loss: bool
+    ) -> None:
+        check_precision(precision)
+        self.binding = binding
+        self.precision = precision
+        self._needs_loss = needs_loss
+        self._takes_state = takes_state(loss_fn)
+
+    def call(
+        self, state: TrainState, function: Callable[[Any], Result]
+    ) -> tuple[Result, dict[str, Tensor]]:
+        """`function` of the model with the state's tensors, and the model's tensors after it."""
+        if torch.compiler.is_dynamo_compiling() or in_func_transform():
+            tensors = {**state.frozen, **state.params, **state.buffers}
+            with model_scope():
+                return self.binding.call(tensors, function)
+        flattened = self.binding.flattened
+        shared = {k: p for k, p in state.frozen.items() if not (k in flattened and p.is_cuda)}
+        lent = {k: p.detach() if k in shared else p.clone() for k, p in state.frozen.items()}
+        writes = [write_count(p) for p in shared.values()]
+        with model_scope():
+            result, after = self.binding.call({**lent, **state.params, **state.buffers}, function)
+        for (name, p), count in zip(shared.items(), writes, strict=True):
+            has_moved = type(p) is Tensor and after[name].data_ptr() != p.data_ptr()
+            if has_moved or write_count(p) != count:
+                raise ValueError(
+                    f"The model wrote into {name}, which has requires_grad=False and is therefore "
+                    "shared with the module and never updated. To let the forward pass change it, "
+                    "leave requires_grad on and select it with make_step(freeze=...)."
+                )
+        return result, after
+
+    def forward(
+        self, loss_fn: LossFunction, model: Any, state: TrainState, batch: Any, examples: int
+    ) -> tuple[LossOutput, Any]:
+        """The loss's output and the next carry, from a model that has the state's weights."""
+        keywords, device = {}, state.applied.device
+        if self._takes_state:
+            keywords["state"] = evolve(state, carry=fresh_copy(state.carry))
+        with autocast(self.precision, device):
+            result = loss_fn(model, fresh_copy(batch, keep_requires_grad=True), **keywords)
+        output, extra = read_result(result, scalar(examples, device), needs_loss=self._needs_loss)
+        if not extra:
+            return output, state.carry
+        carry = as_leaves(extra["carry"], state.carry, "aux['carry']", device)
+        # A view would keep all of the activation that it was cut from.
+        return output, nest.map_tensors(_compact, carry)
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)

@@ -1,1 +1,0 @@
-"""What a step does differently when it has a mesh."""

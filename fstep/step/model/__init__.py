@@ -1,0 +1,1 @@
+"""Running an unchanged model on a state's weights, and handling its batches."""

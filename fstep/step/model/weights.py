@@ -1,0 +1,145 @@
+"""Getting a state's weights back into a model."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from fstep.core import tree
+from fstep.core.foreach import copies
+from fstep.core.frozen import FrozenDict
+from fstep.core.internals import is_dtensor
+from fstep.core.messages import listing
+from fstep.core.numerics import cast
+from fstep.core.state import TrainState, evolve
+from fstep.distributed.gather import unshard
+from fstep.step.model.binding import binding_for
+from fstep.step.model.checks import check_weights
+
+
+@contextmanager
+def bind(model: Any, state: TrainState, *, weights: str = "params") -> Iterator[Any]:
+    """Lend the model a copy of the state's weights, for `generate` and the like.
+
+        with fstep.bind(model, state, weights="ema"):
+            model.eval()
+            text = model.generate(prompt)
+
+    Afterwards the model has its own weights and modes again, also after an exception. A model
+    that is a pytree cannot be changed, so use the one that `with ... as bound` gives.
+
+    If the weights are split among ranks, every rank must do this, as for `state_dict`.
+
+    A loss that takes `state` can use it for a teacher. No gradient reaches the weights through it,
+    and what it does to its buffers is dropped.
+
+    >>> import fstep, torch
+    >>> def loss_fn(model, x, *, state):
+    ...     with bind(model, state, weights="ema") as teacher:
+    ...         target = teacher(x + 1)
+    ...     return (model(x) - target).square().mean()
+    >>> step = fstep.make_step(nn.Linear(2, 2), loss_fn, fstep.chain(fstep.sgd(), fstep.ema()))
+    >>> state, _ = step(step.init(), torch.ones(3, 2))
+    """
+    binding = binding_for(model)
+    check_weights(state, binding)
+    state = with_whole_weights(state, weights)
+    constant = evolve(state, params=FrozenDict({k: p.detach() for k, p in state.params.items()}))
+    params, buffers = copy_of_weights(constant, weights)
+    tensors = params | state.frozen | buffers
+    if not isinstance(model, nn.Module):
+        yield binding.lend(tensors)
+        return
+    originals = binding.weights.params | binding.weights.frozen | binding.weights.buffers
+    for name, tensor in originals.items():
+        if isinstance(tensor, nn.Parameter):  # Within a step, it has plain tensors.
+            tensors[name] = nn.Parameter(tensors[name], requires_grad=False)
+    modes = [(module, module.training) for module in model.modules()]
+    with binding.preserved(set_modes=False):
+        try:
+            yield binding.lend(tensors)
+        finally:  # Under Dynamo, `preserved` leaves this to the end of the step.
+            binding.lend(originals)
+            for module, mode in modes:
+                module.training = mode
+
+
+def state_dict(model: Any, state: TrainState, *, weights: str = "params") -> dict[str, Any]:
+    """What `model.load_state_dict` takes, strictly. `weights` is "params" or an average's name.
+
+    The tensors are copies, apart from the frozen ones, and so stay valid when the state is
+    donated. For a model that is a pytree, the keys are those of the state.
+    """
+    if isinstance(model, nn.Module):
+        with bind(model, state, weights=weights):
+            return model.state_dict()
+    check_weights(state, binding_for(model))
+    params, buffers = copy_of_weights(state, weights)
+    return {**params, **state.frozen, **buffers}
+
+
+def copy_of_weights(state: TrainState, weights: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Parameters and buffers in the model's dtypes: the state's own, or an average of them."""
+    state = with_whole_weights(state, weights)
+    _, *averages = weights_in(state, weights)
+    if weights != "params" and not averages:
+        names = ["params", *dict.fromkeys(name for name, _ in _averages(state.opt_state))]
+        raise ValueError(
+            f"The state has no weights called {weights!r}, only {listing(map(repr, names))}. "
+            "An average, such as fstep.ema(), must be in the training step's chain."
+        )
+
+    def copied(field: str, live: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        averaged = {k: v for average in averages for k, v in average.get(field, {}).items()}
+        return copies({k: cast(averaged.get(k, v), v.dtype) for k, v in live.items()})
+
+    return copied("params", state.params), copied("buffers", state.buffers)
+
+
+def weights_in(state: TrainState, weights: str) -> list[Any]:
+    """The parts of the state that `weights` are made of: the parameters, then the averages."""
+    return [state.params, *([] if weights == "params" else _find(state.opt_state, weights))]
+
+
+def with_whole_weights(state: TrainState, weights: str) -> TrainState:
+    """The state in which nothing that `weights` needs is split. Collective, if something is."""
+    params, *averages = weights_in(state, weights)
+    tables = [params, *(average["params"] for average in averages)]
+    if not any(is_dtensor(p) for table in tables for p in table.values()):
+        return state
+    params, *wholes = unshard([params, *averages])
+    return evolve(state, params=params, opt_state=_swapped(state.opt_state, averages, wholes))
+
+
+def with_buffers(state: TrainState, weights: str, buffers: Mapping[str, Tensor]) -> TrainState:
+    """The state in which these buffers go with `weights`."""
+    _, *averages = weights_in(state, weights)
+    holders = [average["buffers"] for average in averages if "buffers" in average]
+    written = [
+        holder | {k: buffers[k].to(b.dtype) for k, b in holder.items() if k in buffers}
+        for holder in holders
+    ]
+    if holders:
+        return evolve(state, opt_state=_swapped(state.opt_state, holders, written))
+    new = {key: b.to(state.buffers[key].dtype) for key, b in buffers.items()}
+    return evolve(state, buffers=state.buffers | new)
+
+
+def _swapped(entries: Any, olds: Sequence[Any], news: Sequence[Any]) -> Any:
+    return tree.replace_nodes(entries, dict(zip(map(id, olds), news, strict=True)))
+
+
+def _find(entries: Mapping[str, Any], wanted: str) -> list[Mapping[str, Any]]:
+    """Each group of a partition may have its own average of that name."""
+    return [entry for name, entry in _averages(entries) if name == wanted]
+
+
+def _averages(entries: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]]]:
+    found: list[tuple[str, Mapping[str, Any]]] = []
+    for name, entry in entries.items():
+        if isinstance(entry, Mapping):
+            found += (
+                [(name, entry)] if isinstance(entry.get("params"), Mapping) else _averages(entry)
+            )
+    return found

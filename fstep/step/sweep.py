@@ -1,0 +1,188 @@
+"""Many runs as one: stacked states, and a step that is mapped over them."""
+
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fstep.core import nest, tree
+from fstep.core.calls import Call
+from fstep.core.frozen import FrozenDict
+from fstep.core.messages import describe, listing
+from fstep.core.numerics import without_history
+from fstep.core.state import TrainState, evolve, fields_of, require_state
+from fstep.step.base import outside_dynamo
+from fstep.step.pretty import render
+from fstep.step.vmap import rows_of, tensors_of, vmap, with_rows, with_tensors
+
+Stacked = TypeVar("Stacked")
+
+_NONE: FrozenDict[Tensor] = FrozenDict()
+
+
+def stack(states: Iterable[TrainState]) -> TrainState:
+    """One state for a `sweep`, each of whose leaves has a new dimension 0 with a row per member.
+
+    A frozen parameter that all the states share is not copied, and has a single row.
+
+    >>> import fstep
+    >>> step = fstep.make_step({"w": torch.ones(5)}, lambda m, _: m["w"].sum(), fstep.sgd())
+    >>> stack(step.init(seed) for seed in range(3)).params["w"].shape
+    torch.Size([3, 5])
+    """
+    if isinstance(states, TrainState) or not (states := list(states)):
+        raise ValueError("stack takes a list of one state or more.")
+    for number, state in enumerate(states):
+        require_state(state)
+        _check_alike(states[0], state, number)
+
+    def stacked(*leaves: Tensor) -> Tensor:
+        return torch.stack(leaves)
+
+    def shared(first: Tensor, *rest: Tensor) -> Tensor:
+        places = {(leaf.data_ptr(), leaf.stride()) for leaf in (first, *rest)}
+        return first[None] if len(places) == 1 else stacked(first, *rest)
+
+    fields = [fields_of(state) | {"frozen": _NONE} for state in states]
+    frozen = tree.map(shared, *(state.frozen for state in states))
+    return evolve(states[0], **tree.map(stacked, *fields) | {"frozen": frozen})
+
+
+def member(stacked: Stacked, index: int | Tensor) -> Stacked:
+    """One member of a stacked state as an ordinary state, or its share of a sweep's metrics.
+
+    It is a copy, and so stays valid when the stacked state is donated.
+    """
+    index = operator.index(index)
+
+    def row(leaf: Tensor) -> Tensor:
+        if leaf.ndim == 0:
+            raise ValueError("member takes a stacked state, or the metrics of a sweep.")
+        if not -len(leaf) <= index < len(leaf):
+            raise IndexError(f"There is no member {index}, only {len(leaf)} members.")
+        return leaf[index].clone(memory_format=torch.contiguous_format)
+
+    if not isinstance(stacked, TrainState):
+        return nest.map_tensors(row, stacked)
+    _count_members(stacked)
+    single = tree.map(row, evolve(stacked, frozen=_NONE))
+    frozen = tree.map(lambda p: p[0] if len(p) == 1 else p[index], stacked.frozen)
+    return evolve(single, frozen=frozen)  # type: ignore[return-value]
+
+
+def sweep(step: Callable[..., Any], *, shared_batch: bool = True) -> "Sweep":
+    """Run `step` on each member of a stacked state at once, under `vmap`.
+
+    Each member has its own weights, hypers, optimizer state and counters, and skips alone. Each
+    metric gets a row per member. Compile the result with `fstep.compile`.
+
+    Args:
+        step: A training step, an evaluation step, or any pure function of `(state, batch)`.
+        shared_batch: If False, dimension 0 of each tensor in the batch counts the members.
+
+    >>> import fstep
+    >>> step = fstep.make_step(
+    ...     {"w": torch.tensor(1.0)}, lambda m, _: m["w"], fstep.sgd(fstep.hyper("lr", 0.0))
+    ... )
+    >>> states = stack(step.init().replace(hypers={"lr": lr}) for lr in (0.25, 0.5))
+    >>> states, metrics = sweep(step)(states, None)
+    >>> states.params["w"], member(states, 1).params["w"]
+    (tensor([0.7500, 0.5000]), tensor(0.5000))
+    """
+    if not callable(step) or hasattr(step, "named_parameters"):
+        raise TypeError(f"sweep takes a step, such as make_step's, not {describe(step)}.")
+    if hasattr(step, "compilations"):
+        raise TypeError(
+            "A compiled step would run eagerly inside a sweep. Compile last: "
+            "fstep.compile(fstep.sweep(step))."
+        )
+    return Sweep(step, shared_batch)
+
+
+class Sweep:
+    """`states, metrics = sweep(states, batch)`. Made by `fstep.sweep`."""
+
+    def __init__(self, step: Callable[..., Any], shared_batch: bool) -> None:
+        self.step = step
+        self.shared_batch = shared_batch
+        self.loss_fn = getattr(step, "loss_fn", step)
+
+    def replace(self, **changes: Any) -> "Sweep":
+        """A sweep of `step.replace(...)`."""
+        return Sweep(self.step.replace(**changes), self.shared_batch)  # type: ignore[attr-defined]
+
+    def __repr__(self) -> str:
+        return render(Call("sweep", (self.step,), {"shared_batch": self.shared_batch}))
+
+    def __call__(self, state: TrainState, batch: Any, **options: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return outside_dynamo("a sweep", self, state, batch, **options)
+        size = _count_members(state)
+        rows = [] if self.shared_batch else rows_of(batch, size, "members")
+        shared = {name: p[0] for name, p in state.frozen.items() if p.shape[0] == 1}
+        unshared = {name: p for name, p in state.frozen.items() if name not in shared}
+        outline: list[Any] = []
+
+        def run(single: TrainState, rows: list[Tensor]) -> list[Tensor]:
+            frozen = FrozenDict({k: (shared | single.frozen)[k] for k in state.frozen})
+            member_batch = batch if self.shared_batch else with_rows(batch, rows)
+            result = self.step(evolve(single, frozen=frozen), member_batch, **options)
+            outline.append(nest.map_leaves(_opened, result))
+            return tensors_of(outline[0])
+
+        tensors = vmap(run, evolve(state, frozen=FrozenDict(unshared)), rows)
+        # vmap expands a result that is the same for all, and nothing can be written into that.
+        tensors = [without_history(tensor).contiguous() for tensor in tensors]
+        return _closed(with_tensors(outline.pop(), tensors), state)
+
+
+class _Fields(dict[str, Any]):
+    """A state on its way out of `vmap`, as a nest and without the weights that cannot change."""
+
+
+def _opened(leaf: Any) -> Any:
+    return _Fields(fields_of(leaf), frozen=_NONE) if isinstance(leaf, TrainState) else leaf
+
+
+def _closed(result: Any, old: TrainState) -> Any:
+    def close(node: Any) -> Any:
+        return evolve(old, **node | {"frozen": old.frozen}) if isinstance(node, _Fields) else node
+
+    return nest.map_leaves(close, result, is_leaf=lambda node: isinstance(node, _Fields))
+
+
+def _count_members(state: TrainState) -> int:
+    require_state(state)
+    if state.step.ndim == 0:
+        raise ValueError("This is the state of one run. Make a sweep's with fstep.stack(states).")
+    size = state.step.shape[0]
+    for name, leaf in _named(state).items():
+        if leaf.shape[:1] != (size,) and not (name.startswith(".frozen") and len(leaf) == 1):
+            raise ValueError(
+                f"state{name} is {describe(leaf)}, but needs a row for each of {size} members."
+            )
+    return size
+
+
+def _named(state: TrainState) -> Mapping[str, Tensor]:
+    fields = fields_of(state).items()
+    leaves = (pair for name, field in fields for pair in nest.named_leaves(field, f".{name}"))
+    return {name: leaf for name, leaf in leaves if leaf is not None}
+
+
+def _check_alike(first: TrainState, other: TrainState, number: int) -> None:
+    ours, theirs = (
+        {name: f"{describe(leaf)} on {leaf.device}" for name, leaf in _named(state).items()}
+        for state in (first, other)
+    )
+    if wrong := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
+        differences = (
+            f"state{name} is {theirs.get(name, 'missing')} and not {ours.get(name, 'missing')}"
+            for name in wrong
+        )
+        raise ValueError(
+            f"Member {number} is not like member 0: {listing(differences, 3)}. Members differ in "
+            "values only. Make each with `init` of the same step, and then `replace`."
+        )

@@ -1,0 +1,139 @@
+"""Optimizers that divide a gradient by the root of its past squares."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fstep.core.calls import factory
+from fstep.core.hyper import Number
+from fstep.core.selectors import Selector
+from fstep.core.transform import Transform
+from fstep.transforms.common import check_fraction, check_non_negative, is_zero
+from fstep.transforms.optimizers.base import (
+    Hyperparams,
+    Update,
+    decay_rule,
+    lerp,
+    optimizer,
+    root,
+    zeros,
+)
+from fstep.transforms.optimizers.layerwise_decay import Rate
+
+
+@factory
+def rmsprop(
+    lr: Rate = 1e-2,
+    *,
+    alpha: Number = 0.99,
+    eps: Number = 1e-8,
+    weight_decay: Number = 0.0,
+    weight_decay_on: Selector | None = None,
+    momentum: Number = 0.0,
+    centered: bool = False,
+    maximize: bool = False,
+    name: str = "rmsprop",
+) -> Transform:
+    """RMSprop, as `torch.optim.RMSprop`. Reports `lr`.
+
+        g = g + weight_decay * p
+        v = alpha * v + (1 - alpha) * g**2
+        m = alpha * m + (1 - alpha) * g if centered else 0
+        b = momentum * b + g / (sqrt(v - m**2) + eps)
+        p = p - lr * b
+
+    >>> import fstep, torch
+    >>> step = fstep.make_step({"w": torch.ones(())}, lambda m, _: m["w"] ** 2, rmsprop(0.01))
+    >>> step(step.init(), None)[0].params["w"]
+    tensor(0.9000)
+    """
+    check_non_negative(name, eps=eps, momentum=momentum)
+    check_fraction(name, alpha=alpha)
+    moments = zeros("square_avg")
+    if centered:
+        moments |= zeros("grad_avg")
+    if not is_zero(momentum):
+        moments |= zeros("momentum_buffer")
+
+    def prepare(hp: Hyperparams, t: Tensor) -> Update:
+        decayed, rest = decay_rule(hp, decoupled=False), 1 - hp["alpha"]
+
+        def rule(p: Tensor, g: Tensor, old: Sequence[Tensor]) -> Any:
+            p, g = decayed(p, g)
+            variance = lerp(old[0], g * g, rest)
+            new = [variance]
+            if centered:
+                new.append(m := lerp(old[1], g, rest))
+                variance = variance - m * m
+            b = g / (root(variance) + hp["eps"])
+            if not is_zero(momentum):
+                new.append(b := hp["momentum"] * old[-1] + b)
+            return p - hp["lr"] * b, new
+
+        return Update(rule)
+
+    return optimizer(
+        name,
+        prepare,
+        lr=lr,
+        weight_decay=weight_decay,
+        weight_decay_on=weight_decay_on,
+        maximize=maximize,
+        numbers={"alpha": alpha, "eps": eps, "momentum": momentum},
+        moments=moments,
+    )
+
+
+@factory
+def adagrad(
+    lr: Rate = 1e-2,
+    *,
+    lr_decay: Number = 0.0,
+    weight_decay: Number = 0.0,
+    weight_decay_on: Selector | None = None,
+    initial_accumulator_value: Number = 0.0,
+    eps: Number = 1e-10,
+    maximize: bool = False,
+    name: str = "adagrad",
+) -> Transform:
+    """Adagrad, as `torch.optim.Adagrad`. Reports `lr`, without `lr_decay`. At the t-th update:
+
+        g = g + weight_decay * p
+        s = s + g**2                                  (s starts at initial_accumulator_value)
+        p = p - lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)
+
+    >>> import fstep, torch
+    >>> step = fstep.make_step({"w": torch.ones(())}, lambda m, _: m["w"] ** 2, adagrad(0.1))
+    >>> step(step.init(), None)[0].params["w"]
+    tensor(0.9000)
+    """
+    numbers = {
+        "lr_decay": lr_decay,
+        "initial_accumulator_value": initial_accumulator_value,
+        "eps": eps,
+    }
+    check_non_negative(name, **numbers)
+
+    def prepare(hp: Hyperparams, t: Tensor) -> Update:
+        decayed = decay_rule(hp, decoupled=False)
+
+        def rule(p: Tensor, g: Tensor, old: Sequence[Tensor], size: Tensor, start: Tensor) -> Any:
+            p, g = decayed(p, g)
+            s = old[0] + start + g * g
+            return p - size * g / (root(s) + hp["eps"]), (s,)
+
+        # The sum gets its start at the first update, since `init` cannot read a hyper.
+        start = hp["initial_accumulator_value"] * (t == 1).to(t.dtype)
+        return Update(rule, [hp["lr"] / (1 + (t - 1) * hp["lr_decay"]), start])
+
+    return optimizer(
+        name,
+        prepare,
+        lr=lr,
+        weight_decay=weight_decay,
+        weight_decay_on=weight_decay_on,
+        maximize=maximize,
+        numbers=numbers,
+        moments=zeros("sum"),
+    )

@@ -1,0 +1,11 @@
+"""Runs a script without Inductor: `torchrun -m tests.parallel.quickly script.py ...`."""
+
+import runpy
+import sys
+
+from tests.support import interpreted
+
+if __name__ == "__main__":
+    sys.argv.pop(0)
+    with interpreted():
+        runpy.run_path(sys.argv[0], run_name="__main__")
