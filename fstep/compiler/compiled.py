@@ -127,7 +127,8 @@ class Compiled(Wrapper):
 
     def _eager(self, name: str, function: Function) -> Rung:
         def run(reason: NotCompiled, state: TrainState, batch: Any, options: Any) -> Any:
-            self._report.note(name, batch, rung="eager", backend="")
+            if reason.is_new:
+                self._report.note(name, batch, rung="eager")
             return function(state, batch, **options)
 
         return run

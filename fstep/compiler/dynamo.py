@@ -36,6 +36,8 @@ class DynamoRung:
     def __call__(self, reason: NotCompiled, state: TrainState, batch: Any, options: Any) -> Any:
         if not reason.is_branch:
             raise NotCompiled("Dynamo is only tried for a branch on a tensor")
+        if _is_tiny(state):
+            raise NotCompiled("the model is too small to make up for Dynamo's overhead")
         if self._failure is None:
             began, graphs = time.perf_counter(), _Graphs.count
             try:
@@ -44,7 +46,8 @@ class DynamoRung:
                 return self._give_up(error, state, batch, options)
             seconds = 0.0 if _Graphs.count == graphs else time.perf_counter() - began
             self._has_run = True
-            self._note(batch, rung="Dynamo", backend="Inductor", seconds=seconds)
+            if seconds or reason.is_new:
+                self._note(batch, rung="Dynamo", backend="Inductor", seconds=seconds)
             return result
         raise NotCompiled(f"Dynamo is not used ({self._failure})")
 
@@ -62,6 +65,12 @@ class DynamoRung:
             logging.getLogger("fstep").warning(_GIVEN_UP, summary(error))
         self._note(batch, rung="eager", backend="")
         return result
+
+
+def _is_tiny(state: TrainState) -> bool:
+    """Dynamo costs half a millisecond a call, which only many or large operations win back."""
+    weights = [*state.params.values(), *state.frozen.values(), *state.buffers.values()]
+    return len(weights) < 24 and sum(weight.numel() for weight in weights) < 2**20
 
 
 class _Graphs:

@@ -1,6 +1,7 @@
 """What is said when a function cannot be compiled."""
 
 import traceback
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,17 +27,23 @@ class Untraceable(Exception):
     """The function does something that a graph would get wrong."""
 
 
+@dataclass(eq=False)
 class NotCompiled(Exception):
     """A rung of the ladder cannot run this call. Nothing has been run or donated.
 
     Attributes:
         is_branch: Whether the cause is that Python branches on a tensor's value.
-        may_be_mistake: Whether the cause is a new exception, which eager code may raise too.
+        may_be_mistake: Whether the cause is an exception that eager code may raise too.
+        is_new: Whether this kind of batch has not failed before.
     """
 
-    def __init__(self, reason: str, *, is_branch: bool = False, may_be_mistake: bool = False):
-        super().__init__(reason)
-        self.is_branch, self.may_be_mistake = is_branch, may_be_mistake
+    reason: str
+    is_branch: bool = False
+    may_be_mistake: bool = False
+    is_new: bool = True
+
+    def __str__(self) -> str:
+        return self.reason
 
 
 class CheckFailed(Exception):

@@ -61,10 +61,15 @@ class Ladder:
 
     def _descend(self, reason: NotCompiled, state: TrainState, batch: Any, options: Any) -> Any:
         *rungs, last = self._lower_rungs
-        self._note(batch, reason=str(reason))
+        text = reason.reason
         for rung in rungs:
             try:
-                return rung(reason, state, batch, options)
+                result = rung(reason, state, batch, options)
+                break
             except NotCompiled as error:
-                self._note(batch, reason=f"{reason}, and {error}")
-        return last(reason, state, batch, options)
+                text = f"{text}, and {error}"
+        else:
+            result = last(reason, state, batch, options)
+        if reason.is_new:
+            self._note(batch, reason=text)
+        return result

@@ -118,7 +118,8 @@ class Store:
     it is first needed, so a loop of compiled calls neither flattens nor unflattens.
 
     `unseen` holds the positions of the leaves that only compiled code has ever had. Nothing else
-    can refer to them, so a donating call may overwrite them without further checks.
+    can refer to them, so a donating call may overwrite them without further checks. A field that is in
+    neither form is that of `base`.
     """
 
     def __init__(
@@ -126,7 +127,9 @@ class Store:
         fields: dict[str, Any],
         flat: tuple[Sequence[Tensor], Layout] | None = None,
         unseen: frozenset[int] = frozenset(),
+        base: "Store | None" = None,
     ) -> None:
+        self._base = base
         self._fields = fields
         self._flat = flat
         self.unseen = unseen
@@ -134,6 +137,8 @@ class Store:
 
     def field(self, name: str) -> Any:
         if name not in self._fields:
+            if self._base is not None:
+                return self._base.field(name)
             leaves, layout = self.flat()
             self.unseen = self.unseen.difference(layout.spans[name])
             self._fields[name] = layout.field(name, leaves)
@@ -143,13 +148,18 @@ class Store:
         if self.donated:
             raise DonatedError
         if self._flat is None:
-            leaves, structures = flatten_fields({name: self._fields[name] for name in FIELDS})
+            leaves, structures = flatten_fields({name: self.field(name) for name in FIELDS})
             self._flat = leaves, layout_of(leaves, structures)
         return self._flat
 
+    @property
+    def layout(self) -> Layout | None:
+        """The layout, if the flat form is at hand."""
+        return None if self._flat is None else self._flat[1]
+
     def give_up(self) -> None:
         """Let go of the leaves, and refuse any further use."""
-        self._fields, self._flat, self.donated = {}, None, True
+        self._fields, self._flat, self._base, self.donated = {}, None, None, True
 
 
 def store_of(state: TrainState) -> Store:
@@ -168,6 +178,11 @@ def from_fields(fields: Mapping[str, Any]) -> TrainState:
 def evolve(state: TrainState, **changes: Any) -> TrainState:
     """`replace`, for values that are known to be in their final form."""
     return from_fields({**fields_of(state), **changes})
+
+
+def overlay(state: TrainState, **changes: Any) -> TrainState:
+    """A short-lived `evolve`, which keeps `state` alive and unflattens none of its other fields."""
+    return TrainState(Store(changes, base=store_of(state)))
 
 
 def require_state(state: Any) -> None:

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from fstep.core.internals import dynamo_traces_autograd, hidden_from_dynamo
-from fstep.core.state import TrainState, fields_of, from_fields
+from fstep.core.internals import dynamo_traces_autograd, hidden_from_dynamo, in_func_transform
+from fstep.core.layout import Layout
+from fstep.core.state import TrainState, fields_of, from_fields, require_state, store_of
 from fstep.step.model.batches import check_devices
 from fstep.step.model.binding import Binding
 from fstep.step.rng import Key, seeded
@@ -23,6 +24,7 @@ class BaseStep:
     binding: Binding
     strategy: Strategy
     stages: TrainStages | EvalStages
+    _checked_layout: Layout | None = None
 
     def _run(self, state: TrainState, batch: Any, seed: Any) -> Any:
         raise NotImplementedError
@@ -48,7 +50,12 @@ class BaseStep:
 
     @contextmanager
     def _checking(self, state: TrainState, batch: Any) -> Iterator[None]:
-        self._check(state)
+        require_state(state)
+        # Between compiled calls, a state has a layout that says all that the checks look at.
+        layout = store_of(state).layout
+        if layout is None or layout is not self._checked_layout or in_func_transform():
+            self._check(state)
+            self._checked_layout = layout
         weights = [*state.params.values(), *state.frozen.values()] or [state.applied]
         devices = {weight.device for weight in weights}
         check_devices(batch, devices)

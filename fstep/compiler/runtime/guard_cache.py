@@ -26,6 +26,7 @@ class GuardCache:
     def __init__(self, leaves: Sequence[Any]) -> None:
         self.failure: NotCompiled | None = None
         self._symbolic: list[tuple[Executable, Any]] = []
+        self._met: set[Any] = set()
         self._history: list[dict[Place, int]] = []
         self.plan = Plan([kind_of(leaf) for leaf in leaves])
         self._found: dict[Any, Ready] = {}
@@ -39,7 +40,15 @@ class GuardCache:
 
     def find_symbolic(self, leaves: Sequence[Any]) -> Ready | None:
         """A graph with symbolic sizes whose guards hold for these shapes."""
+        if not self._symbolic:
+            return None
         return self._with_closure(self._match_symbolic(self._key(leaves), leaves))
+
+    def meet(self, leaves: Sequence[Any]) -> bool:
+        """Remember shapes that have no graph, and say whether they are new."""
+        count = len(self._met)
+        self._met |= {self._key(leaves)} if count < _MOST_REMEMBERED else set()
+        return len(self._met) > count
 
     def _with_closure(self, found: Ready | None) -> Ready | None:
         if found is None or found[0].closed_over is None:

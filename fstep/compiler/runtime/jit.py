@@ -1,6 +1,5 @@
 """A pure function of a state, with the graphs that have been compiled for it."""
 
-import copy
 import functools
 import logging
 import time
@@ -119,7 +118,7 @@ class Jitted:
     def _compile(self, cache: GuardCache, call: Arguments) -> Ready:
         self._check_budget()
         if cache.failure is not None:
-            raise NotCompiled(str(cache.failure), is_branch=cache.failure.is_branch)
+            raise replace(cache.failure, may_be_mistake=False, is_new=cache.meet(call.leaves))
         is_exact = self.compilations < self._exact_shapes
         plan: Plan | None = cache.plan if is_exact else cache.symbolic_plan(call.leaves)
         self._attempts += 1
@@ -138,7 +137,7 @@ class Jitted:
                 if plan.symbols:
                     logger.warning(_SYMBOLIC, self._exact_shapes)
                 return cache.add(call.leaves, executable)
-        cache.failure, self._failed = copy.copy(failure), cache  # A copy keeps no traceback.
+        cache.failure, self._failed = replace(failure), cache  # A copy keeps no traceback.
         raise failure
 
 

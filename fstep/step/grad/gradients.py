@@ -12,7 +12,7 @@ from fstep.core.foreach import copies, foreach, rows_of
 from fstep.core.frozen import FrozenDict
 from fstep.core.metrics import Mean
 from fstep.core.numerics import cast, widen, without_history
-from fstep.core.state import TrainState, evolve
+from fstep.core.state import TrainState, overlay
 from fstep.core.tracing import update_scope
 from fstep.step.grad.backward import PROBE, backward, with_autograd, with_differentiable_copies
 from fstep.step.grad.losses import LossFunction, LossOutput
@@ -98,7 +98,7 @@ class Grad:
                 tracked[name].register_hook(hook)
         params = tracked | copies({k: p for k, p in state.params.items() if k not in tracked})
         ordered = FrozenDict({name: params[name] for name in state.params})
-        return evolve(state, params=ordered, buffers=FrozenDict(copies(state.buffers)))
+        return overlay(state, params=ordered, buffers=FrozenDict(copies(state.buffers)))
 
     def _backward(
         self, loss: Tensor, state: TrainState, tracked: dict[str, Tensor]

@@ -13,7 +13,7 @@ from fstep.core import nest
 from fstep.core.foreach import foreach, rows_of
 from fstep.core.frozen import FrozenDict, freeze
 from fstep.core.numerics import cast, wide_dtype, widen
-from fstep.core.state import TrainState, evolve
+from fstep.core.state import TrainState, overlay
 from fstep.core.tracing import changes, update_scope
 from fstep.step.base import outside_dynamo
 from fstep.step.grad.losses import LossOutput, merge_outputs
@@ -108,11 +108,11 @@ def _one_pass(
     outputs, carries, weights, current, start = [], [], [], state, 0
     for index, (part, size) in enumerate(zip(parts, sizes, strict=True)):
         carry = _cut(state.carry, current.carry, slice(start, start + size), sum(sizes), in_order)
-        given = evolve(current, carry=carry)
+        given = overlay(current, carry=carry)
         result = grad(given, part, examples=size, microbatch=index, counts=counts)
         sums |= _added(sums, result.grads, result.weight if counts is None else None)
         params, buffers = FrozenDict(result.params), FrozenDict(result.buffers)
-        current = evolve(state, params=params, buffers=buffers, carry=result.carry)
+        current = overlay(state, params=params, buffers=buffers, carry=result.carry)
         outputs.append(result.output)
         carries.append(result.carry)
         weights += [] if result.count is None else [result.count]
