@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from torch import nn
 
-from fstep.core.selectors import Selector
-from fstep.core.transform import Transform
+from fstep.core import Selector, Transform
+from fstep.core.checks import require_choice
 from fstep.parallel.data_parallel import DataParallel
 from fstep.parallel.mesh import MeshStrategy
 from fstep.step.evaluation import EvalStep
@@ -128,10 +128,8 @@ def make_eval_step(
 
 
 def _training_strategy(step: Step) -> Strategy:
-    if step.shard not in (None, "optimizer", "params"):
-        raise ValueError(f'shard must be None, "optimizer" or "params", not {step.shard!r}.')
-    if step.buffers not in ("mean", "first"):
-        raise ValueError(f'buffers must be "mean" or "first", not {step.buffers!r}.')
+    require_choice("shard", step.shard, (None, "optimizer", "params"))
+    require_choice("buffers", step.buffers, ("mean", "first"))
     return Strategy(step.loss_fn) if step.mesh is None else DataParallel(step)
 
 

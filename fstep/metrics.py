@@ -10,8 +10,8 @@ import math
 import torch
 from torch import Tensor
 
-from fstep.core.messages import describe
-from fstep.core.metrics import Mean, Min
+from fstep.core import Mean, Min, describe
+from fstep.core.checks import whole_number
 from fstep.core.numerics import is_inexact, widen
 
 __all__ = [
@@ -138,8 +138,7 @@ def _hits(logits: Tensor, labels: Tensor, k: int) -> Tensor:
             f"{describe(logits)} and {describe(labels)}. Move the classes with "
             "`logits.movedim(1, -1)`, and turn soft labels into `labels.argmax(-1)`."
         )
-    if isinstance(k, bool) or not isinstance(k, int) or k < 1:
-        raise ValueError(f"k must be a whole number, 1 or more, not {k!r}.")
+    whole_number("k", k, 1, plain=True)
     classes, logits = logits.shape[-1], logits.detach()
     if classes == 1:
         raise ValueError("With one logit for each label, every label wins. Use binary_accuracy.")

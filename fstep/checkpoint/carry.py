@@ -12,8 +12,7 @@ from fstep.checkpoint.arrays import Spec, spec_of, torch_dtype
 from fstep.checkpoint.leaf_names import named_tensors, with_tensors
 from fstep.checkpoint.manifest import Manifest
 from fstep.checkpoint.pieces import is_carry
-from fstep.core.frozen import FrozenDict
-from fstep.core.state import TrainState, evolve
+from fstep.core import FrozenDict, TrainState, evolve
 
 
 def with_room_for_carry(like: TrainState, manifest: Manifest) -> TrainState:

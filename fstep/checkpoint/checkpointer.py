@@ -22,8 +22,7 @@ from fstep.checkpoint.retention import Retention, in_force
 from fstep.checkpoint.scores import read_scores
 from fstep.checkpoint.shards import SavePlanner
 from fstep.checkpoint.staging import Staging
-from fstep.core.messages import listing
-from fstep.core.selectors import Selector
+from fstep.core import Selector, listing
 from fstep.core.state import TrainState, require_state
 from fstep.distributed.world import RankError, World, world
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from fstep.checkpoint.arrays import Spec, bytes_of, from_numpy, require_plain, spec_of, torch_dtype
-from fstep.core.messages import describe
+from fstep.core import describe
 
 _COLLECTIONS: dict[str, Any] = {
     "$size": torch.Size,

@@ -8,7 +8,7 @@ from typing import TypeVar
 from fstep.checkpoint.all_ranks import on_all_ranks
 from fstep.checkpoint.directory import Directory, Entry
 from fstep.checkpoint.errors import CheckpointError, DamagedError, unshared
-from fstep.core.messages import listing
+from fstep.core import listing
 from fstep.distributed.world import RankError, World
 
 Result = TypeVar("Result")

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from fstep.checkpoint.arrays import require_plain
 from fstep.checkpoint.pieces import is_carry, rows_held
-from fstep.core import tree
+from fstep.core import describe, tree
 from fstep.core.internals import is_dtensor
-from fstep.core.messages import describe
 from fstep.core.state import TrainState, fields_of, from_fields, require_state
 from fstep.distributed.sharding import local_part
 

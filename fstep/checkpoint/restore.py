@@ -17,10 +17,7 @@ from fstep.checkpoint.leaf_names import named_tensors, with_tensors
 from fstep.checkpoint.manifest import Manifest
 from fstep.checkpoint.pieces import Piece, is_carry, leaf_of, rows_held
 from fstep.checkpoint.reader import Wanted, read_leaves
-from fstep.core.frozen import FrozenDict
-from fstep.core.messages import listing
-from fstep.core.selectors import Selector, selected
-from fstep.core.state import TrainState
+from fstep.core import FrozenDict, Selector, TrainState, listing, selected
 from fstep.distributed.sharding import local_part
 from fstep.distributed.world import World
 

@@ -1,16 +1,16 @@
 """Which checkpoints stay: the last few, and the best few by a metric."""
 
 import math
-import numbers
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby, islice
 from operator import attrgetter
-from typing import Any, Literal
+from typing import Literal
 
 from fstep.checkpoint.directory import Directory, Entry
 from fstep.checkpoint.errors import CheckpointError
+from fstep.core.checks import optional_number, require_choice, whole_number
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,9 @@ class Retention:
     keep_best: int
 
     def __post_init__(self) -> None:
-        if self.keep is not None and not _is_count(self.keep):
-            raise ValueError(f"keep must be 1 or more, or None to keep all, not {self.keep!r}.")
-        if not _is_count(self.keep_best):
-            raise ValueError(f"keep_best must be 1 or more, not {self.keep_best!r}.")
-        if self.mode not in ("min", "max"):
-            raise ValueError(f'mode must be "min" or "max", not {self.mode!r}.')
+        optional_number("keep", self.keep, 1)
+        whole_number("keep_best", self.keep_best, 1)
+        require_choice("mode", self.mode, ("min", "max"))
         if self.best is not None and not isinstance(self.best, str):
             raise TypeError(f'best is the name of a metric, such as "loss", not {self.best!r}.')
         if self.best is None and (self.mode, self.keep_best) != ("min", 1):
@@ -67,7 +64,3 @@ def in_force(directory: Directory, entries: Iterable[Entry]) -> Iterator[Entry]:
     for entry in entries:
         if entry == next(filter(directory.sound, by_step.get(entry.step, ())), None):
             yield entry
-
-
-def _is_count(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 1

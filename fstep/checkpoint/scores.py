@@ -4,8 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from fstep.core.messages import describe
-from fstep.core.metrics import Mean, Output
+from fstep.core import Mean, Output, describe
 
 
 def read_scores(metrics: Mapping[str, Any] | None) -> dict[str, float]:

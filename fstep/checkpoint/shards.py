@@ -22,7 +22,7 @@ from fstep.checkpoint.pieces import (
     rows_held,
     shard_name,
 )
-from fstep.core.messages import listing
+from fstep.core import listing
 from fstep.distributed.sharding import local_part
 from fstep.distributed.world import World
 

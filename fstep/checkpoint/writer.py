@@ -17,7 +17,7 @@ from fstep.checkpoint.errors import CheckpointError, reason_of, unshared
 from fstep.checkpoint.manifest import Manifest
 from fstep.checkpoint.retention import Retention, in_force
 from fstep.checkpoint.shards import ShardMetadata, drifted, manifest_of, write_shard
-from fstep.core.messages import listing
+from fstep.core import listing
 from fstep.distributed.world import RankError, World
 
 # The connection that all saves of these ranks use, and the last job that was given it.

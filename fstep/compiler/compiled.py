@@ -9,13 +9,11 @@ import torch
 from torch import Tensor
 
 from fstep.compiler.dynamo import DynamoRung
-from fstep.compiler.errors import NotCompiled
 from fstep.compiler.ladder import Ladder, Rung
 from fstep.compiler.options import Options
 from fstep.compiler.runtime.jit import Jitted
 from fstep.compiler.wrapper import Wrapper
-from fstep.core.metrics import Output
-from fstep.core.state import TrainState
+from fstep.core import Output, TrainState
 from fstep.step.base import stages_of
 from fstep.step.grad.result import GradResult
 from fstep.step.model.batches import fresh_copy
@@ -36,119 +34,64 @@ class Compiled(Wrapper):
     def __init__(self, function: Function, options: Options, obstacle: str = "") -> None:
         super().__init__(function, options, obstacle)
         self._graphs: list[Jitted] = []
-        self._ladder: Function
         stages = stages_of(function)
         self._source = function if stages is None else stages.loss
+        whole = self._ladder("step", function, options)
+        self._call = whole
         if isinstance(stages, TrainStages):
-            self._ladder = self._for_training(stages)
+            self._call = self._for_training(whole, stages)
         elif isinstance(stages, EvalStages):
-            ladder = self._for_loss("step", stages.evaluate, stages.loss, options)
-            self._ladder = partial(_with_tensor, "seed", ladder, seed=0)
-        else:
-            graph = self._graph("step", function, options)
-            self._ladder = self._descending(
-                "step", graph, function, [self._eager("step", function)]
-            )
+            whole.rungs = [
+                DynamoRung(stages.evaluate, stages.loss, options, whole.note),
+                *whole.rungs,
+            ]
+            self._call = partial(_with_tensor, "seed", whole, seed=0)
 
     @property
     def compilations(self) -> int:
         return sum(graph.compilations for graph in self._graphs)
 
-    def _run(self, state: TrainState, batch: Any, **options: Any) -> Any:
-        return self._ladder(state, batch, **options)
+    def _for_training(self, whole: Ladder, stages: TrainStages) -> Function:
+        donating = replace(self._options, cuda_graphs=False)
+        off = donating.without | ({"dynamo"} if stages.loss_is_collective else set())
+        keeping = replace(donating, donate=False, without=off)
+        eager_grad = partial(stages.grad, stages.loss)
+        # Under a mesh, `accumulate` gathers the weights, which costs less in one graph with `grad`.
+        fused = self._ladder("accumulate", partial(stages.accumulate, eager_grad), keeping, whole)
+        is_fused = stages.is_collective and stages.microbatches == 1
+        grad = self._ladder("grad", eager_grad, keeping, fused if is_fused else whole, lend=True)
+        update = self._ladder("update", stages.update, donating)
+        apart = partial(stages.accumulate, partial(_with_tensor, "microbatch", grad))
 
-    def _for_training(self, stages: TrainStages) -> Function:
-        whole = self._graph("step", self.__wrapped__, self._options)
-        in_stages = self._compile_stages(stages, whole).run
+        def in_stages(state: TrainState, batch: Any) -> Any:
+            return _without_outputs(update, state, (fused if is_fused else apart)(state, batch))
 
-        def stage_by_stage(reason: NotCompiled, state: TrainState, batch: Any, options: Any) -> Any:
-            if reason.may_be_mistake and not stages.is_collective:
-                stages.run(state, batch)  # Raise it now, and not after compiling the gradients.
-            return in_stages(state, batch)
-
-        # The stages warn if they are slow, and before the state is donated.
-        ladder = self._descending("step", whole, self.__wrapped__, [stage_by_stage], warns=False)
+        whole.rungs = [Rung("stage by stage", in_stages)]
+        fused.rungs = [Rung("stage by stage", apart)]
+        grad.rungs = [DynamoRung(stages.grad, stages.loss, keeping, grad.note), *grad.rungs]
+        whole.checks_eagerly = not stages.is_collective  # Or an error would wait for a compile.
+        whole.warn = whole.warn if self._options.cuda_graphs else None  # A slow stage warns itself.
         if stages.microbatches == 1 and not stages.is_collective:
-            return ladder
+            return whole
 
         # One graph would unroll the microbatches. And ranks must share the update's graph, with
         # its rounding, whatever their batches. A CUDA graph compiles the update apart anyway.
         def choose(state: TrainState, batch: Any) -> Any:
             is_graphed = self._options.cuda_graphs and state.applied.is_cuda
-            return (ladder if is_graphed else in_stages)(state, batch)
+            return (whole if is_graphed else in_stages)(state, batch)
 
         return choose
 
-    def _compile_stages(self, stages: TrainStages, whole: Jitted) -> TrainStages:
-        donating = replace(self._options, cuda_graphs=False)
-        keeping = replace(donating, donate=False)
-
-        if stages.loss_is_collective:
-            keeping = replace(keeping, without=keeping.without | {"dynamo"})
-        fused, accumulate = whole, stages.accumulate
-        if stages.microbatches == 1 and stages.is_collective:
-            # In one graph with `grad`, gathering the weights costs no Python.
-            both = partial(stages.accumulate, partial(stages.grad, stages.loss))
-            fused = self._graph("accumulate", both, keeping, fused=whole)
-
-            def apart(reason: NotCompiled, state: TrainState, batch: Any, options: Any) -> Any:
-                return stages.accumulate(grad, state, batch)
-
-            accumulate = partial(
-                _ignoring_first, self._descending("accumulate", fused, both, [apart])
-            )
-
-        ladder = self._for_loss("grad", stages.grad, stages.loss, keeping, lend=True, fused=fused)
-        grad = partial(_with_tensor, "microbatch", ladder)
-        graph = self._graph("update", stages.update, donating)
-        update = self._descending(
-            "update", graph, stages.update, [self._eager("update", stages.update)]
-        )
-        return replace(
-            stages,
-            grad=partial(_ignoring_first, grad),
-            accumulate=accumulate,
-            update=partial(_without_outputs, update),
-        )
-
-    def _for_loss(
-        self, name: str, stage: Function, loss: Function, options: Options, **keywords: Any
+    def _ladder(
+        self, name: str, eager: Function, options: Options, above: Ladder | None = None, **more: Any
     ) -> Ladder:
-        """The ladder of a stage that calls the loss."""
-        eager = partial(stage, loss)
-        dynamo = DynamoRung(stage, loss, options, partial(self._report.note, name))
-        graph = self._graph(name, eager, options, **keywords)
-        return self._descending(name, graph, eager, [dynamo, self._eager(name, eager)])
-
-    def _graph(self, name: str, function: Function, options: Options, **keywords: Any) -> Jitted:
+        """A ladder with the two rungs that every function has: one graph, and eager code."""
         note = partial(self._report.note, name)
-        self._graphs.append(Jitted(function, self._source, options, note, **keywords))
-        return self._graphs[-1]
-
-    def _eager(self, name: str, function: Function) -> Rung:
-        def run(reason: NotCompiled, state: TrainState, batch: Any, options: Any) -> Any:
-            if reason.is_new:
-                self._report.note(name, batch, rung="eager")
-            return function(state, batch, **options)
-
-        return run
-
-    def _descending(
-        self, name: str, graph: Jitted, eager: Function, rungs: list[Rung], *, warns: bool = True
-    ) -> Ladder:
-        return Ladder(
-            graph,
-            rungs,
-            eager=eager,
-            note=partial(self._report.note, name),
-            warn=self._warn_once if warns or self._options.cuda_graphs else lambda problem: None,
-            fullgraph=self._options.fullgraph,
+        graph = Jitted(
+            eager, self._source, options, note, fused=above.graph if above else None, **more
         )
-
-
-def _ignoring_first(function: Function, first: Any, *args: Any, **kwargs: Any) -> Any:
-    """A compiled stage has the stage before it compiled in."""
-    return function(*args, **kwargs)
+        self._graphs.append(graph)
+        return Ladder(graph, note, self._warn_once, options.fullgraph, rungs=[Rung("eager", eager)])
 
 
 def _with_tensor(name: str, function: Function, /, *args: Any, **options: Any) -> Any:
@@ -164,9 +107,7 @@ def _without_outputs(update: Function, state: TrainState, result: GradResult) ->
     outputs = {name: metric for name, metric in aux.items() if isinstance(metric, Output)}
     if outputs:
         scalars = {name: metric for name, metric in aux.items() if name not in outputs}
-        result, outputs = (
-            replace(result, output=replace(result.output, aux=scalars)),
-            fresh_copy(outputs),
-        )
+        result = replace(result, output=replace(result.output, aux=scalars))
+        outputs = fresh_copy(outputs)  # One may be a leaf of the state that is donated.
     state, metrics = update(state, result)
     return state, metrics | outputs

@@ -46,6 +46,14 @@ class NotCompiled(Exception):
         return self.reason
 
 
+class Unsupported(Exception):
+    """A back end leaves a graph, unchanged, to the next one. The user is told of a `warning`."""
+
+    def __init__(self, reason: str, warning: str | None = None) -> None:
+        super().__init__(reason)
+        self.warning = warning
+
+
 class CheckFailed(Exception):
     """A graph met an index out of range, or a failed assertion. Nothing has been donated."""
 

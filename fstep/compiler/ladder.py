@@ -1,75 +1,87 @@
 """Trying the ways to run a function, from the fastest down."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from fstep.compiler.errors import CheckFailed, CompileError, NotCompiled
 from fstep.compiler.runtime.jit import Jitted
-from fstep.core.state import TrainState
-
-# Called like the function. It is also told why the rung above has failed, and may raise
-# `NotCompiled` itself.
-Rung = Callable[[NotCompiled, TrainState, Any, dict[str, Any]], Any]
+from fstep.core import TrainState
 
 
+@dataclass
+class Rung:
+    """A way to run a function that cannot be one graph. `run` may raise `NotCompiled` too."""
+
+    name: str
+    run: Callable[..., Any]
+
+    def objection(self, failure: NotCompiled, state: TrainState) -> str | None:
+        """The reason not to try this rung for a call whose graph has failed, if there is one."""
+        return None
+
+    def forget_failure(self) -> None:
+        """The last failure was the caller's mistake, and says nothing about later calls."""
+
+
+@dataclass
 class Ladder:
-    """A function that runs as one graph if it can, and otherwise on the first lower rung that can.
+    """A function that runs as one graph if it can, and otherwise on the first rung that can.
 
-    Args:
-        eager: The function as it is. It gives the error if a call is at fault.
-        note: Is told why a kind of batch is not one graph.
-        warn: Is told too, once a lower rung has run the call.
-        fullgraph: Raise `CompileError` and take no lower rung.
+    Attributes:
+        note: Is told which rung a new kind of batch takes, and why.
+        warn: Is told why too, once a rung has run the call.
+        fullgraph: Raise `CompileError` and take no rung.
+        checks_eagerly: Before any rung, see whether eager code raises what the trace did.
     """
 
-    def __init__(
-        self,
-        graph: Jitted,
-        lower_rungs: Sequence[Rung],
-        *,
-        eager: Callable[..., Any],
-        note: Callable[..., None],
-        warn: Callable[[str], None],
-        fullgraph: bool,
-    ) -> None:
-        self._graph, self._lower_rungs, self._eager = graph, lower_rungs, eager
-        self._note, self._warn, self._fullgraph = note, warn, fullgraph
+    graph: Jitted
+    note: Callable[..., None]
+    warn: Callable[[str], None] | None
+    fullgraph: bool
+    checks_eagerly: bool = False
+    rungs: Sequence[Rung] = ()
 
     def __call__(self, state: TrainState, batch: Any, **options: Any) -> Any:
         try:
-            return self._graph(state, batch, **options)
+            return self.graph(state, batch, **options)
         except (NotCompiled, CheckFailed) as error:
-            reason = error.with_traceback(None)
+            failure = error.with_traceback(None)
         try:
-            if isinstance(reason, CheckFailed):
-                return self._eager(state, batch, **options)
-            if self._fullgraph:
-                self._eager(state, batch, **options)
-            else:
-                result = self._descend(reason, state, batch, options)
+            if isinstance(failure, CheckFailed):  # Eager code has the right error for it.
+                return self.graph.function(state, batch, **options)
+            if self.fullgraph or (self.checks_eagerly and failure.may_be_mistake):
+                self.graph.function(state, batch, **options)
+            result = None if self.fullgraph else self._descend(failure, state, batch, options)
         except BaseException as error:
-            if isinstance(reason, CheckFailed):
-                error.add_note(str(reason))
+            if isinstance(failure, CheckFailed):
+                error.add_note(str(failure))
             else:  # A mistake in the call makes a trace fail too. Later calls may be sound.
-                self._graph.forget_failure()
+                self.graph.forget_failure()
             raise
-        problem = f"fstep.compile cannot make one graph of this call: {reason}."
-        if self._fullgraph:
+        problem = f"fstep.compile cannot make one graph of this call: {failure}."
+        if self.fullgraph:
             raise CompileError(problem)
-        self._warn(problem)
+        if self.warn is not None:
+            self.warn(problem)
         return result
 
-    def _descend(self, reason: NotCompiled, state: TrainState, batch: Any, options: Any) -> Any:
-        *rungs, last = self._lower_rungs
-        text = reason.reason
-        for rung in rungs:
+    def _descend(self, failure: NotCompiled, state: TrainState, batch: Any, options: Any) -> Any:
+        reasons, failed = [str(failure)], list[Rung]()
+        for rung in self.rungs:
+            if objection := rung.objection(failure, state):
+                reasons.append(objection)
+                continue
             try:
-                result = rung(reason, state, batch, options)
+                result = rung.run(state, batch, **options)
                 break
             except NotCompiled as error:
-                text = f"{text}, and {error}"
-        else:
-            result = last(reason, state, batch, options)
-        if reason.is_new:
-            self._note(batch, reason=text)
+                reasons.append(str(error))
+                failed.append(rung)
+            except BaseException:
+                for earlier in failed:
+                    earlier.forget_failure()
+                raise
+        if failure.is_new or failed:
+            self.note(batch, rung=rung.name, reason=", and ".join(reasons))
         return result

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from fstep.core.checks import whole_number
+
 SWITCHES = (
     *("copies", "duplicates", "scalars", "stacks", "rows", "cross_entropy", "channels_last"),
     *("channel_sums", "serial", "replay", "leaves", "products", "attention", "convolutions"),
@@ -18,10 +20,7 @@ class Options:
     without: frozenset[str]
 
     def __post_init__(self) -> None:
-        if not isinstance(self.exact_shapes, int) or self.exact_shapes < 1:
-            raise ValueError(
-                f"exact_shapes must be a whole number, 1 or more, not {self.exact_shapes!r}."
-            )
+        whole_number("exact_shapes", self.exact_shapes, 1)
         if unknown := self.without.difference(SWITCHES):
             raise ValueError(
                 f"without: there is no optimization called {', '.join(sorted(map(repr, unknown)))}."

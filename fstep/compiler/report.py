@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fstep.core import nest
-from fstep.core.messages import describe, listing
+from fstep.core import describe, listing, nest
 
 _MOST_ROWS = 200
 
@@ -28,7 +27,7 @@ class Row:
 
     stage: str
     batch: str
-    rung: str = "stage by stage"
+    rung: str = ""
     backend: str = ""
     seconds: float = 0.0
     reason: str | None = None

@@ -27,6 +27,7 @@ class Wrapper:
         self._options, self._obstacle = options, obstacle
         self._report = Report()
         self._has_warned = False
+        self._call: Callable[..., Any] = self._run_eagerly
 
     def __call__(self, state: TrainState, batch: Any, **options: Any) -> Any:
         """Call the function. The first call with a new kind of batch compiles.
@@ -46,7 +47,7 @@ class Wrapper:
         require_state(state)
         if torch.compiler.is_dynamo_compiling() or in_func_transform() or traced_seeding.get():
             return self.__wrapped__(state, batch, **options)  # Part of a larger function.
-        result = self._run(state, batch, **options)
+        result = self._call(state, batch, **options)
         if self.donate and not store_of(state).donated:
             # The state is gone on every rung, so that no program comes to rely on a slow one.
             states = [x for _, x in nest.named_leaves(result) if isinstance(x, TrainState)]
@@ -88,7 +89,7 @@ class Wrapper:
     def __repr__(self) -> str:
         return f"compile({self.__wrapped__!r}, donate={self.donate})"
 
-    def _run(self, state: TrainState, batch: Any, **options: Any) -> Any:
+    def _run_eagerly(self, state: TrainState, batch: Any, **options: Any) -> Any:
         self._report.note("step", batch, rung="eager", reason=self._obstacle.removesuffix("."))
         return self.__wrapped__(state, batch, **options)
 

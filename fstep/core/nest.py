@@ -7,7 +7,7 @@ loader yields, so this walk knows containers by their kind and needs no registra
 import copy
 import dataclasses
 from collections import UserDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -69,6 +69,28 @@ def map_leaves(
 def map_tensors(function: Callable[[Tensor], Any], node: Any) -> Any:
     """Fresh containers that hold `function` of each tensor, and the other leaves as they are."""
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, node)
+
+
+def tensors_of(node: Any) -> list[Tensor]:
+    """The leaves that are tensors, in order."""
+    return [leaf for _, leaf in named_leaves(node) if isinstance(leaf, Tensor)]
+
+
+def with_tensors(node: Any, tensors: Iterable[Any]) -> Any:
+    """Fresh containers that hold these in the places of `tensors_of(node)`."""
+    remaining = iter(tensors)
+    return map_tensors(lambda _: next(remaining), node)
+
+
+def with_leaves(node: Any, leaves: Iterable[Any]) -> Any:
+    """Fresh containers that hold these in the places of all the node's leaves."""
+    remaining = iter(leaves)
+    return map_leaves(lambda _: next(remaining), node)
+
+
+def leaves_by_name(prefix: str, nodes: Mapping[str, Any]) -> dict[str, Any]:
+    """The leaves of several nests, whose roots are called `prefix` and their key."""
+    return {k: leaf for key, node in nodes.items() for k, leaf in named_leaves(node, prefix + key)}
 
 
 def named_leaves(node: Any, name: str = "") -> Iterator[tuple[str, Any]]:

@@ -62,6 +62,16 @@ def scalar(value: float | Tensor, device: torch.device) -> Tensor:
     return torch.full((), value, device=device, dtype=finest_float(device) if is_float else None)
 
 
+def lerp(start: Tensor, end: Tensor, weight: Tensor | float) -> Tensor:
+    """`torch.lerp`, which under `vmap` takes no weight of another dtype, as a hyper's is."""
+    return torch.lerp(start, end, cast(weight, end.dtype) if isinstance(weight, Tensor) else weight)
+
+
+def root(x: Tensor) -> Tensor:
+    """The square root. Its floor changes no update, but keeps the derivative finite at 0."""
+    return x.clamp_min(torch.finfo(x.dtype).tiny).sqrt()
+
+
 def finest_float(device: torch.device) -> torch.dtype:
     """The dtype of rates and other scalars: that of Python's floats, where the device has it."""
     return torch.float32 if device.type == "mps" else torch.float64

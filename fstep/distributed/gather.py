@@ -4,9 +4,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from fstep.core import nest, tree
+from fstep.core import Output, nest, tree
 from fstep.core.internals import is_dtensor
-from fstep.core.metrics import Output
 from fstep.core.numerics import laid_out
 from fstep.distributed.sharded_tensor import from_part, full_tensors
 from fstep.distributed.sharding import local_part, sharding_of

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
+from fstep.core.contexts import set_variable
 from fstep.core.internals import process_group, time_limit, uses_nccl
 from fstep.distributed import watchdog
 
@@ -114,8 +115,5 @@ def alone() -> Iterator[None]:
     """Inside, checkpointers, samplers, loggers and loops that are made take no notice of other
     ranks. It is for what one rank does by itself, or for ranks that each train their own model.
     """
-    token = _is_alone.set(True)
-    try:
+    with set_variable(_is_alone, True):
         yield
-    finally:
-        _is_alone.reset(token)

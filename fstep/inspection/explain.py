@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fstep.core import nest
-from fstep.core.flow import Flow
+from fstep.core import Flow, nest
 from fstep.core.metrics import REFUSALS
 from fstep.core.numerics import global_norm
 from fstep.core.state import TrainState, fields_of
@@ -116,7 +115,7 @@ class _Replay:
             origins = Origins(self.locator)
             for name, leaf in nest.named_leaves(batch, "batch"):
                 origins.declare(Site("batch", name), leaf)
-            for name, leaf in _leaves("state.", fields_of(state)).items():
+            for name, leaf in nest.leaves_by_name("state.", fields_of(state)).items():
                 origins.declare(Site("state", name), leaf)
             with origins:
                 new, metrics = watched.run(state, batch)
@@ -169,8 +168,10 @@ class _Replay:
         values = {"the loss": loss} | {f"the gradient of {k}": g for k, g in grads.items()}
         yield from ((label, value) for label, value in values.items() if kinds_in(value))
         fields = [k for k in ("params", "buffers", "carry", "opt_state") if hasattr(holder, k)]
-        before = _leaves("the new ", {k: getattr(self.state, k) for k in fields})
-        for label, new in _leaves("the new ", {k: getattr(holder, k) for k in fields}).items():
+        before = nest.leaves_by_name("the new ", {k: getattr(self.state, k) for k in fields})
+        for label, new in nest.leaves_by_name(
+            "the new ", {k: getattr(holder, k) for k in fields}
+        ).items():
             old = before.get(label)
             if kinds_in(new) and (
                 old is None or old.shape != new.shape or (old.isfinite() & ~new.isfinite()).any()
@@ -206,11 +207,6 @@ class _Replay:
             largest = max(flow.grads, key=lambda name: float(flow.grads[name].abs().max()))
             message += f"\nThe square of that norm overflows. The largest gradient is of {largest}."
         return Explanation(place="guard", name=guard, skipped=skipped, message=message)
-
-
-def _leaves(prefix: str, trees: Mapping[str, Any]) -> dict[str, Any]:
-    named = [nest.named_leaves(tree, prefix + name) for name, tree in trees.items()]
-    return {name: leaf for leaves in named for name, leaf in leaves}
 
 
 _APPLIED = "The update was applied: no guard refused it."

@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from fstep.core import Flow
 from fstep.core.contexts import set_variable
-from fstep.core.flow import Flow
 from fstep.core.transform import interceptor
 
 Updated = tuple[Flow, Any]

@@ -20,9 +20,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.profiler import record_function
 
-from fstep.core import tree
-from fstep.core.flow import Flow
-from fstep.core.state import TrainState, evolve
+from fstep.core import Flow, TrainState, evolve, tree
+from fstep.core.checks import whole_number
 from fstep.inspection.hooks import Updated, around_transforms
 from fstep.step.grad.result import GradResult
 from fstep.step.model.checks import require_one_run
@@ -86,8 +85,7 @@ def profile(
     """
     eager = require_step(step, "profile")
     require_one_run(state)
-    if isinstance(repeats, bool) or not isinstance(repeats, int) or repeats < 1:
-        raise ValueError(f"repeats must be a whole number, 1 or more, not {repeats!r}.")
+    whole_number("repeats", repeats, 1, plain=True)
     if trace is not None:
         Path(trace).parent.mkdir(parents=True, exist_ok=True)
     device = state.applied.device

@@ -9,10 +9,9 @@ from typing import Any
 
 from fstep.checkpoint import extras
 from fstep.checkpoint.checkpointer import Checkpointer
-from fstep.core import nest
-from fstep.core.state import TrainState
+from fstep.core import TrainState, nest
+from fstep.core.checks import whole_number
 from fstep.inspection.explain import rewind
-from fstep.loop.arguments import whole_number
 from fstep.loop.data.devices import to_device
 
 _FOLDER = re.compile(r"bad_(\d{8,})")

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from fstep.core.messages import describe
+from fstep.core import TrainState, describe
 from fstep.core.metrics import Scalar
-from fstep.core.state import TrainState
 from fstep.distributed.world import world
 from fstep.loop.data.generators import seeded_generators
 from fstep.loop.data.prefetch import is_stateful

@@ -4,9 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from fstep.core.messages import listing
-from fstep.core.state import TrainState
-from fstep.loop.arguments import whole_number
+from fstep.core import TrainState, listing
+from fstep.core.checks import require_choice, whole_number
 
 
 class EarlyStopping:
@@ -27,8 +26,7 @@ class EarlyStopping:
         mode: Literal["min", "max"] = "min",
         min_delta: float = 0.0,
     ) -> None:
-        if mode not in ("min", "max"):
-            raise ValueError(f'mode must be "min" or "max", not {mode!r}.')
+        require_choice("mode", mode, ("min", "max"))
         if not 0 <= min_delta < math.inf:
             raise ValueError(f"min_delta must be a finite number, 0 or more, not {min_delta!r}.")
         self.metric, self.mode, self.min_delta = metric, mode, min_delta

@@ -10,13 +10,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from torch import Tensor
 
-from fstep.core import nest
-from fstep.core.messages import describe, listing
-from fstep.core.metrics import Output
+from fstep.core import Output, describe, listing, nest
+from fstep.core.checks import optional_number, require_choice
 from fstep.core.state import TrainState, require_state
 from fstep.distributed.collectives import CollectiveCounter
 from fstep.distributed.world import RankError, World, world
-from fstep.loop.arguments import optional_number
 from fstep.loop.callbacks import says_stop
 from fstep.loop.data.empty import is_empty
 from fstep.loop.data.feed import are_loaders
@@ -154,8 +152,7 @@ def _check_arguments(eval_step: Any, loader: Any, on_batch: Any, nonfinite: str)
         )
     if on_batch is not None and not callable(on_batch):
         raise TypeError(f"on_batch must be a function of (batch, outputs), not {on_batch!r}.")
-    if nonfinite not in ("warn", "raise"):
-        raise ValueError(f"nonfinite must be 'warn' or 'raise', not {nonfinite!r}.")
+    require_choice("nonfinite", nonfinite, ("warn", "raise"))
 
 
 def _kept(tensor: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import Any
 
 from fstep.checkpoint.checkpointer import Checkpointer
-from fstep.core.state import TrainState
+from fstep.core import TrainState
 from fstep.loop.bad_steps import BadSteps, check_bad_steps
 from fstep.loop.callbacks import Callback, Callbacks, Evaluator, numbers_in, scores_of
 from fstep.loop.data.feed import Feed

@@ -40,7 +40,7 @@ class Interrupts:
     """
 
     def __init__(self) -> None:
-        self._own: signal.Signals | None = None
+        self._local: signal.Signals | None = None
         self._agreed: signal.Signals | None = None
         self._previous: dict[int, Any] = {}
         self._may_abandon = False
@@ -50,7 +50,7 @@ class Interrupts:
     def received(self) -> signal.Signals | None:
         """The signal, if one has come."""
         if self._vote is None:
-            return self._agreed or self._own
+            return self._agreed or self._local
         # One vote a step, so that a loop which asks twice does not get two answers.
         if CollectiveCounter.calls != self._voted_at or CollectiveCounter.calls == self._entered_at:
             self._ask(self._vote)
@@ -58,7 +58,7 @@ class Interrupts:
 
     @received.setter
     def received(self, number: signal.Signals | None) -> None:
-        self._own, self._agreed = number, None
+        self._local, self._agreed = number, None
 
     def __enter__(self) -> Self:
         self.received, self._process = None, os.getpid()
@@ -107,7 +107,7 @@ class Interrupts:
 
     def _ask(self, vote: Vote, *, wait: bool = False) -> None:
         self._voted_at = CollectiveCounter.calls
-        if self._agreed is None and (number := vote(self._own or 0, wait=wait)):
+        if self._agreed is None and (number := vote(self._local or 0, wait=wait)):
             self._agreed = signal.Signals(number)
 
     def _set(self, number: int, handler: Any) -> None:
@@ -120,16 +120,16 @@ class Interrupts:
         if number == signal.SIGINT and number in self._previous:
             is_interactive = hasattr(sys, "ps1")
             self._set(number, signal.default_int_handler if is_interactive else signal.SIG_DFL)
-        if self._own is not None:
+        if self._local is not None:
             return
-        self._own = signal.Signals(number)
+        self._local = signal.Signals(number)
         if hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
             # A signal to the whole group kills DataLoader's workers, and its handler for that
             # would raise in the middle of the step or the save.
             self._set(signal.SIGCHLD, signal.SIG_DFL)
         note = " Press Ctrl-C again to quit at once." if number == signal.SIGINT else ""
         with contextlib.suppress(OSError):  # `print` may be what the signal has interrupted.
-            os.write(2, f"\n{self._own.name}: stopping after this step.{note}\n".encode())
+            os.write(2, f"\n{self._local.name}: stopping after this step.{note}\n".encode())
         if self._may_abandon and self._vote is None:
             self._may_abandon = False
             raise Cancelled
@@ -146,9 +146,9 @@ _entered: list[Interrupts] = []
 
 def is_signalled() -> bool:
     """Whether this very process has put off a signal, whatever the other ranks know."""
-    return any(each._own for each in _entered)
+    return any(each._local for each in _entered)
 
 
 def wants_to_abandon() -> bool:
     """Whether this rank would leave an `abandoning` block, if the others came along."""
-    return any(each._own and each._may_abandon for each in _entered)
+    return any(each._local and each._may_abandon for each in _entered)

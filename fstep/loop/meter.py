@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from fstep.core.messages import describe
+from fstep.core import describe
 from fstep.core.metrics import Max, Mean, Min, Output, Sum, SumOfMeans
 from fstep.loop.totals import Key, Label, Number, Tables, Totals, fold, key_of, vectors
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from fstep.core.checks import optional_number
 from fstep.core.state import TrainState, require_state, store_of
 from fstep.distributed.collectives import CollectiveCounter
-from fstep.loop.arguments import optional_number
 from fstep.step.train import unwrap_step
 
 # Only an accelerator's caching allocator has an exception class of its own.

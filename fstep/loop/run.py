@@ -10,9 +10,9 @@ from typing import Any, TypeVar, cast
 from fstep.checkpoint import extras
 from fstep.checkpoint.checkpointer import Checkpointer
 from fstep.checkpoint.leaf_names import named_tensors
-from fstep.core.state import TrainState
+from fstep.core import TrainState
+from fstep.core.checks import optional_number
 from fstep.distributed.world import alone, world
-from fstep.loop.arguments import optional_number
 from fstep.loop.data.one_pass import refuse_share
 from fstep.step.model.checks import require_one_run
 

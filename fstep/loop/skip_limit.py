@@ -7,15 +7,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from fstep.core import nest
-from fstep.core.flow import Flow
-from fstep.core.messages import listing
+from fstep.core import Flow, Transform, listing, nest
+from fstep.core.checks import whole_number
 from fstep.core.metrics import Scalar
 from fstep.core.numerics import is_inexact
 from fstep.core.state import TrainState, fields_of
-from fstep.core.transform import Transform
 from fstep.distributed.sharding import local_part
-from fstep.loop.arguments import whole_number
 from fstep.step.train import unwrap_step
 
 
@@ -48,7 +45,7 @@ class SkipLimit:
             "losses": _nonfinite({k: m for k, m in metrics.items() if _is_loss(k)}),
             "other metrics": _nonfinite({k: m for k, m in metrics.items() if not _is_loss(k)}),
             "batch": _nonfinite(dict(nest.named_leaves(batch, "batch"))),
-            "state": _nonfinite(_leaves("state.", fields_of(state))),
+            "state": _nonfinite(nest.leaves_by_name("state.", fields_of(state))),
             "step": _replayed(self._step, state, batch),
         }
         lines = [f"\n  in the {place}: {listing(names)}" for place, names in found.items() if names]
@@ -73,7 +70,9 @@ def _replayed(step: Any, state: TrainState, batch: Any) -> list[str]:
 
     def look(flow: Flow, opt_state: None) -> tuple[Flow, None]:
         names.extend(_nonfinite({f"gradient of {key}": g for key, g in flow.grads.items()}))
-        names.extend(_nonfinite(_leaves("new ", {"buffers": flow.buffers, "carry": flow.carry})))
+        names.extend(
+            _nonfinite(nest.leaves_by_name("new ", {"buffers": flow.buffers, "carry": flow.carry}))
+        )
         return flow, opt_state
 
     try:
@@ -86,11 +85,6 @@ def _replayed(step: Any, state: TrainState, batch: Any) -> list[str]:
 
 def _is_loss(name: str) -> bool:
     return name.partition("/")[0] == "loss"
-
-
-def _leaves(prefix: str, trees: Mapping[str, Any]) -> dict[str, Any]:
-    named = [nest.named_leaves(tree, prefix + name) for name, tree in trees.items()]
-    return {name: leaf for leaves in named for name, leaf in leaves}
 
 
 def _nonfinite(values: Mapping[str, Any]) -> list[str]:

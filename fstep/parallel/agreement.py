@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fstep.core.flow import Flow
-from fstep.core.frozen import FrozenDict
-from fstep.core.messages import listing
+from fstep.core import Flow, FrozenDict, listing
 from fstep.core.numerics import laid_out
 from fstep.core.transform import Transform, update_function, walk
 from fstep.distributed.buckets import broadcasts

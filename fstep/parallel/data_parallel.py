@@ -9,8 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fstep.core.flow import Flow
-from fstep.core.state import TrainState, evolve
+from fstep.core import Flow, TrainState, evolve
 from fstep.distributed.collectives import Group, current_token
 from fstep.distributed.sharded_tensor import deferred_reductions, full_tensors
 from fstep.distributed.sharding import RowSharding, Sharding, SubmeshSharding, ranks_of

@@ -4,10 +4,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from fstep.core import nest
+from fstep.core import TrainState, describe, evolve, nest
 from fstep.core.internals import in_func_transform, is_dtensor
-from fstep.core.messages import describe
-from fstep.core.state import TrainState, evolve
 from fstep.distributed.collectives import current_token
 from fstep.distributed.sharding import default_group, ranks_of
 from fstep.distributed.world import world

@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fstep.core.messages import listing
-from fstep.core.metrics import Max, Mean, Min, Output, Sum
-from fstep.core.state import TrainState
+from fstep.core import Max, Mean, Min, Output, Sum, TrainState, listing
 from fstep.distributed.collectives import current_token
 from fstep.distributed.world import World
 from fstep.step.grad.losses import LossOutput, merge_outputs

@@ -7,10 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fstep.core import nest, tree
-from fstep.core.frozen import FrozenDict
+from fstep.core import FrozenDict, listing, nest, tree
 from fstep.core.internals import is_dtensor
-from fstep.core.messages import listing
 from fstep.core.numerics import laid_out
 from fstep.core.state import TrainState, evolve, fields_of, from_fields
 from fstep.distributed.gather import as_sharded, unshard

@@ -5,9 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from fstep.core.messages import describe
+from fstep.core import TrainState, describe
 from fstep.core.numerics import cast, is_inexact, laid_out, widen
-from fstep.core.state import TrainState
 from fstep.distributed.buckets import as_digits, from_digits, sums
 from fstep.distributed.collectives import EffectToken, Group, current_token
 from fstep.distributed.sharded_tensor import from_part

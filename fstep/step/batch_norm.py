@@ -8,10 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fstep.core.frozen import FrozenDict
-from fstep.core.metrics import Mean
+from fstep.core import FrozenDict, Mean, TrainState, evolve
 from fstep.core.numerics import scalar, widen
-from fstep.core.state import TrainState, evolve
 from fstep.step.grad.backward import with_autograd
 from fstep.step.grad.objective import Objective
 from fstep.step.model.binding import BATCH_NORMS

@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fstep.core.frozen import FrozenDict
-from fstep.core.state import TrainState, evolve
+from fstep.core import FrozenDict, TrainState, evolve
 from fstep.core.tracing import update_scope
 from fstep.step.base import BaseStep
 from fstep.step.grad.backward import with_autograd

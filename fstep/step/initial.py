@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fstep.core import nest
-from fstep.core.frozen import FrozenDict
+from fstep.core import FrozenDict, nest
 from fstep.core.hyper import Hyper
 from fstep.core.numerics import device_of, scalar
 from fstep.core.state import TrainState, as_leaves, evolve, from_fields

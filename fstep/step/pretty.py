@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from fstep.core import Transform
 from fstep.core.calls import Call, call_of
 from fstep.core.hyper import Hyper, Schedule
-from fstep.core.transform import Transform
 
 WIDTH, INDENT = 88, "    "
 

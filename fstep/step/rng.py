@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fstep.core.state import TrainState
+from fstep.core import TrainState
 
 # Microbatches are streams 0, 1, 2 and so on.
 TRANSFORMS, EVALUATION, INIT, AROUND_STEPS, NOISE = -1, -2, -3, -4, -5

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from fstep.core.state import TrainState
+from fstep.core import TrainState
 from fstep.step.grad.losses import LossFunction
 from fstep.step.grad.result import GradResult
 

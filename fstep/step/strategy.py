@@ -5,10 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fstep.core import tree
-from fstep.core.flow import Flow
+from fstep.core import Flow, TrainState, evolve, tree
 from fstep.core.internals import is_dtensor
-from fstep.core.state import TrainState, evolve
 from fstep.step.grad.losses import LossFunction, LossOutput
 from fstep.step.grad.result import GradResult
 from fstep.step.model.binding import Weights

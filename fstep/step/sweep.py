@@ -7,15 +7,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fstep.core import nest, tree
+from fstep.core import FrozenDict, describe, listing, nest, tree
 from fstep.core.calls import Call
-from fstep.core.frozen import FrozenDict
-from fstep.core.messages import describe, listing
 from fstep.core.numerics import without_history
 from fstep.core.state import TrainState, evolve, fields_of, require_state
 from fstep.step.base import outside_dynamo
 from fstep.step.pretty import render
-from fstep.step.vmap import rows_of, tensors_of, vmap, with_rows, with_tensors
+from fstep.step.vmap import rows_of, vmap, with_rows
 
 Stacked = TypeVar("Stacked")
 
@@ -130,12 +128,12 @@ class Sweep:
             member_batch = batch if self.shared_batch else with_rows(batch, rows)
             result = self.step(evolve(single, frozen=frozen), member_batch, **options)
             outline.append(nest.map_leaves(_opened, result))
-            return tensors_of(outline[0])
+            return nest.tensors_of(outline[0])
 
         tensors = vmap(run, evolve(state, frozen=FrozenDict(unshared)), rows)
         # vmap expands a result that is the same for all, and nothing can be written into that.
         tensors = [without_history(tensor).contiguous() for tensor in tensors]
-        return _closed(with_tensors(outline.pop(), tensors), state)
+        return _closed(nest.with_tensors(outline.pop(), tensors), state)
 
 
 class _Fields(dict[str, Any]):
@@ -167,8 +165,7 @@ def _count_members(state: TrainState) -> int:
 
 
 def _named(state: TrainState) -> Mapping[str, Tensor]:
-    fields = fields_of(state).items()
-    leaves = (pair for name, field in fields for pair in nest.named_leaves(field, f".{name}"))
+    leaves = nest.leaves_by_name(".", fields_of(state)).items()
     return {name: leaf for name, leaf in leaves if leaf is not None}
 
 

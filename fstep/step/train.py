@@ -1,7 +1,6 @@
 """The training step: its options, its first state, and the stages that it is made of."""
 
 import inspect
-import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, MISSING, dataclass, fields, replace
 from functools import partial
@@ -9,13 +8,11 @@ from typing import Any
 
 import torch
 
-from fstep.core import nest
+from fstep.core import Selector, TrainState, describe, evolve, listing, nest, selected
 from fstep.core.calls import Call
+from fstep.core.checks import whole_number
 from fstep.core.internals import in_func_transform
-from fstep.core.messages import describe, listing
 from fstep.core.numerics import scalar, without_history
-from fstep.core.selectors import Selector, selected
-from fstep.core.state import TrainState, evolve
 from fstep.core.transform import Transform, require_transform
 from fstep.step import initial
 from fstep.step.base import BaseStep
@@ -72,9 +69,7 @@ class Step(BaseStep):
 
     def __post_init__(self) -> None:
         require_transform(self.transform, "make_step: transform")
-        count: Any = self.microbatches
-        if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1:
-            raise ValueError(f"microbatches must be a whole number, 1 or more, not {count!r}.")
+        whole_number("microbatches", self.microbatches, 1, plain=True)
         for name in ("split", "examples"):
             if not (getattr(self, name) is None or callable(getattr(self, name))):
                 raise TypeError(f"{name} must be a function, not {getattr(self, name)!r}.")

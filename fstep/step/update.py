@@ -8,13 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fstep.core import tree
-from fstep.core.flow import Flow
+from fstep.core import Flow, TrainState, describe, evolve, tree
 from fstep.core.frozen import Aliases, FrozenDict, freeze
 from fstep.core.internals import in_func_transform
-from fstep.core.messages import describe
 from fstep.core.numerics import global_norm, is_finite, select
-from fstep.core.state import TrainState, evolve
 from fstep.core.tracing import update_scope
 from fstep.core.transform import Transform, update_entries
 from fstep.step.grad.result import GradResult

@@ -10,16 +10,6 @@ from torch import Tensor
 from fstep.core import nest
 
 
-def tensors_of(tree: Any) -> list[Tensor]:
-    return [leaf for _, leaf in nest.named_leaves(tree) if isinstance(leaf, Tensor)]
-
-
-def with_tensors(tree: Any, tensors: list[Tensor]) -> Any:
-    """`tree`, with these in the places of its own."""
-    remaining = iter(tensors)
-    return nest.map_tensors(lambda _: next(remaining), tree)
-
-
 def rows_of(batch: Any, size: int, what: str) -> list[Tensor]:
     """The tensors of a batch that are not scalars. Each must have a row for each of `what`."""
     for name, leaf in nest.named_leaves(batch, "batch"):
@@ -30,7 +20,7 @@ def rows_of(batch: Any, size: int, what: str) -> list[Tensor]:
                 f"{name} is {list(leaf.shape)}, but dimension 0 must have one entry for each of "
                 f"the {size} {what}. Let the loss close over a tensor that all of them share."
             )
-    return [tensor for tensor in tensors_of(batch) if tensor.ndim]
+    return [tensor for tensor in nest.tensors_of(batch) if tensor.ndim]
 
 
 def with_rows(batch: Any, rows: list[Tensor]) -> Any:

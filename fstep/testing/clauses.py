@@ -8,10 +8,7 @@ import torch
 
 from fstep.checkpoint.checkpointer import Checkpointer
 from fstep.compiler.api import compile
-from fstep.core import nest, tree
-from fstep.core.flow import Flow
-from fstep.core.messages import listing
-from fstep.core.state import TrainState
+from fstep.core import Flow, TrainState, listing, nest, tree
 from fstep.testing.trial import Trial, copied, named, require_equal, stateless
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from fstep.core.messages import listing
+from fstep.core import listing
 from fstep.core.transform import Transform, require_transform
 from fstep.step.grad.losses import LossFunction
 from fstep.testing import clauses

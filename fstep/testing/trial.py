@@ -11,9 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fstep.api import make_step
-from fstep.core import nest
-from fstep.core.flow import Flow
-from fstep.core.messages import describe, listing
+from fstep.core import Flow, describe, listing, nest
 from fstep.core.state import TrainState, fields_of
 from fstep.core.transform import Transform, walk
 from fstep.step.grad.losses import LossFunction

@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fstep.core import nest
-from fstep.core.calls import factory
-from fstep.core.flow import Flow
+from fstep.core import Flow, factory, nest
+from fstep.core.checks import check_whole
 from fstep.core.metrics import REFUSALS, Max, Mean, Min, Sum
 from fstep.core.numerics import cast, device_of, global_norm, scalar, select, widen
 from fstep.core.transform import Tensors, Transform, require_transform, walk
 from fstep.transforms.combinators import chain
-from fstep.transforms.common import check_whole, zero_count
+from fstep.transforms.common import zero_count
 from fstep.transforms.guards import StatefulGuard, refuse_unless
 from fstep.transforms.schedules.plateau import MetricAverager
 

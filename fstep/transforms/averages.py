@@ -7,13 +7,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fstep.core.calls import factory
-from fstep.core.flow import Flow
+from fstep.core import Flow, Number, Tensors, Transform, factory, hypers_in
+from fstep.core.checks import check_fraction, check_whole, require_choice
 from fstep.core.foreach import foreach, rows_of
-from fstep.core.hyper import Number, hypers_in
 from fstep.core.numerics import cast, finest_float, scalar, widen
-from fstep.core.transform import Tensors, Transform
-from fstep.transforms.common import check_choice, check_range, check_whole, zero_count
+from fstep.transforms.common import zero_count
 
 Buffers = Literal["live", "average"]
 
@@ -48,7 +46,7 @@ def ema(
     >>> [fstep.state_dict(model, state, weights=name)["w"] for name in ("fast", "slow")]
     [tensor(0.5000), tensor(0.1000)]
     """
-    check_range(name, lambda value: 0 <= value <= 1, "from 0 to 1", decay=decay)
+    check_fraction(name, decay=decay)
     check_whole(name, 1, every=every)
 
     def update(flow: Flow, opt_state: Any) -> tuple[Flow, Any]:
@@ -101,7 +99,7 @@ def swa(
 
 
 def _init(name: str, policy: Buffers, *counts: str) -> Callable[[Tensors, Tensors], Any]:
-    check_choice(name, ("live", "average"), buffers=policy)
+    require_choice(f"{name}: buffers", policy, ("live", "average"))
 
     def init(params: Tensors, buffers: Tensors) -> dict[str, Any]:
         opt_state = {**{key: zero_count(params) for key in counts}, "params": _copy(params)}

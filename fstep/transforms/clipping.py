@@ -5,14 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fstep.core.calls import factory
-from fstep.core.flow import Flow
+from fstep.core import Flow, Number, Selector, Transform, factory, hypers_in, selected
+from fstep.core.checks import check_range
 from fstep.core.foreach import foreach, rows_of
-from fstep.core.hyper import Number, hypers_in
 from fstep.core.numerics import cast, global_norm, widen
-from fstep.core.selectors import Selector, selected
-from fstep.core.transform import Transform
-from fstep.transforms.common import check_range, report, schedule_count, tick
+from fstep.transforms.common import report, schedule_count, tick
 
 
 @factory

@@ -6,13 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fstep.core.calls import factory
-from fstep.core.flow import Flow
-from fstep.core.frozen import FrozenDict
-from fstep.core.messages import describe, listing
+from fstep.core import Flow, FrozenDict, Selector, describe, factory, listing, selected
 from fstep.core.metrics import REFUSALS
 from fstep.core.numerics import scalar, select
-from fstep.core.selectors import Selector, selected
 from fstep.core.transform import (
     STAGES,
     Tensors,

@@ -1,38 +1,15 @@
 """What the built-in transforms share: argument checks, update counts and reports."""
 
-import math
-import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fstep.core.flow import Flow
+from fstep.core import Flow, Tensors
+from fstep.core.checks import check_range
 from fstep.core.hyper import Hyper, Number, Schedule
 from fstep.core.numerics import cast, device_of, scalar
-from fstep.core.transform import Tensors
-
-
-def check_range(owner: str, holds: Callable[[float], bool], rule: str, **values: Number) -> None:
-    """Refuse a constant or a hyper's starting value that breaks a rule."""
-    for name, value in values.items():
-        if isinstance(value, Hyper):
-            value = value.value
-        if callable(value):
-            continue
-        if isinstance(value, bool) or not isinstance(value, numbers.Real):
-            raise TypeError(
-                f"{owner}: {name} must be a number, a fstep.hyper or a schedule, not a "
-                f"{type(value).__name__}. (Parameters are not passed here: make_step finds them.)"
-            )
-        if not holds(value):
-            raise ValueError(f"{owner}: {name} must be {rule}, but is {value}.")
-
-
-def check_non_negative(owner: str, **values: Number) -> None:
-    rule = "finite and not negative (fstep subtracts the gradient itself)"
-    check_range(owner, lambda value: 0 <= value < math.inf, rule, **values)
 
 
 def is_zero(number: Number) -> bool:
@@ -65,26 +42,6 @@ def tick(
         if opt_state is None
         else (opt_state["count"], {"count": opt_state["count"] + 1})
     )
-
-
-def check_fraction(owner: str, **values: Number) -> None:
-    check_range(owner, lambda value: 0 <= value <= 1, "from 0 to 1", **values)
-
-
-def check_whole(owner: str, least: int, **values: Any) -> None:
-    """Refuse a count that is not a plain integer, or is too small."""
-    for name, value in values.items():
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-            raise ValueError(
-                f"{owner}: {name} must be a whole number, {least} or more, not {value!r}."
-            )
-
-
-def check_choice(owner: str, choices: Sequence[str], **values: Any) -> None:
-    for name, value in values.items():
-        if not isinstance(value, str) or value not in choices:
-            allowed = " or ".join(f'"{choice}"' for choice in choices)
-            raise ValueError(f"{owner}: {name} must be {allowed}, not {value!r}.")
 
 
 def beta_pair(owner: str, betas: tuple[Number, Number]) -> dict[str, Number]:

@@ -6,15 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fstep.core.calls import factory
-from fstep.core.flow import Flow
+from fstep.core import Flow, Number, Selector, Sum, Transform, factory, hypers_in, selected
+from fstep.core.checks import check_range
 from fstep.core.foreach import foreach, rows_of
-from fstep.core.hyper import Number, hypers_in
-from fstep.core.metrics import Sum
 from fstep.core.numerics import cast, scalar, widen
-from fstep.core.selectors import Selector, selected
-from fstep.core.transform import Transform
-from fstep.transforms.common import check_range, schedule_count, tick
+from fstep.transforms.common import schedule_count, tick
 
 
 @factory

@@ -6,11 +6,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fstep.core import nest
-from fstep.core.calls import factory
-from fstep.core.flow import Flow
+from fstep.core import Flow, Number, Selector, factory, hypers_in, nest, selected
+from fstep.core.checks import check_range, check_whole, require_choice
 from fstep.core.foreach import foreach
-from fstep.core.hyper import Number, hypers_in
 from fstep.core.metrics import REFUSALS, Output, Scalar
 from fstep.core.numerics import (
     cast,
@@ -21,16 +19,8 @@ from fstep.core.numerics import (
     is_inexact,
     scalar,
 )
-from fstep.core.selectors import Selector, selected
 from fstep.core.transform import Tensors, Transform
-from fstep.transforms.common import (
-    check_choice,
-    check_range,
-    check_whole,
-    schedule_count,
-    tick,
-    zero_count,
-)
+from fstep.transforms.common import schedule_count, tick, zero_count
 
 
 class StatefulGuard(Transform):
@@ -144,7 +134,7 @@ def skip_spikes(
     """
     check_range(name, lambda value: value > 0, "above 0", sigmas=sigmas)
     check_range(name, lambda value: 0 < value <= 1, "above 0 and at most 1", decay=decay)
-    check_choice(name, ("grad_norm", "loss"), of=of)
+    require_choice(f"{name}: of", of, ("grad_norm", "loss"))
     check_whole(name, 2, warmup_steps=warmup_steps)
     check_whole(name, 1, patience=patience)
 

@@ -4,12 +4,9 @@ from typing import Literal
 
 from torch import Tensor
 
-from fstep.core.calls import factory
-from fstep.core.flow import Flow
+from fstep.core import Flow, Selector, Transform, factory, selected
+from fstep.core.checks import require_choice
 from fstep.core.numerics import global_norm, widen
-from fstep.core.selectors import Selector, selected
-from fstep.core.transform import Transform
-from fstep.transforms.common import check_choice
 
 
 @factory
@@ -39,7 +36,7 @@ def monitor(
     >>> metrics["grads/norm"], metrics["updates/rms"]
     (tensor(2.), tensor(0.5000))
     """
-    check_choice("monitor", ("grads", "updates", "params"), of=of)
+    require_choice("monitor: of", of, ("grads", "updates", "params"))
     label = of if name is None else name
 
     def measured(flow: Flow, keys: list[str]) -> list[Tensor]:

@@ -9,11 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from fstep.core import tree
+from fstep.core import Transform, describe, listing, tree
 from fstep.core.internals import is_dtensor
-from fstep.core.messages import describe, listing
 from fstep.core.state import TrainState, require_state
-from fstep.core.transform import Transform
 from fstep.transforms.combinators import partition
 from fstep.transforms.optimizers.adam import adam, adamw
 from fstep.transforms.optimizers.momentum import sgd

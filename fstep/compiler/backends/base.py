@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 from torch import fx
 
 from fstep.compiler.backends.cuda.graph_pool import GraphPool
+from fstep.compiler.errors import Unsupported
 from fstep.compiler.ops import Kernels
 from fstep.compiler.options import Options
 from fstep.compiler.passes import Passes
@@ -36,14 +37,6 @@ class Lowered(NamedTuple):
 
     backend: str
     run: Kernels
-
-
-class Unsupported(Exception):
-    """A back end leaves a graph, unchanged, to the next one. The user is told of a `warning`."""
-
-    def __init__(self, reason: str, warning: str | None = None) -> None:
-        super().__init__(reason)
-        self.warning = warning
 
 
 class Backend(Protocol):

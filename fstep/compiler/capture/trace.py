@@ -227,8 +227,7 @@ def _traced_arguments(
     for symbol, places in zip(symbols, plan.symbols, strict=True):
         for position in (position for position, dim in places if dim is None):
             leaves[position] = symbol
-    remaining = iter(leaves)
-    return nest.map_leaves(lambda _: next(remaining), (call.batch, call.options))
+    return nest.with_leaves((call.batch, call.options), leaves)
 
 
 def _as_output(outputs: list[Any], leaf: Any) -> Any:

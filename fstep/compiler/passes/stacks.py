@@ -40,6 +40,6 @@ def _fake(tensors: list[Tensor]) -> Tensor:
 
 
 _norms = define(
-    "norms(Tensor[] tensors) -> Tensor", lambda own: torch.stack(torch._foreach_norm(own)), _fake
+    "norms(Tensor[] tensors) -> Tensor", lambda xs: torch.stack(torch._foreach_norm(xs)), _fake
 )
 _stack = define("stack(Tensor[] scalars) -> Tensor", torch.stack, _fake)

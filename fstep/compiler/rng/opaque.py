@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fstep.compiler.errors import Untraceable
 from fstep.compiler.ops import written_arguments
+from fstep.core.contexts import set_variable
 from fstep.core.operations import define
 from fstep.step.rng import Key, current_states, generators_at, states_for
 
@@ -66,11 +67,8 @@ def drawing_from(generators: Mapping[int, torch.Generator]) -> Iterator[None]:
 
     A generator cannot be seeded there. But each can be before a replay, and its offset can be set.
     """
-    token = _captured_generators.set(generators)
-    try:
+    with set_variable(_captured_generators, generators):
         yield
-    finally:
-        _captured_generators.reset(token)
     for generator in generators.values():
         # A replay passes over a generator that ends where it began, as after a rewind.
         generator.set_state(_skipped(generator.get_state(), 4))

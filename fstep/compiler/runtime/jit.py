@@ -49,7 +49,7 @@ class Jitted:
         fused: "Jitted | None" = None,
     ) -> None:
         self.compilations = 0
-        self._function, self._source, self._note, self._fused = function, source, note, fused
+        self.function, self._source, self._note, self._fused = function, source, note, fused
         self._exact_shapes = options.exact_shapes
         self._inlines_draws = "draws" not in options.without
         self._executable = functools.partial(
@@ -126,7 +126,7 @@ class Jitted:
             looked_at: set[int] = set()
             try:
                 with torch.inference_mode(False), seldom_collecting():
-                    trace = capture(self._function, call, plan, looked_at, self._inlines_draws)
+                    trace = capture(self.function, call, plan, looked_at, self._inlines_draws)
                     executable = self._executable(trace, plan)
             except Exception as error:
                 logger.debug("A trace failed.", exc_info=True)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from fstep.core import nest
+from fstep.step.model.batches import fresh_copy
 
 Device = torch.device | str | int
 
@@ -53,7 +54,7 @@ class Sender:
     def send(self, batch: Any, *, copy: bool = False) -> tuple[Any, Any]:
         """With `copy`, the result shares no memory with `batch`."""
         if self._device is None:
-            return nest.map_leaves(_copied, batch) if copy else batch, None
+            return fresh_copy(batch, keep_requires_grad=True) if copy else batch, None
         device, stream = self._device, self._stream
         if stream is None:
             return move(batch, device, lambda tensor: tensor.to(device, copy=copy)), None
@@ -79,12 +80,6 @@ class Sender:
             for tensor in sent:
                 tensor.record_stream(current)  # Or the side stream could reuse it too early.
         return batch
-
-
-def _copied(leaf: Any) -> Any:
-    if isinstance(leaf, Tensor):
-        return leaf.clone()
-    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
 def _fits_a_tensor(array: np.ndarray) -> bool:

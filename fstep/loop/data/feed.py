@@ -4,9 +4,9 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fstep.core.state import TrainState
+from fstep.core import TrainState
+from fstep.core.checks import optional_number
 from fstep.distributed.world import world
-from fstep.loop.arguments import optional_number
 from fstep.loop.data.stream import Stream, is_loader, sampler_of
 
 

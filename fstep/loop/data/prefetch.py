@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from fstep.loop.arguments import whole_number
+from fstep.core.checks import whole_number
 from fstep.loop.data.devices import Device, Sender
 from fstep.loop.data.generators import BeforeDraws, fingerprint
 

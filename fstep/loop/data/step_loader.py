@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Sampler, TensorDataset, default_collate
 
+from fstep.core.checks import optional_number, whole_number
 from fstep.distributed.world import World, initialized_world, world
-from fstep.loop.arguments import optional_number, whole_number
 from fstep.loop.data.empty import empty_batch
 from fstep.loop.data.generators import seed_generators, seeded_generators, seeds_for
 from fstep.loop.interrupts import is_signalled

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
-from fstep.core.messages import describe
-from fstep.core.state import TrainState
+from fstep.core import TrainState, describe
 from fstep.distributed.world import World
 from fstep.loop.data.devices import to_device
 from fstep.loop.data.generators import seeded_generators

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from fstep.core.messages import describe
+from fstep.core import describe
 from fstep.distributed.world import World, initialized_world, world
 from fstep.loop.loggers.values import flattened, readable
 

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fstep.core import describe
 from fstep.core.internals import is_dtensor
-from fstep.core.messages import describe
 from fstep.core.metrics import Output, Scalar
 from fstep.distributed.sharding import local_part, sharding_of
 from fstep.distributed.world import World, world

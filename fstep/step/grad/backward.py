@@ -43,12 +43,10 @@ def with_differentiable_copies(
     def scoped(tracked: dict[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
         with requires_grad_allowed():  # For a loss that takes a gradient by its input.
             results.append(function({name: p.clone() for name, p in tracked.items()}))
-        leaves = [leaf for _, leaf in nest.named_leaves(results[0]) if isinstance(leaf, Tensor)]
-        return torch.zeros(()), leaves
+        return torch.zeros(()), nest.tensors_of(results[0])
 
     outside: Any = torch.func.vjp(scoped, dict(params), has_aux=True)[-1]
-    released = iter(outside)
-    return nest.map_tensors(lambda _: next(released), results[0])
+    return nest.with_tensors(results[0], outside)
 
 
 def _tracked_copies(params: Mapping[str, Tensor]) -> dict[str, Tensor]:

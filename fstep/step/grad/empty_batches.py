@@ -12,9 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fstep.core import nest
+from fstep.core import Max, Mean, Min, Output, Sum, nest
 from fstep.core.internals import tensor_tables
-from fstep.core.metrics import Max, Mean, Min, Output, Sum
 from fstep.step.grad.losses import LossOutput
 
 is_dummy_batch = ContextVar("is_standing_in", default=False)

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fstep.core import FrozenDict, Mean
 from fstep.core.foreach import copies, foreach, rows_of
-from fstep.core.frozen import FrozenDict
-from fstep.core.metrics import Mean
 from fstep.core.numerics import cast, widen, without_history
 from fstep.core.state import TrainState, overlay
 from fstep.core.tracing import update_scope

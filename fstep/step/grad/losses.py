@@ -10,9 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fstep.core import nest
-from fstep.core.frozen import FrozenDict
-from fstep.core.messages import describe
+from fstep.core import FrozenDict, describe, nest
 from fstep.core.metrics import Max, Mean, Min, Output, Sum, SumOfMeans
 from fstep.core.numerics import is_inexact, scalar, widen, without_history
 

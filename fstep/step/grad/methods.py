@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from numbers import Real
 from typing import Any
 
+from fstep.core import TrainState, describe
 from fstep.core.hyper import Hyper, Number, resolve
-from fstep.core.messages import describe
-from fstep.core.state import TrainState
 from fstep.step.grad.objective import Objective
 from fstep.step.grad.result import GradResult
 
@@ -54,16 +52,6 @@ def as_method(gradients: Gradients | Method | None) -> Gradients:
         return result
 
     return Gradients(checked)
-
-
-def check_non_negative(owner: str, **values: Number) -> None:
-    for name, value in values.items():
-        start = value.value if isinstance(value, Hyper) else value
-        if not callable(start) and not (isinstance(start, Real) and 0 <= start < float("inf")):
-            raise ValueError(
-                f"{owner}: {name} must be a finite number that is not negative, a fstep.hyper or a "
-                f"schedule, not {start!r}."
-            )
 
 
 def value_in(number: Number, state: TrainState) -> Any:

@@ -167,8 +167,7 @@ def _cut(carry: Any, latest: Any, rows: slice, total: int, in_order: bool) -> An
             )
         return leaf[rows] if dim == 0 else leaf[:, rows].contiguous()
 
-    leaves = iter([part(*named) for named in nest.named_leaves(carry, "state.carry")])
-    return nest.map_leaves(lambda _: next(leaves), carry)
+    return nest.with_leaves(carry, [part(*x) for x in nest.named_leaves(carry, "state.carry")])
 
 
 def _join(before: Any, carries: list[Any], sizes: Sequence[int]) -> Any:
@@ -184,5 +183,4 @@ def _join(before: Any, carries: list[Any], sizes: Sequence[int]) -> Any:
         dim = _example_dim(old.get(name), sum(sizes))
         return last if dim is None else torch.cat([table[name] for table in tables], dim)
 
-    leaves = iter([whole(*named) for named in tables[-1].items()])
-    return freeze(nest.map_leaves(lambda _: next(leaves), carries[-1]))
+    return freeze(nest.with_leaves(carries[-1], [whole(*named) for named in tables[-1].items()]))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fstep.core import nest
+from fstep.core.checks import require_choice
 from fstep.core.internals import in_func_transform, write_count
 from fstep.core.numerics import scalar
 from fstep.core.state import TrainState, as_leaves, evolve
@@ -14,7 +15,7 @@ from fstep.core.tracing import model_scope
 from fstep.step.grad.losses import LossFunction, LossOutput, read_result, takes_state
 from fstep.step.model.batches import fresh_copy
 from fstep.step.model.binding import Binding
-from fstep.step.model.precision import Precision, autocast, check_precision
+from fstep.step.model.precision import Precision, autocast
 
 Result = TypeVar("Result")
 
@@ -25,7 +26,7 @@ class Objective:
     def __init__(
         self, binding: Binding, loss_fn: LossFunction, precision: Precision, *, needs_loss: bool
     ) -> None:
-        check_precision(precision)
+        require_choice("precision", precision, ("bf16", "fp16", None))
         self.binding = binding
         self.precision = precision
         self._needs_loss = needs_loss

@@ -9,20 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fstep.core import nest
-from fstep.core.calls import factory
-from fstep.core.hyper import Number, hypers_in
+from fstep.core import Max, Mean, Min, Number, Output, Sum, TrainState, factory, hypers_in, nest
+from fstep.core.checks import check_non_negative
 from fstep.core.internals import varies_by_row
-from fstep.core.metrics import Max, Mean, Min, Output, Sum
 from fstep.core.numerics import cast, global_norm, scalar, widen, without_history
-from fstep.core.state import TrainState
 from fstep.step.grad.losses import LossOutput
-from fstep.step.grad.methods import Differentiate, Gradients, check_non_negative, value_in
+from fstep.step.grad.methods import Differentiate, Gradients, value_in
 from fstep.step.grad.objective import Objective
 from fstep.step.grad.result import GradResult
 from fstep.step.model.binding import BATCH_NORMS, Binding
 from fstep.step.rng import NOISE, Key, seeded
-from fstep.step.vmap import rows_of, tensors_of, vmap, with_rows, with_tensors
+from fstep.step.vmap import rows_of, vmap, with_rows
 
 
 @factory
@@ -119,7 +116,7 @@ def _mean_over_examples(
             if varies_by_row(tensor):
                 raise ValueError(_KEEPS_DATA.format(f"The model writes an example into {name}"))
         results.append(result)
-        return tensors_of((result.grads, result.output))
+        return nest.tensors_of((result.grads, result.output))
 
     try:
         each = [without_history(tensor[:size]) for tensor in vmap(mapped, *rows)]
@@ -128,7 +125,7 @@ def _mean_over_examples(
             error.add_note(_KEEPS_DATA.format("The model may write an example into its buffers"))
         raise
     one = results.pop()
-    grads, output = with_tensors((one.grads, one.output), each)
+    grads, output = nest.with_tensors((one.grads, one.output), each)
     params, buffers = nest.map_tensors(without_history, (one.params, one.buffers))
     examples = scalar(size, state.applied.device)
     output = LossOutput(_merged(output.terms, size), _merged(output.aux, size), examples)
@@ -156,7 +153,7 @@ def _rows(batch: Any, size: int) -> list[Tensor]:
 
 def _list_of_examples(node: Any, name: str, size: int) -> str | None:
     """Each example would be shown the whole of such a list."""
-    if isinstance(node, list | tuple) and len(node) == size and not tensors_of(node):
+    if isinstance(node, list | tuple) and len(node) == size and not nest.tensors_of(node):
         return name
     items = (nest.children(node) or {}).items()
     found = (_list_of_examples(child, nest.child_name(name, node, k), size) for k, child in items)

@@ -4,11 +4,10 @@ from typing import Any
 
 import torch
 
-from fstep.core.calls import factory
-from fstep.core.hyper import Number, hypers_in
+from fstep.core import Number, TrainState, evolve, factory, hypers_in
+from fstep.core.checks import check_non_negative
 from fstep.core.numerics import cast, global_norm, widen
-from fstep.core.state import TrainState, evolve
-from fstep.step.grad.methods import Differentiate, Gradients, check_non_negative, value_in
+from fstep.step.grad.methods import Differentiate, Gradients, value_in
 from fstep.step.grad.result import GradResult
 
 

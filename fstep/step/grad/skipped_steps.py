@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fstep.core import nest, tree
+from fstep.core import TrainState, nest, tree
 from fstep.core.internals import is_differentiated
-from fstep.core.state import TrainState
 
 
 def depends_on_differentiated(state: TrainState, batch: Any) -> bool:

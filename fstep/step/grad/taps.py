@@ -10,14 +10,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from fstep.core import nest
-from fstep.core.calls import factory
-from fstep.core.frozen import FrozenDict
-from fstep.core.messages import describe, listing
-from fstep.core.metrics import Mean, Output
+from fstep.core import Mean, Output, describe, factory, listing, nest, selected
+from fstep.core.checks import require_choice
 from fstep.core.numerics import cast, is_inexact, widen
-from fstep.core.selectors import selected
 from fstep.step.grad.losses import read_metric
+from fstep.step.model.binding import once_each
 from fstep.step.model.precision import no_autocast
 
 ModuleSelector = str | Sequence[str] | Callable[[str, nn.Module], bool]
@@ -61,8 +58,7 @@ def tap(
     >>> metrics["activations/1"].tree, float(metrics["grads/1"])
     (tensor([0., 2.]), 3.0)
     """
-    if of not in ("activations", "grads"):
-        raise ValueError(f'tap: `of` must be "activations" or "grads", not {of!r}.')
+    require_choice("tap: of", of, ("activations", "grads"))
     if not callable(measure):
         raise TypeError(
             f"tap: measure must be a function of a tensor, not {describe(measure)}. Several "
@@ -84,7 +80,7 @@ class Taps:
         self.taps = taps
         self.need_gradients = any(each_tap.of_gradients for each_tap in taps)
         self.places: dict[str, tuple[Tap, nn.Module]] = {}
-        modules: Any = _modules(model) if taps else {}
+        modules: Any = once_each(model.named_modules(remove_duplicate=False)) if taps else {}
         for each_tap in taps:
             selector: Any = each_tap.modules
             for path in selected(selector, modules, "tap"):
@@ -165,17 +161,8 @@ class TapRecorder:
         return nest.map_tensors(torch.clone, read_metric(value, f"The tap {metric}", self._device))
 
 
-def _modules(model: nn.Module) -> FrozenDict[nn.Module]:
-    names: dict[nn.Module, list[str]] = {}
-    for name, module in model.named_modules(remove_duplicate=False):
-        names.setdefault(module, []).append(name)
-    aliases = {first: tuple(rest) for first, *rest in names.values()}
-    return FrozenDict({paths[0]: module for module, paths in names.items()}, aliases)
-
-
 def _first_float(output: Any) -> Tensor | None:
-    leaves = (leaf for _, leaf in nest.named_leaves(output) if isinstance(leaf, Tensor))
-    return next((leaf for leaf in leaves if is_inexact(leaf)), None)
+    return next(filter(is_inexact, nest.tensors_of(output)), None)
 
 
 def _merged(values: list[Any]) -> Any:

@@ -8,12 +8,8 @@ from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any
 
-from fstep.core.frozen import FrozenDict
-from fstep.core.messages import describe, listing
-from fstep.core.metrics import Mean, Sum
+from fstep.core import FrozenDict, Mean, Selector, Sum, TrainState, describe, listing, selected
 from fstep.core.numerics import scalar
-from fstep.core.selectors import Selector, selected
-from fstep.core.state import TrainState
 from fstep.distributed.world import world
 from fstep.step.grad.empty_batches import dummy_batch, keeping_buffers, with_zero_weight
 from fstep.step.grad.losses import LossFunction, LossOutput, read_result, takes_state

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from fstep.core import nest
-from fstep.core.messages import describe
+from fstep.core import describe, nest
 from fstep.core.numerics import without_history
 
 Split = Callable[[Any, int], Sequence[Any]]

@@ -9,10 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from fstep.core import tree
-from fstep.core.frozen import FrozenDict
+from fstep.core import FrozenDict, describe, listing, tree
 from fstep.core.internals import gradient_hooks, tensor_tables, transient_buffers
-from fstep.core.messages import describe, listing
 from fstep.core.numerics import is_inexact
 
 Result = TypeVar("Result")
@@ -94,8 +92,8 @@ class ModuleBinding(Binding):
         self.flattened = {name for m, *_, name in self._slots if isinstance(m, nn.RNNBase)}
 
     def read(self) -> Weights:
-        params = _once_each(self.model.named_parameters(remove_duplicate=False))
-        buffers = _once_each(self.model.named_buffers(remove_duplicate=False))
+        params = once_each(self.model.named_parameters(remove_duplicate=False))
+        buffers = once_each(self.model.named_buffers(remove_duplicate=False))
         for name, tensor in [*params.items(), *buffers.items()]:
             if isinstance(tensor, (nn.UninitializedParameter, nn.UninitializedBuffer)):
                 raise ValueError(
@@ -193,15 +191,16 @@ class TreeBinding(Binding):
                 )
             if paths.count(name) > 1:
                 raise ValueError(f"Two leaves of the model would both be named {name!r}.")
-        params = _once_each((k, t) for k, t in named if is_inexact(t))
-        buffers = _once_each((k, t) for k, t in named if not is_inexact(t))
+        params = once_each((k, t) for k, t in named if is_inexact(t))
+        buffers = once_each((k, t) for k, t in named if not is_inexact(t))
         return _sort(params, buffers, lambda p: p.requires_grad or not isinstance(p, nn.Parameter))
 
     def lend(self, tensors: Mapping[str, Tensor]) -> Any:
         return tree.map(lambda name: tensors[name], self._names)
 
 
-def _once_each(named: Any) -> FrozenDict[Tensor]:
+def once_each(named: Any) -> FrozenDict[Any]:
+    """Each object under the first of its names, with the others as its aliases."""
     tensors: dict[str, Tensor] = {}
     names: dict[int, list[str]] = {}
     for name, tensor in named:

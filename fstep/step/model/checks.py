@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fstep.core import nest, tree
-from fstep.core.messages import listing
+from fstep.core import listing, nest, tree
 from fstep.core.state import TrainState, require_state
 from fstep.step.model.binding import Binding
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fstep.core.frozen import FrozenDict
+from fstep.core import FrozenDict
 
 Precision = Literal["bf16", "fp16"] | None
 
@@ -16,13 +16,6 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # torch.amp.GradScaler's defaults. The floor is ours: with none, a run of bad batches takes the
 # scale to 0, where every gradient is 0/0.
 INITIAL_SCALE, GROWTH_INTERVAL, MINIMUM_SCALE = 2.0**16, 2000, 1.0
-
-
-def check_precision(precision: Any) -> None:
-    if precision is not None and precision not in tuple(_DTYPES):
-        raise ValueError(
-            f'precision must be "bf16", "fp16", or None for the model\'s own dtypes: {precision!r}.'
-        )
 
 
 def autocast(precision: Precision, device: torch.device) -> AbstractContextManager[Any]:

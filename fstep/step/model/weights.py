@@ -6,13 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fstep.core import tree
+from fstep.core import FrozenDict, TrainState, evolve, listing, tree
 from fstep.core.foreach import copies
-from fstep.core.frozen import FrozenDict
 from fstep.core.internals import is_dtensor
-from fstep.core.messages import listing
 from fstep.core.numerics import cast
-from fstep.core.state import TrainState, evolve
 from fstep.distributed.gather import unshard
 from fstep.step.model.binding import binding_for
 from fstep.step.model.checks import check_weights

@@ -5,12 +5,9 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from fstep.core.calls import factory
-from fstep.core.flow import Flow
-from fstep.core.hyper import hypers_in
+from fstep.core import Flow, Tensors, Transform, factory, hypers_in
 from fstep.core.internals import is_readable
 from fstep.core.numerics import cast, finest_float, scalar, widen
-from fstep.core.transform import Tensors, Transform
 from fstep.transforms.common import report, stored_like
 from fstep.transforms.from_torch.builder import OptimizerBuilder
 from fstep.transforms.from_torch.custom_op import CustomOp

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from fstep.core import describe
 from fstep.core.hyper import Hyper, Number, Schedule, resolve
-from fstep.core.messages import describe
 from fstep.transforms.from_torch.optimizer_state import parts_of
 from fstep.transforms.optimizers.layerwise_decay import LayerwiseRate
 

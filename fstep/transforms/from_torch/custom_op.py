@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fstep.core import Tensors
 from fstep.core.messages import FallbackWarning
-from fstep.core.transform import Tensors
 from fstep.transforms.from_torch.functional import FunctionalOptimizer, Inputs, OptState
 
 _KNOWN: "weakref.WeakValueDictionary[str, CustomOp]" = weakref.WeakValueDictionary()

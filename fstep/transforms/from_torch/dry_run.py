@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fstep.core import nest
+from fstep.core import Tensors, nest
 from fstep.core.numerics import scalar
-from fstep.core.transform import Tensors
 from fstep.transforms.from_torch.builder import OptimizerBuilder, closure_error
 from fstep.transforms.from_torch.functional import FunctionalOptimizer, Inputs, Route, take_step
 from fstep.transforms.from_torch.optimizer_state import (

@@ -13,10 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer, SparseAdam
 
-from fstep.core import nest
+from fstep.core import Tensors, nest
 from fstep.core.internals import in_func_transform
 from fstep.core.numerics import device_of
-from fstep.core.transform import Tensors
 from fstep.transforms.common import zero_count
 from fstep.transforms.from_torch.builder import OptimizerBuilder
 from fstep.transforms.from_torch.optimizer_state import (

@@ -14,10 +14,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fstep.core import nest
-from fstep.core.messages import describe, listing
+from fstep.core import Tensors, describe, listing, nest
 from fstep.core.numerics import finest_float, scalar
-from fstep.core.transform import Tensors
 
 Table = MutableMapping[Any, Any]
 

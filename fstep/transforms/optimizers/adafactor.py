@@ -1,28 +1,24 @@
 """Adafactor, which keeps a row and a column in place of each matrix of second moments."""
 
-import functools
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from fstep.core.calls import factory
-from fstep.core.hyper import Number
-from fstep.core.selectors import Selector
-from fstep.core.transform import Transform
-from fstep.transforms.common import check_non_negative, check_range
+from fstep.core import Number, Selector, Transform, factory
+from fstep.core.checks import check_non_negative, check_range
+from fstep.core.numerics import lerp, root
 from fstep.transforms.optimizers.base import (
     Hyperparams,
     Start,
     Update,
     decay_rule,
-    lerp,
     optimizer,
     require_real,
-    root,
 )
 from fstep.transforms.optimizers.layerwise_decay import Rate
 
@@ -88,16 +84,17 @@ def adafactor(
         "col_var": lambda p: p.new_zeros(*p.shape[:-2], 1, p.shape[-1]) if p.ndim > 1 else None,
         "variance": lambda p: None if p.ndim > 1 else torch.zeros_like(p),
     }
+    numbers = {"beta2_decay": beta2_decay, "d": d, **floors}
     return optimizer(
         name,
         prepare,
-        lr=lr,
-        weight_decay=weight_decay,
-        weight_decay_on=weight_decay_on,
-        maximize=maximize,
-        numbers={"beta2_decay": beta2_decay, "d": d, **floors},
-        moments=moments,
-        check=functools.partial(require_real, name),
+        lr,
+        weight_decay,
+        weight_decay_on,
+        maximize,
+        numbers,
+        moments,
+        check=partial(require_real, name),
     )
 
 

@@ -5,20 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from fstep.core.calls import factory
-from fstep.core.hyper import Number
-from fstep.core.selectors import Selector
-from fstep.core.transform import Transform
-from fstep.transforms.common import check_fraction, check_non_negative, is_zero
-from fstep.transforms.optimizers.base import (
-    Hyperparams,
-    Update,
-    decay_rule,
-    lerp,
-    optimizer,
-    root,
-    zeros,
-)
+from fstep.core import Number, Selector, Transform, factory
+from fstep.core.checks import check_fraction, check_non_negative
+from fstep.core.numerics import lerp, root
+from fstep.transforms.common import is_zero
+from fstep.transforms.optimizers.base import Hyperparams, Update, decay_rule, optimizer, zeros
 from fstep.transforms.optimizers.layerwise_decay import Rate
 
 
@@ -73,16 +64,8 @@ def rmsprop(
 
         return Update(rule)
 
-    return optimizer(
-        name,
-        prepare,
-        lr=lr,
-        weight_decay=weight_decay,
-        weight_decay_on=weight_decay_on,
-        maximize=maximize,
-        numbers={"alpha": alpha, "eps": eps, "momentum": momentum},
-        moments=moments,
-    )
+    numbers = {"alpha": alpha, "eps": eps, "momentum": momentum}
+    return optimizer(name, prepare, lr, weight_decay, weight_decay_on, maximize, numbers, moments)
 
 
 @factory
@@ -127,13 +110,5 @@ def adagrad(
         start = hp["initial_accumulator_value"] * (t == 1).to(t.dtype)
         return Update(rule, [hp["lr"] / (1 + (t - 1) * hp["lr_decay"]), start])
 
-    return optimizer(
-        name,
-        prepare,
-        lr=lr,
-        weight_decay=weight_decay,
-        weight_decay_on=weight_decay_on,
-        maximize=maximize,
-        numbers=numbers,
-        moments=zeros("sum"),
-    )
+    moments = zeros("sum")
+    return optimizer(name, prepare, lr, weight_decay, weight_decay_on, maximize, numbers, moments)

@@ -6,21 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fstep.core.calls import factory
-from fstep.core.hyper import Number
-from fstep.core.numerics import scalar
-from fstep.core.selectors import Selector
-from fstep.core.transform import Transform
-from fstep.transforms.common import beta_pair, check_non_negative
-from fstep.transforms.optimizers.base import (
-    Hyperparams,
-    Update,
-    decay_rule,
-    lerp,
-    optimizer,
-    root,
-    zeros,
-)
+from fstep.core import Number, Selector, Transform, factory
+from fstep.core.checks import check_non_negative
+from fstep.core.numerics import lerp, root, scalar
+from fstep.transforms.common import beta_pair
+from fstep.transforms.optimizers.base import Hyperparams, Update, decay_rule, optimizer, zeros
 from fstep.transforms.optimizers.layerwise_decay import Rate
 
 
@@ -66,16 +56,9 @@ def adam(
 
         return Update(rule, [-lr / (1 - beta1**t), (1 - beta2**t).rsqrt()])
 
-    return optimizer(
-        name,
-        prepare,
-        lr=lr,
-        weight_decay=weight_decay,
-        weight_decay_on=weight_decay_on,
-        maximize=maximize,
-        numbers={**beta_pair(name, betas), "eps": eps},
-        moments=zeros("exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if amsgrad else [])),
-    )
+    numbers = {**beta_pair(name, betas), "eps": eps}
+    moments = zeros("exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if amsgrad else []))
+    return optimizer(name, prepare, lr, weight_decay, weight_decay_on, maximize, numbers, moments)
 
 
 @factory
@@ -159,16 +142,9 @@ def radam(
         size = hp["lr"] / (1 - beta1**t)
         return Update(rule, [size * adapts * r * (1 - beta2**t).sqrt(), size * (1 - adapts)])
 
-    return optimizer(
-        name,
-        prepare,
-        lr=lr,
-        weight_decay=weight_decay,
-        weight_decay_on=weight_decay_on,
-        maximize=maximize,
-        numbers={**beta_pair(name, betas), "eps": eps},
-        moments=zeros("exp_avg", "exp_avg_sq"),
-    )
+    numbers = {**beta_pair(name, betas), "eps": eps}
+    moments = zeros("exp_avg", "exp_avg_sq")
+    return optimizer(name, prepare, lr, weight_decay, weight_decay_on, maximize, numbers, moments)
 
 
 @factory
@@ -214,15 +190,17 @@ def nadam(
         of_m, of_g = lr * next_mu / (1 - product * next_mu), lr * (1 - mu) / (1 - product)
         return Update(rule, [of_m, of_g, (1 - beta2**t).rsqrt()], [product])
 
+    numbers = {**beta_pair(name, betas), "eps": eps, "momentum_decay": momentum_decay}
+    moments = zeros("exp_avg", "exp_avg_sq")
     return optimizer(
         name,
         prepare,
-        lr=lr,
-        weight_decay=weight_decay,
-        weight_decay_on=weight_decay_on,
-        maximize=maximize,
-        numbers={**beta_pair(name, betas), "eps": eps, "momentum_decay": momentum_decay},
-        moments=zeros("exp_avg", "exp_avg_sq"),
+        lr,
+        weight_decay,
+        weight_decay_on,
+        maximize,
+        numbers,
+        moments,
         scalars={"mu_product": 1.0},
     )
 

@@ -7,14 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fstep.core.flow import Flow
+from fstep.core import Flow, Number, Selector, Tensors, Transform, hypers_in, listing, selected
+from fstep.core.checks import check_non_negative
 from fstep.core.foreach import foreach
-from fstep.core.hyper import Number, hypers_in
-from fstep.core.messages import listing
 from fstep.core.numerics import cast, device_of, finest_float, is_inexact, scalar, widen
-from fstep.core.selectors import Selector, selected
-from fstep.core.transform import Tensors, Transform
-from fstep.transforms.common import check_non_negative, report, stored_like, zero_count
+from fstep.transforms.common import report, stored_like, zero_count
 from fstep.transforms.optimizers.layerwise_decay import LayerwiseRate, Rate
 
 Hyperparams = Mapping[str, Any]
@@ -44,13 +41,13 @@ class Update(NamedTuple):
 def optimizer(
     name: str,
     prepare: Callable[[Hyperparams, Tensor], Update],
-    *,
     lr: Rate,
     weight_decay: Number,
     weight_decay_on: Selector | None,
     maximize: bool,
     numbers: Mapping[str, Number],
     moments: Mapping[str, Start],
+    *,
     scalars: Mapping[str, float] | None = None,
     check: Callable[[Tensors], None] | None = None,
 ) -> Transform:
@@ -164,16 +161,6 @@ def decay_rule(
         kept = 1 - hp["lr"] * decay
         return lambda p, g: (p * kept, g)
     return lambda p, g: (p, cast(g + decay * p, g.dtype))
-
-
-def lerp(start: Tensor, end: Tensor, weight: Tensor | float) -> Tensor:
-    """`torch.lerp`, which under `vmap` takes no weight of another dtype, as a hyper's is."""
-    return torch.lerp(start, end, cast(weight, end.dtype) if isinstance(weight, Tensor) else weight)
-
-
-def root(x: Tensor) -> Tensor:
-    """The square root. Its floor changes no update, but keeps the derivative finite at 0."""
-    return x.clamp_min(torch.finfo(x.dtype).tiny).sqrt()
 
 
 def _stacked(tensors: Tensors, keys: Sequence[str]) -> Tensor:

@@ -3,11 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fstep.core.calls import factory
-from fstep.core.hyper import Number
-from fstep.core.selectors import Selector, selected
-from fstep.core.transform import Tensors
-from fstep.transforms.common import check_fraction, check_non_negative
+from fstep.core import Number, Selector, Tensors, factory, selected
+from fstep.core.checks import check_fraction, check_non_negative
 
 
 @dataclass(frozen=True)

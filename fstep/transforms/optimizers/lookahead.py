@@ -4,13 +4,12 @@ from typing import Any
 
 import torch
 
-from fstep.core.calls import factory
-from fstep.core.flow import Flow
-from fstep.core.hyper import Number, hypers_in
+from fstep.core import Flow, Number, factory, hypers_in
+from fstep.core.checks import check_fraction, check_whole
 from fstep.core.numerics import cast, widen
 from fstep.core.transform import Tensors, Transform, require_transform, walk
 from fstep.transforms.combinators import chain
-from fstep.transforms.common import check_fraction, check_whole, zero_count
+from fstep.transforms.common import zero_count
 from fstep.transforms.optimizers.schedule_free import Overwriting
 
 

@@ -5,12 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from fstep.core.calls import factory
-from fstep.core.hyper import Number
-from fstep.core.selectors import Selector
-from fstep.core.transform import Transform
-from fstep.transforms.common import beta_pair, check_fraction, check_non_negative, is_zero
-from fstep.transforms.optimizers.base import Hyperparams, Update, decay_rule, lerp, optimizer, zeros
+from fstep.core import Number, Selector, Transform, factory
+from fstep.core.checks import check_fraction, check_non_negative
+from fstep.core.numerics import lerp
+from fstep.transforms.common import beta_pair, is_zero
+from fstep.transforms.optimizers.base import Hyperparams, Update, decay_rule, optimizer, zeros
 from fstep.transforms.optimizers.layerwise_decay import Rate
 
 
@@ -57,16 +56,8 @@ def sgd(
             return Update(rule)
         return Update(rule, [1 - hp["dampening"] * (t > 1).to(t.dtype)])
 
-    return optimizer(
-        name,
-        prepare,
-        lr=lr,
-        weight_decay=weight_decay,
-        weight_decay_on=weight_decay_on,
-        maximize=maximize,
-        numbers={"momentum": momentum, "dampening": dampening},
-        moments=moments,
-    )
+    numbers = {"momentum": momentum, "dampening": dampening}
+    return optimizer(name, prepare, lr, weight_decay, weight_decay_on, maximize, numbers, moments)
 
 
 @factory
@@ -101,13 +92,6 @@ def lion(
 
         return Update(rule)
 
-    return optimizer(
-        name,
-        prepare,
-        lr=lr,
-        weight_decay=weight_decay,
-        weight_decay_on=weight_decay_on,
-        maximize=maximize,
-        numbers=beta_pair(name, betas),
-        moments=zeros("exp_avg"),
-    )
+    numbers = beta_pair(name, betas)
+    moments = zeros("exp_avg")
+    return optimizer(name, prepare, lr, weight_decay, weight_decay_on, maximize, numbers, moments)

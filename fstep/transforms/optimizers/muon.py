@@ -8,18 +8,19 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from fstep.core.calls import factory
-from fstep.core.hyper import Number
-from fstep.core.messages import describe, listing
-from fstep.core.numerics import cast
-from fstep.core.selectors import Selector
-from fstep.core.transform import Tensors, Transform
-from fstep.transforms.common import check_fraction, check_non_negative, check_range, check_whole
+from fstep.core import Number, Selector, Tensors, Transform, describe, factory, listing
+from fstep.core.checks import (
+    check_fraction,
+    check_non_negative,
+    check_range,
+    check_whole,
+    require_choice,
+)
+from fstep.core.numerics import cast, lerp
 from fstep.transforms.optimizers.base import (
     Hyperparams,
     Update,
     decay_rule,
-    lerp,
     optimizer,
     require_real,
     zeros,
@@ -62,10 +63,7 @@ def muon(
     """
     if not isinstance(ns_coefficients, tuple | list) or len(ns_coefficients) != 3:
         raise TypeError(f"{name}: ns_coefficients must be three numbers, not {ns_coefficients!r}.")
-    if adjust_lr_fn not in (None, "original", "match_rms_adamw"):
-        raise ValueError(
-            f'{name}: adjust_lr_fn must be "original" or "match_rms_adamw", not {adjust_lr_fn!r}.'
-        )
+    require_choice(f"{name}: adjust_lr_fn", adjust_lr_fn, (None, "original", "match_rms_adamw"))
     if not (ns_dtype is None or (isinstance(ns_dtype, torch.dtype) and ns_dtype.is_floating_point)):
         raise TypeError(f"{name}: ns_dtype must be a floating-point dtype or None: {ns_dtype!r}.")
     polynomial = {f"ns_coefficients[{i}]": value for i, value in enumerate(ns_coefficients)}
@@ -101,16 +99,10 @@ def muon(
 
         return Update(rule, is_elementwise=False)
 
+    numbers = {"momentum": momentum, "eps": eps, **polynomial}
+    moments = zeros("momentum_buffer")
     return optimizer(
-        name,
-        prepare,
-        lr=lr,
-        weight_decay=weight_decay,
-        weight_decay_on=weight_decay_on,
-        maximize=maximize,
-        numbers={"momentum": momentum, "eps": eps, **polynomial},
-        moments=zeros("momentum_buffer"),
-        check=check,
+        name, prepare, lr, weight_decay, weight_decay_on, maximize, numbers, moments, check=check
     )
 
 

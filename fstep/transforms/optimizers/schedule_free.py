@@ -6,23 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fstep.core.calls import factory
-from fstep.core.hyper import Number
-from fstep.core.selectors import Selector
-from fstep.core.transform import Transform
-from fstep.transforms.common import (
-    beta_pair,
-    check_non_negative,
-)
-from fstep.transforms.optimizers.base import (
-    Hyperparams,
-    Update,
-    decay_rule,
-    lerp,
-    optimizer,
-    root,
-    zeros,
-)
+from fstep.core import Number, Selector, Transform, factory
+from fstep.core.checks import check_non_negative
+from fstep.core.numerics import lerp, root
+from fstep.transforms.common import beta_pair
+from fstep.transforms.optimizers.base import Hyperparams, Update, decay_rule, optimizer, zeros
 from fstep.transforms.optimizers.layerwise_decay import Rate
 
 
@@ -84,15 +72,17 @@ def schedule_free_adamw(
         share = weight / torch.where(total == 0, 1.0, total)
         return Update(rule, [t == 1, rate, share, (1 - beta2**t).rsqrt()], [weight, total])
 
+    numbers = {**beta_pair(name, betas), "eps": eps, "warmup_steps": warmup_steps}
+    moments = {"params": torch.clone, "z": torch.clone, **zeros("exp_avg_sq")}
     made = optimizer(
         name,
         prepare,
-        lr=lr,
-        weight_decay=weight_decay,
-        weight_decay_on=weight_decay_on,
-        maximize=maximize,
-        numbers={**beta_pair(name, betas), "eps": eps, "warmup_steps": warmup_steps},
-        moments={"params": torch.clone, "z": torch.clone, **zeros("exp_avg_sq")},
+        lr,
+        weight_decay,
+        weight_decay_on,
+        maximize,
+        numbers,
+        moments,
         scalars={"weight": 0.0, "weight_sum": 0.0},
     )
     return Overwriting(name, made.init, made.update, made.stage, hypers=made.hypers)

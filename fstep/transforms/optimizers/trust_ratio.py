@@ -7,20 +7,11 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from fstep.core.calls import factory
-from fstep.core.hyper import Number
-from fstep.core.selectors import Selector
-from fstep.core.transform import Transform
-from fstep.transforms.common import beta_pair, check_non_negative
-from fstep.transforms.optimizers.base import (
-    Hyperparams,
-    Update,
-    decay_rule,
-    lerp,
-    optimizer,
-    root,
-    zeros,
-)
+from fstep.core import Number, Selector, Transform, factory
+from fstep.core.checks import check_non_negative
+from fstep.core.numerics import lerp, root
+from fstep.transforms.common import beta_pair
+from fstep.transforms.optimizers.base import Hyperparams, Update, decay_rule, optimizer, zeros
 from fstep.transforms.optimizers.layerwise_decay import Rate
 
 
@@ -62,16 +53,8 @@ def lars(
 
         return Update(rule, is_elementwise=False)
 
-    return optimizer(
-        name,
-        prepare,
-        lr=lr,
-        weight_decay=weight_decay,
-        weight_decay_on=weight_decay_on,
-        maximize=maximize,
-        numbers=numbers,
-        moments=zeros("velocity"),
-    )
+    moments = zeros("velocity")
+    return optimizer(name, prepare, lr, weight_decay, weight_decay_on, maximize, numbers, moments)
 
 
 @factory
@@ -109,16 +92,9 @@ def lamb(
 
         return Update(rule, [1 / (1 - beta1**t), (1 - beta2**t).rsqrt()], is_elementwise=False)
 
-    return optimizer(
-        name,
-        prepare,
-        lr=lr,
-        weight_decay=weight_decay,
-        weight_decay_on=weight_decay_on,
-        maximize=maximize,
-        numbers={**beta_pair(name, betas), "eps": eps},
-        moments=zeros("exp_avg", "exp_avg_sq"),
-    )
+    numbers = {**beta_pair(name, betas), "eps": eps}
+    moments = zeros("exp_avg", "exp_avg_sq")
+    return optimizer(name, prepare, lr, weight_decay, weight_decay_on, maximize, numbers, moments)
 
 
 def _trust(weights: Tensor, step: Tensor, coefficient: Tensor | float) -> Tensor:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fstep.core.calls import factory
+from fstep.core import factory
+from fstep.core.checks import check_range
 from fstep.core.hyper import Number, Schedule, hypers_in, resolve
 from fstep.core.numerics import scalar
-from fstep.transforms.common import check_range
 from fstep.transforms.schedules.curves import (
     Level,
     as_float,

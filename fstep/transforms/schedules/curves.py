@@ -9,10 +9,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from fstep.core.checks import check_non_negative
 from fstep.core.hyper import Hyper, Schedule
 from fstep.core.numerics import finest_float
-from fstep.transforms.common import check_non_negative
 
+SHAPES = ("linear", "cosine", "sqrt")
 Level = float | Hyper
 Shape = Literal["linear", "cosine", "sqrt"]
 
@@ -53,11 +54,6 @@ def between(start: Any, final: Any, x: Tensor, shape: Shape = "linear") -> Tenso
     """The value at the progress `x` on the way from `start` to `final`. Both ends are exact."""
     left = _LEFT[shape](x)
     return start * left + final * (1 - left)
-
-
-def check_shape(owner: str, shape: Shape) -> None:
-    if shape not in _LEFT:
-        raise ValueError(f'{owner}: shape must be "linear", "cosine" or "sqrt", not {shape!r}.')
 
 
 def check_lengths(owner: str, *, may_be_zero: bool = False, **lengths: Any) -> None:

@@ -5,15 +5,15 @@ import math
 import torch
 from torch import Tensor
 
-from fstep.core.calls import factory
+from fstep.core import factory
+from fstep.core.checks import check_fraction, check_range, check_whole, require_choice
 from fstep.core.hyper import Schedule
-from fstep.transforms.common import check_fraction, check_range, check_whole
 from fstep.transforms.schedules.curves import (
+    SHAPES,
     Level,
     Shape,
     between,
     check_lengths,
-    check_shape,
     curve,
     progress,
 )
@@ -63,7 +63,7 @@ def warmup_stable_decay(
     """
     owner = "warmup_stable_decay"
     _check_phases(owner, total_steps, warmup_steps=warmup_steps, decay_steps=decay_steps)
-    check_shape(owner, shape)
+    require_choice(f"{owner}: shape", shape, SHAPES)
 
     def formula(n: Tensor, start: float, peak: float, final: float) -> Tensor:
         rising = between(start, peak, progress(n, 0, warmup_steps))
@@ -94,7 +94,7 @@ def one_cycle(
     """
     check_lengths("one_cycle", total_steps=total_steps, warmup_fraction=warmup_fraction)
     check_fraction("one_cycle", warmup_fraction=warmup_fraction)
-    check_shape("one_cycle", shape)
+    require_choice("one_cycle: shape", shape, SHAPES)
     top = warmup_fraction * total_steps - 1
 
     def formula(n: Tensor, peak: float, first: float, last: float) -> Tensor:

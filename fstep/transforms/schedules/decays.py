@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fstep.core.calls import factory
+from fstep.core import factory
+from fstep.core.checks import check_fraction
 from fstep.core.hyper import Schedule
-from fstep.transforms.common import check_fraction
 from fstep.transforms.schedules.curves import (
     Level,
     between,

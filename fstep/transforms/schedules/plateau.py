@@ -9,16 +9,15 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fstep.core.calls import factory
-from fstep.core.flow import Flow
+from fstep.core import Flow, describe, factory, listing
+from fstep.core.checks import check_non_negative, check_range, check_whole, require_choice
 from fstep.core.hyper import Number, hypers_in, resolve
-from fstep.core.messages import describe, listing
 from fstep.core.metrics import Mean, Scalar
 from fstep.core.numerics import scalar
 from fstep.core.state import TrainState, evolve, require_state
 from fstep.core.transform import Tensors, Transform, require_transform, walk
 from fstep.transforms.combinators import chain
-from fstep.transforms.common import check_non_negative, check_range, check_whole, zero_count
+from fstep.transforms.common import zero_count
 from fstep.transforms.schedules.curves import as_float
 
 OptState = Mapping[str, Tensor]
@@ -74,11 +73,8 @@ def reduce_on_plateau(
     0.1
     """
     _check_wiring(name, inner, hyper, metric, every)
-    if mode not in ("min", "max") or threshold_mode not in ("rel", "abs"):
-        raise ValueError(
-            f'{name}: mode must be "min" or "max", and threshold_mode "rel" or "abs"; got '
-            f"{mode!r} and {threshold_mode!r}."
-        )
+    require_choice(f"{name}: mode", mode, ("min", "max"))
+    require_choice(f"{name}: threshold_mode", threshold_mode, ("rel", "abs"))
     check_range(name, lambda value: 0 <= value < 1, "at least 0 and below 1", factor=factor)
     check_non_negative(name, threshold=threshold, min_lr=min_lr)
     check_whole(name, 0, patience=patience, cooldown=cooldown)

@@ -5,15 +5,15 @@ import sys
 import torch
 from torch import Tensor, fx
 
-from fstep.compiler.backends.base import Context, Lowered, Unsupported
-from fstep.compiler.backends.cpu import cache
-from fstep.compiler.backends.cpu.replay import Replay
-from fstep.compiler.backends.cpu.steps import Unrecordable
+from fstep.compiler.backends.base import Context, Lowered
 from fstep.compiler.backends.threads import threads_for, with_serial_products
-from fstep.compiler.errors import summary
+from fstep.compiler.errors import Unsupported, summary
 from fstep.compiler.options import Options
 from fstep.compiler.passes import PASSES
 from fstep.compiler.passes.nodes import is_symbolic, tensors_of
+
+from . import cache
+from .replay import Replay
 
 
 class ReplayBackend:
@@ -36,8 +36,8 @@ class ReplayBackend:
 
                 cache.store(key, linked := link(module, context.aliases, off, threads))
             replay = Replay(linked)
-        except Unrecordable as reason:
-            raise Unsupported(str(reason)) from reason
+        except Unsupported:
+            raise
         except Exception as error:
             raise Unsupported("it failed", _FAILED.format(summary(error))) from error
         is_serial = threads == 1 and replay.calls_products

@@ -13,9 +13,11 @@ from typing import Any, ClassVar
 import torch
 from torch._inductor.codecache import CppCodeCache, CppPythonBindingsCodeCache
 
-from fstep.compiler.backends.cpu.processor import processor
-from fstep.compiler.backends.cpu.replay import Symbol
-from fstep.compiler.backends.cpu.steps import Kernel, Unrecordable
+from fstep.compiler.errors import Unsupported
+
+from .processor import processor
+from .replay import Symbol
+from .steps import Kernel
 
 _PREFIX = "#include <torch/csrc/inductor/cpp_prefix.h>\n"
 _SIGNATURE = re.compile(r'extern "C"\s+void\s+kernel\(')
@@ -77,7 +79,7 @@ def _exported(name: str, kernel: Kernel) -> str:
     """The kernel under a name of its own, behind a function that takes an array of words."""
     source, count = _SIGNATURE.subn("static void run(", kernel.source.replace(_PREFIX, ""))
     if count != 1 or "#include" in source:
-        raise Unrecordable("a kernel is not one plain function")
+        raise Unsupported("a kernel is not one plain function")
     words = ", ".join(f"({kind})words[{i}]" for i, kind in enumerate(kernel.parameters))
     return (
         f"namespace in_{name} {{\n{source}\n}}\n"

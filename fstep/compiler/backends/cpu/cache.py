@@ -22,8 +22,8 @@ import torch.utils._pytree as pytree
 from torch import Tensor, fx
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
-from fstep.compiler.backends.cpu.processor import processor
-from fstep.compiler.backends.cpu.replay import Linked, Symbol
+from .processor import processor
+from .replay import Linked, Symbol
 
 _HOOKS = (
     *("pre_grad_custom_pass", "joint_custom_pre_pass", "joint_custom_post_pass"),

@@ -12,22 +12,24 @@ from torch._inductor.codecache import CppPythonBindingsCodeCache
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.cpu_vec_isa import pick_vec_isa
 
-from fstep.compiler.backends.cpu import build
-from fstep.compiler.backends.cpu.kernels import substitute
-from fstep.compiler.backends.cpu.recording import Generated, Recording
-from fstep.compiler.backends.cpu.replay import Linked
-from fstep.compiler.backends.cpu.script import write_script
-from fstep.compiler.backends.cpu.steps import Kernel, Unrecordable, Value
 from fstep.compiler.backends.inductor import compilation as inductor
+from fstep.compiler.errors import Unsupported
 from fstep.compiler.passes.alias_analysis import AliasAnalysis
 from fstep.compiler.passes.leaves import Operand, Rolled, roll_leaves
 from fstep.core import patches
+
+from . import build
+from .kernels import substitute
+from .recording import Generated, Recording
+from .replay import Linked
+from .script import write_script
+from .steps import Kernel, Value
 
 
 def link(
     module: fx.GraphModule, aliases: AliasAnalysis, off: frozenset[str], threads: int
 ) -> Linked:
-    """Leaves `module` as it was. Raises `Unrecordable` if the graph cannot take this route."""
+    """Leaves `module` as it was. Raises `Unsupported` if the graph cannot take this route."""
     inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
     dtype = "float64" if any(x.dtype == torch.float64 and x.ndim for x in inputs) else "float32"
     with ThreadPoolExecutor(1) as background:
@@ -58,7 +60,7 @@ def _record(
     inputs += [recording.inputs[position] for position in rolled.reads]
     results = recording.run(generate(rolled.main, threads), inputs)
     if len(results) != len(rolled.main.graph.output_node().args[0]):  # type: ignore[arg-type]
-        raise Unrecordable("it leaves some of its work to AOTAutograd's wrappers")
+        raise Unsupported("it leaves some of its work to AOTAutograd's wrappers")
     values = [*recording.inputs, *results]
     given = set(recording.inputs)
 
@@ -66,7 +68,7 @@ def _record(
         value = values[operand.position]
         is_stale = operand.position >= len(given) and value.root in given
         if is_stale or not value.has_strides(operand.strides):
-            raise Unrecordable("a gradient is not laid out as it was traced")
+            raise Unsupported("a gradient is not laid out as it was traced")
         return (
             value.view((size,), (1,))
             if operand.entry is None
@@ -80,10 +82,10 @@ def _record(
         operands = [flat(operand, loop.size) for operand in loop.operands]
         made = recording.run(bodies[loop.body], [loop.size, *operands])
         if len(set(made)) != loop.body.outputs or not loop.body.admits(loop.size):
-            raise Unrecordable("a loop over a leaf is not what it was meant to be")
+            raise Unsupported("a loop over a leaf is not what it was meant to be")
         for value in made:
             if value.root is not value or not value.is_placed:
-                raise Unrecordable("a loop over a leaf returns one of its operands")
+                raise Unsupported("a loop over a leaf returns one of its operands")
             value.shape, value.stride = loop.shape, loop.strides
         values += made
     recording.outputs = [values[position] for position in rolled.outputs]
@@ -113,5 +115,5 @@ def _generate(module: fx.GraphModule, threads: int, off: frozenset[str], probe: 
     ):
         compile_fx(module, inputs, inner_compile=keeping)
     if len(generated) != 1 or not hasattr(generated[0], "current_callable"):
-        raise Unrecordable("Inductor did not make one function of it")
+        raise Unsupported("Inductor did not make one function of it")
     return generated[0].current_callable

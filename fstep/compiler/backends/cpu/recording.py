@@ -14,15 +14,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from fstep.compiler.backends.cpu.steps import (
-    Invoke,
-    Kernel,
-    Launch,
-    Step,
-    Unrecordable,
-    Value,
-    roots_in,
-)
+from fstep.compiler.errors import Unsupported
+
+from .steps import Invoke, Kernel, Launch, Step, Value, roots_in
 
 _C_TYPES = {
     **{"float": torch.float32, "double": torch.float64, "bool": torch.bool},
@@ -72,9 +66,9 @@ class Recording:
         try:
             results = types.FunctionType(code, scope)(*unused_self, list(args))
         except (AttributeError, TypeError, ValueError) as error:
-            raise Unrecordable(f"it needs more than a stand-in has: {error}") from error
+            raise Unsupported(f"it needs more than a stand-in has: {error}") from error
         if not all(isinstance(result, Value) for result in results):
-            raise Unrecordable("it returns something other than tensors")
+            raise Unsupported("it returns something other than tensors")
         return results
 
     def constant(self, tensor: Tensor) -> Value:
@@ -83,7 +77,7 @@ class Recording:
 
     def invoke(self, name: str, real: Any, args: Any, kwargs: Any) -> Value:
         if any(word in f"{name}." for word in _MOVES_MEMORY):
-            raise Unrecordable(f"it calls {name}")
+            raise Unsupported(f"it calls {name}")
         step = Invoke(name, args, kwargs)
         schemas = [real._schema] if hasattr(real, "_schema") else getattr(real, "_schemas", {})
         schemas = list(schemas.values() if isinstance(schemas, dict) else schemas)
@@ -109,10 +103,10 @@ class Recording:
             if isinstance(value, Value):
                 dtype = _C_TYPES.get(kind.rstrip("*"))
                 if dtype is None or (value.root.dtype or dtype).itemsize != dtype.itemsize:
-                    raise Unrecordable(f"a kernel takes {parameter}")
+                    raise Unsupported(f"a kernel takes {parameter}")
                 value.root.dtype = value.root.dtype or dtype
             elif kind != "int64_t":
-                raise Unrecordable(f"a kernel takes {parameter}")
+                raise Unsupported(f"a kernel takes {parameter}")
         self.steps.append(Launch(kernel, args))
 
 
@@ -125,7 +119,7 @@ class _Path:
     def __getattr__(self, name: str) -> "_Path":
         real = getattr(self._real, name)
         if self._name == "torch" and getattr(torch, name, None) is not real:
-            raise Unrecordable(f"it calls Inductor's own {name}")
+            raise Unsupported(f"it calls Inductor's own {name}")
         return _Path(self._recording, f"{self._name}.{name}", real)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Value:
@@ -138,7 +132,7 @@ class _Torch:
 
     def __getattr__(self, name: str) -> Any:
         if not isinstance(getattr(torch, name), torch.dtype | torch.layout | torch.memory_format):
-            raise Unrecordable(f"it uses torch.{name}")
+            raise Unsupported(f"it uses torch.{name}")
         return getattr(torch, name)
 
 
@@ -147,7 +141,7 @@ def _note_metadata(value: Value, shape: Sequence[int], stride: Sequence[int], *_
     if not value.has_form:
         value.shape, value.stride, value.has_form = tuple(shape), tuple(stride), True
     elif value.shape != tuple(shape) or not (value.size == 0 or value.has_strides(stride)):
-        raise Unrecordable("a tensor has another form than it expects")
+        raise Unsupported("a tensor has another form than it expects")
 
 
 def _value_like(tensor: Tensor) -> Value:

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fstep.compiler.backends.cpu import arena
-from fstep.compiler.backends.cpu.script import Script, View
 from fstep.compiler.barrier import pass_barrier
 from fstep.core.operations import IMPLEMENTATIONS
+
+from . import arena
+from .script import Script, View
 
 Symbol = tuple[Path, str]
 
@@ -47,7 +48,7 @@ class Replay:
             "torch": torch,
             "cpu": torch.device("cpu"),
             "pass_barrier": pass_barrier,
-            "own": IMPLEMENTATIONS,
+            "custom_ops": IMPLEMENTATIONS,
             "constants": script.constants,
             "empty": helpers._empty_strided_cpu,
             "reinterpret": helpers._reinterpret_tensor,

@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fstep.compiler.backends.cpu import arena
-from fstep.compiler.backends.cpu.recording import Recording
-from fstep.compiler.backends.cpu.steps import Invoke, Kernel, Launch, Unrecordable, Value, lifetimes
+from fstep.compiler.errors import Unsupported
+
+from . import arena
+from .recording import Recording
+from .steps import Invoke, Kernel, Launch, Value, lifetimes
 
 _LARGE = 2**16  # Entries. A stretch of kernels on a larger tensor lets other threads run Python.
 _LITERALS = (bool, int, str, type(None), torch.dtype, torch.layout, torch.memory_format)
@@ -126,7 +128,7 @@ class _Writer:
         if isinstance(node, torch.device):
             return "cpu"
         if not isinstance(node, _LITERALS):
-            raise Unrecordable(f"it passes a {type(node).__name__} to an operation")
+            raise Unsupported(f"it passes a {type(node).__name__} to an operation")
         return repr(node)
 
     def _tensor(self, value: Value) -> str:
@@ -156,7 +158,7 @@ def _place(lives: Mapping[Value, range], end: int) -> tuple[dict[Value, int], in
 
 def _itemsize(root: Value) -> int:
     if root.dtype is None:
-        raise Unrecordable("a kernel takes a tensor of unknown dtype")
+        raise Unsupported("a kernel takes a tensor of unknown dtype")
     return root.dtype.itemsize
 
 

@@ -7,9 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-
-class Unrecordable(Exception):
-    """The generated code does something that a replay cannot."""
+from fstep.compiler.errors import Unsupported
 
 
 class Value:
@@ -46,13 +44,13 @@ class Value:
 
     def __getitem__(self, index: int) -> "Value":
         if self.has_form:
-            raise Unrecordable("it indexes a tensor")
+            raise Unsupported("it indexes a tensor")
         part = self.parts.setdefault(index, Value())
         part.may_view = self.may_view
         return part
 
     def __bool__(self) -> bool:
-        raise Unrecordable("it branches on a tensor")
+        raise Unsupported("it branches on a tensor")
 
     @property
     def size(self) -> int:

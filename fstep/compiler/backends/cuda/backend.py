@@ -8,15 +8,16 @@ from torch import Tensor, fx
 
 from fstep.compiler import barrier
 from fstep.compiler.backends.base import Context, Lowered
-from fstep.compiler.backends.cuda.graph_pool import on_device
-from fstep.compiler.backends.cuda.graphs import Graphed, Uncapturable
-from fstep.compiler.backends.cuda.parts import Parts
-from fstep.compiler.backends.cuda.split import accelerators_in, can_split, split
-from fstep.compiler.backends.cuda.transfers import upload
 from fstep.compiler.backends.inductor.backend import InductorBackend
 from fstep.compiler.options import Options
 from fstep.compiler.passes import CUDA_PASSES
 from fstep.core.messages import FallbackWarning
+
+from .graph_pool import on_device
+from .graphs import Graphed, Uncapturable
+from .parts import Parts
+from .split import accelerators_in, can_split, split
+from .transfers import upload
 
 
 class CudaBackend:

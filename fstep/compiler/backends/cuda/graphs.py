@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from fstep.compiler import barrier
-from fstep.compiler.backends.cuda.graph_pool import GraphPool, ReplayFunction
-from fstep.compiler.backends.cuda.outputs import Outputs
-from fstep.compiler.backends.cuda.parts import Parts
-from fstep.compiler.backends.cuda.split import HostDeviceSplit
-from fstep.compiler.backends.cuda.transfers import pinned
 from fstep.compiler.rng.opaque import seed_in
 from fstep.distributed.collectives import has_collectives, replaying_collectives
+
+from .graph_pool import GraphPool, ReplayFunction
+from .outputs import Outputs
+from .parts import Parts
+from .split import HostDeviceSplit
+from .transfers import pinned
 
 MOST_CAPTURES = 8
 

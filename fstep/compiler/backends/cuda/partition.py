@@ -12,19 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from fstep.compiler.backends.cuda.multi_tensor.operations import (
-    Elementwise,
-    Fill,
-    is_plain,
-    is_view,
-    lines_up,
-    operation_of,
-)
 from fstep.compiler.ops import written_arguments
 from fstep.compiler.passes.alias_analysis import AliasAnalysis, is_operation
 from fstep.compiler.passes.elementwise import is_donation
 from fstep.compiler.passes.nodes import is_symbolic
 from fstep.distributed.collectives import is_collective
+
+from .multi_tensor.operations import Elementwise, Fill, is_plain, is_view, lines_up, operation_of
 
 aten = torch.ops.aten
 

@@ -9,11 +9,12 @@ import torch
 from torch import fx
 
 from fstep.compiler import barrier
-from fstep.compiler.backends.cuda.multi_tensor.launcher import MultiTensor
-from fstep.compiler.backends.cuda.partition import partition
 from fstep.compiler.ops import Kernels
 from fstep.compiler.passes.alias_analysis import AliasAnalysis
 from fstep.compiler.passes.nodes import subgraph
+
+from .multi_tensor.launcher import MultiTensor
+from .partition import partition
 
 
 class _PartCall(NamedTuple):

@@ -1,25 +1,17 @@
 """Kernels of fstep's own, which take the place of calls into torch in a recording.
 
 Each module has functions from such a call to launches, or to `None` where torch is better at it.
-The C++ is in the header of the same name.
+The C++ is in the headers beside them.
 """
 
 from collections.abc import Callable, Sequence
 
-from fstep.compiler.backends.cpu.kernels import (
-    attention,
-    barrier,
-    convolutions,
-    draws,
-    functions,
-    norms,
-    products,
-    rows,
-)
-from fstep.compiler.backends.cpu.kernels.common import CallSite
 from fstep.compiler.backends.cpu.processor import processor
 from fstep.compiler.backends.cpu.recording import Recording
 from fstep.compiler.backends.cpu.steps import Invoke, Launch, Step, lifetimes
+
+from . import attention, convolutions, custom_ops, functions, products
+from .common import CallSite
 
 Substitute = Callable[[Invoke, CallSite], Sequence[Step] | None]
 
@@ -31,12 +23,12 @@ _SUBSTITUTES: dict[str, tuple[str, Substitute]] = {
     f"{_FLASH}_backward.default": ("attention", attention.backward),
     "torch.convolution": ("convolutions", convolutions.forward),
     "torch.ops.aten.convolution_backward.default": ("convolutions", convolutions.backward),
-    "torch.ops.fstep.barrier.default": ("replay", barrier.barrier),
-    "torch.ops.fstep.bernoulli.default": ("draws", draws.bernoulli),
-    "torch.ops.fstep.norms.default": ("stacks", norms.norms),
-    "torch.ops.fstep.stack.default": ("stacks", norms.stack),
-    "torch.ops.fstep.embedding_backward.default": ("rows", rows.embedding_backward),
-    "torch.ops.fstep.add_rows.default": ("rows", rows.add_rows),
+    "torch.ops.fstep.barrier.default": ("replay", custom_ops.barrier),
+    "torch.ops.fstep.bernoulli.default": ("draws", custom_ops.bernoulli),
+    "torch.ops.fstep.norms.default": ("stacks", custom_ops.norms),
+    "torch.ops.fstep.stack.default": ("stacks", custom_ops.stack),
+    "torch.ops.fstep.embedding_backward.default": ("rows", custom_ops.embedding_backward),
+    "torch.ops.fstep.add_rows.default": ("rows", custom_ops.add_rows),
 }
 
 
@@ -63,5 +55,5 @@ def _direct(step: Step) -> Step:
         and not step.kwargs
     ):
         name = step.function.split(".")[3]
-        return Invoke(f"own[{name!r}]", step.args, result=step.result)
+        return Invoke(f"custom_ops[{name!r}]", step.args, result=step.result)
     return step

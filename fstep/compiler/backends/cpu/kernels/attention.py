@@ -5,16 +5,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from fstep.compiler.backends.cpu.kernels.common import (
-    CallSite,
-    float_dtype,
-    has_rows,
-    launch,
-    provide,
-    result_at,
-    stack_of,
-)
 from fstep.compiler.backends.cpu.steps import Invoke, Step, Value
+
+from .common import CallSite, float_dtype, has_rows, launch, provide, result_at, stack_of
 
 MOST_KEYS = 512
 _LEAST_FOR_A_THREAD = 2**18

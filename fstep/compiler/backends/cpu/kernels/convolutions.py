@@ -5,15 +5,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from fstep.compiler.backends.cpu.kernels.common import (
-    CallSite,
-    float_dtype,
-    is_contiguous,
-    launch,
-    provide,
-)
 from fstep.compiler.backends.cpu.processor import processor
 from fstep.compiler.backends.cpu.steps import Invoke, Step, Value
+
+from .common import CallSite, float_dtype, is_contiguous, launch, provide
 
 FEWEST_CHANNELS = 64  # And twice as many to make up for gathering patches.
 PATCHES_AT_ONCE, MOST_PATCHES = 2**20, 2**23  # Entries.

@@ -3,15 +3,10 @@ of an AMD core idle on narrow ones, or on any where the core has AVX-512."""
 
 from collections.abc import Sequence
 
-from fstep.compiler.backends.cpu.kernels.common import (
-    CallSite,
-    float_dtype,
-    has_rows,
-    launch,
-    stack_of,
-)
 from fstep.compiler.backends.cpu.processor import processor
 from fstep.compiler.backends.cpu.steps import Invoke, Step
+
+from .common import CallSite, float_dtype, has_rows, launch, stack_of
 
 NAMES = ("mm", "addmm", "bmm", "baddbmm")
 

@@ -11,22 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from fstep.compiler.backends.cuda.multi_tensor.functions import TYPES, Function, literal
-from fstep.compiler.backends.cuda.multi_tensor.operations import (
-    INDEX,
-    Elementwise,
-    Fill,
-    Reduction,
-    is_uniform,
-)
-from fstep.compiler.backends.cuda.multi_tensor.schedule import (
-    BLOCK,
-    Address,
-    LaunchPlan,
-    Task,
-    Write,
-)
 from fstep.core.numerics import wide_dtype
+
+from .functions import TYPES, Function, literal
+from .operations import INDEX, Elementwise, Fill, Reduction, is_uniform
+from .schedule import BLOCK, Address, LaunchPlan, Task, Write
 
 _HEADER = 4  # Words of a record.
 

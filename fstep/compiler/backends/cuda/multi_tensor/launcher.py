@@ -10,11 +10,12 @@ from torch import Tensor, fx
 from torch._inductor.codecache import PyCodeCache
 
 from fstep.compiler import barrier
-from fstep.compiler.backends.cuda.multi_tensor.kernels import launch_for, programs_for
-from fstep.compiler.backends.cuda.multi_tensor.schedule import Address, LaunchPlan
 from fstep.compiler.backends.cuda.transfers import stream_of, upload
 from fstep.compiler.passes.alias_analysis import AliasAnalysis
 from fstep.compiler.passes.nodes import layout_of
+
+from .kernels import launch_for, programs_for
+from .schedule import Address, LaunchPlan
 
 _ALIGNMENT = 128  # Bytes.
 

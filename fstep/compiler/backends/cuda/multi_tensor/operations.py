@@ -10,21 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fstep.compiler.backends.cuda.multi_tensor.functions import (
-    FILLS,
-    TYPES,
-    Function,
-    OperandType,
-    fill_value,
-    literal,
-    translate,
-)
 from fstep.compiler.ops import argument
 from fstep.compiler.passes.alias_analysis import is_operation
 from fstep.compiler.passes.nodes import is_symbolic, layout_of
 from fstep.compiler.rng import philox
 from fstep.core.internals import is_dense
 from fstep.core.numerics import wide_dtype
+
+from .functions import FILLS, TYPES, Function, OperandType, fill_value, literal, translate
 
 aten = torch.ops.aten
 

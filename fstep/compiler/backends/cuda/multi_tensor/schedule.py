@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from fstep.compiler.backends.cuda.multi_tensor.operations import (
+from fstep.compiler.passes.alias_analysis import AliasAnalysis
+
+from .operations import (
     Concatenation,
     Elementwise,
     Fill,
@@ -23,7 +25,6 @@ from fstep.compiler.backends.cuda.multi_tensor.operations import (
     is_view,
     operation_of,
 )
-from fstep.compiler.passes.alias_analysis import AliasAnalysis
 
 # Scalars that meet in one launch become one task. Beyond so many, one would hold all the leaves.
 _FEW = 8

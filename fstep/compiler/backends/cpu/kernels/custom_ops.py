@@ -1,0 +1,81 @@
+"""The kernels for fstep's own operations: the barrier, dropout's masks, norms and embeddings."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from fstep.compiler.backends.cpu.steps import Invoke, Kernel, Launch, Step, Value
+
+from .common import CallSite, float_dtype, is_contiguous, is_dense, launch, provide, result_at
+
+_LEAST_TO_SUM, _LEAST_TO_ADD = 2**15, 2**16  # The entries that are worth a thread.
+
+
+def barrier(call: Invoke, place: CallSite) -> Sequence[Step] | None:
+    """It took the gradients only so as to come after them."""
+    provide(call.result, torch.bool)
+    return [Invoke("pass_barrier", [call.args[1]]), Launch(Kernel("affirm"), [call.result])]
+
+
+def bernoulli(call: Invoke, place: CallSite) -> Sequence[Step] | None:
+    before, size, p = call.args
+    after, mask = result_at(call, 0, before.shape), result_at(call, 1, size)
+    before.root.dtype = torch.uint8
+    provide(after, torch.uint8)
+    provide(mask, torch.bool)
+    return [Launch(Kernel("bernoulli"), [mask.size, math.ceil(p * 2**53), before, after, mask])]
+
+
+def norms(call: Invoke, place: CallSite) -> Sequence[Step] | None:
+    tensors, out = call.args[0], call.result
+    if (dtype := float_dtype(tensors, out)) is None or not all(map(is_dense, tensors)):
+        return None
+    provide(out, dtype)
+    return [
+        launch(
+            "norm", dtype, place.threads_for(x.size, _LEAST_TO_SUM), x.size, x, out.view((), (), i)
+        )
+        for i, x in enumerate(tensors)
+    ]
+
+
+def stack(call: Invoke, place: CallSite) -> Sequence[Step] | None:
+    scalars, out = call.args[0], call.result
+    dtypes = {scalar.root.dtype for scalar in scalars}
+    if len(dtypes) != 1 or (dtype := dtypes.pop()) is None or not out.has_form:
+        return None
+    provide(out, dtype)
+    return [Launch(Kernel("stack"), [len(scalars), dtype.itemsize, out, *scalars])]
+
+
+def embedding_backward(call: Invoke, place: CallSite) -> Sequence[Step] | None:
+    rows, indices, _, padding, scales = call.args
+    return None if scales else _add(None, rows, indices, padding, call.result, place)
+
+
+def add_rows(call: Invoke, place: CallSite) -> Sequence[Step] | None:
+    table, rows, indices, padding = call.args
+    return _add(table, rows, indices, padding, call.result, place)
+
+
+def _add(
+    table: Value | None, rows: Value, indices: Value, padding: int, out: Value, place: CallSite
+) -> Sequence[Step] | None:
+    dtype = float_dtype(table, rows, out)
+    if dtype is None or indices.root.dtype != torch.int64:
+        return None
+    if not all(is_contiguous(value) for value in (table, rows, indices, out) if value is not None):
+        return None
+    provide(out, dtype)
+    if table is not None and _is_spent(table, place) and table.root is not rows.root:
+        out.takes_over = table.root
+    threads = place.threads_for(out.size, _LEAST_TO_ADD)
+    sizes = (threads, *out.shape, indices.size, padding)
+    return [launch("add_rows", dtype, *sizes, table, rows, indices, out)]
+
+
+def _is_spent(table: Value, place: CallSite) -> bool:
+    root = table.root
+    is_whole = table.offset == 0 and table.extent == root.extent
+    return root.is_placed and is_whole and place.lifetimes[root].stop == place.time + 1
