@@ -57,13 +57,20 @@ def make_step(
         taps: Each `tap(...)` reports some modules' activations, or their gradients, as metrics.
         carry: The initial `state.carry`.
         allow_eval_mode: Train a model whose root is in eval mode.
-        mesh: A `DeviceMesh` of all ranks. Each calls the step with its own batch, and gets what
-            one process would for all of them. Without one, the next three do nothing.
-        shard: Split `opt_state` among the ranks of the mesh's last dimension, with "optimizer",
-            or the parameters too, with "params".
+        mesh: A `DeviceMesh` of all ranks. Each calls the step with its own batch, and gets what one
+            process would for all of them. Without one, the next three do nothing.
+        shard: Split `opt_state` among the ranks of the mesh's last dimension, with "optimizer", or
+            the parameters too, with "params".
         sync_batch_norm: Take BatchNorm's statistics over the examples of all ranks.
         buffers: Whether floating buffers become the ranks' "mean", weighted by their examples, or
             those of the "first".
+
+    Returns:
+        The step. `step.init()` makes its first state.
+
+    Raises:
+        ValueError: The model is in eval mode or has nothing to train, or an option is out of range.
+        TypeError: `model`, `loss_fn` or `transform` is of the wrong kind.
 
     >>> import fstep, torch
     >>> step = make_step({"w": torch.tensor(3.0)}, lambda m, x: (m["w"] - x) ** 2, fstep.sgd(0.25))
@@ -108,23 +115,27 @@ def make_eval_step(
 ) -> EvalStep:
     """Make a pure function `(state, batch, *, seed=0) -> metrics` that runs `model` in eval mode.
 
-    `loss_fn` is as for `make_step`, but its loss may be `None`. `weights` is "params" or the name
-    of an average. Random draws depend on `state.rng` and `seed` alone, so that two states of a
-    run meet the same noise.
+    Random draws depend on `state.rng` and `seed` alone, so two states of a run meet the same noise.
 
-    With a `mesh`, every rank calls it, and gets the metrics of all the batches and the `Output`s
-    of its own.
+    Args:
+        model: An `nn.Module` or a pytree of tensors. It is never changed.
+        loss_fn: As for `make_step`, but the loss that it returns may be `None`.
+        weights: "params", or the name of an average such as "ema".
+        precision: "bf16" or "fp16" for autocast.
+        examples: `batch -> int`, where the length of its first tensor is not its size.
+        mesh: A `DeviceMesh` of all ranks. Each calls the step, and gets the metrics of all the
+            batches and the `Output`s of its own.
+
+    Returns:
+        The evaluation step.
+
+    Raises:
+        ValueError: `precision` is unknown, or the mesh does not hold every rank.
+        TypeError: `model` or `loss_fn` is of the wrong kind.
     """
     binding = binding_for(model, training=False)
-    return EvalStep(
-        binding,
-        loss_fn,
-        weights=weights,
-        precision=precision,
-        examples=examples,
-        mesh=mesh,
-        make_strategy=_evaluation_strategy,
-    )
+    options: dict[str, Any] = {"weights": weights, "precision": precision, "examples": examples}
+    return EvalStep(binding, loss_fn, **options, mesh=mesh, make_strategy=_evaluation_strategy)
 
 
 def _training_strategy(step: Step) -> Strategy:

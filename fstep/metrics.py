@@ -31,6 +31,18 @@ def accuracy(logits: Tensor, labels: Tensor, *, k: int = 1, mask: Tensor | None 
     A tie goes to the lower class, as in `argmax`, and logits with a NaN are a miss. A negative
     label, such as `cross_entropy`'s -100, does not count.
 
+    Args:
+        logits: The scores, with the classes along the last dimension.
+        labels: An integer class for each row of `logits`.
+        k: How many of the largest logits count as a hit.
+        mask: True where an entry counts. By default all do.
+
+    Returns:
+        A `Mean`, for the loss's `aux`.
+
+    Raises:
+        ValueError: The shapes do not match.
+
     >>> logits, labels = torch.tensor([[3.0, 2.0, 1.0]] * 3), torch.tensor([0, 1, -100])
     >>> float(accuracy(logits, labels)), float(accuracy(logits, labels, k=2))
     (0.5, 1.0)
@@ -48,6 +60,18 @@ def balanced_accuracy(
 
     `class_counts` is how often each class occurs in the whole data set, since one batch cannot
     tell. Over that set the result is exact, and classes that it lacks are left out.
+
+    Args:
+        logits: The scores, with the classes along the last dimension.
+        labels: An integer class for each row of `logits`.
+        class_counts: The number of examples of each class in the whole data set.
+        mask: True where an entry counts. By default all do.
+
+    Returns:
+        A `Mean`, for the loss's `aux`.
+
+    Raises:
+        ValueError: The shapes do not match.
 
     >>> logits, labels = torch.tensor([[1.0, 0.0]] * 4), torch.tensor([0, 0, 0, 1])
     >>> float(balanced_accuracy(logits, labels, class_counts=labels.bincount(minlength=2)))
@@ -73,6 +97,18 @@ def binary_accuracy(
 
     For probabilities in place of logits, pass `threshold=0.5`.
 
+    Args:
+        logits: One score for each target.
+        targets: The right values, in the same shape.
+        threshold: The score above which the prediction is positive.
+        mask: True where an entry counts. By default all do.
+
+    Returns:
+        A `Mean`, for the loss's `aux`.
+
+    Raises:
+        ValueError: The shapes do not match.
+
     >>> float(binary_accuracy(torch.tensor([2.0, -1.0]), torch.tensor([1, 1])))
     0.5
     """
@@ -84,6 +120,16 @@ def binary_accuracy(
 def saturation(logits: Tensor, *, mask: Tensor | None = None) -> Mean:
     """The mean of `|logit|`: how far out on the flat ends of a sigmoid the outputs are.
 
+    Args:
+        logits: Scores of any shape.
+        mask: True where an entry counts. By default all do.
+
+    Returns:
+        A `Mean`, for the loss's `aux`.
+
+    Raises:
+        ValueError: The shapes do not match.
+
     >>> float(saturation(torch.tensor([-4.0, 1.0])))
     2.5
     """
@@ -92,6 +138,16 @@ def saturation(logits: Tensor, *, mask: Tensor | None = None) -> Mean:
 
 def min_saturation(logits: Tensor, *, mask: Tensor | None = None) -> Min:
     """The least `|logit|`: that of the most undecided output. With nothing to count, infinity.
+
+    Args:
+        logits: Scores of any shape.
+        mask: True where an entry counts. By default all do.
+
+    Returns:
+        A `Min`, for the loss's `aux`.
+
+    Raises:
+        ValueError: The shapes do not match.
 
     >>> float(min_saturation(torch.tensor([-4.0, 1.0])))
     1.0
@@ -102,6 +158,17 @@ def min_saturation(logits: Tensor, *, mask: Tensor | None = None) -> Min:
 
 def l1_error(predictions: Tensor, targets: Tensor, *, mask: Tensor | None = None) -> Mean:
     """The mean of `|prediction - target|` over all entries. It can serve as a loss.
+
+    Args:
+        predictions: The model's outputs.
+        targets: The right values, in the same shape.
+        mask: True where an entry counts. By default all do.
+
+    Returns:
+        A `Mean`, for the loss's `aux`.
+
+    Raises:
+        ValueError: The shapes do not match.
 
     >>> float(l1_error(torch.tensor([1.0, 3.0]), torch.zeros(2)))
     2.0
@@ -114,6 +181,17 @@ def l2_error(predictions: Tensor, targets: Tensor, *, mask: Tensor | None = None
     """The mean of `|prediction - target|**2` over all entries. It can serve as a loss.
 
     Roots do not combine, so for the RMSE take that of the final number.
+
+    Args:
+        predictions: The model's outputs.
+        targets: The right values, in the same shape.
+        mask: True where an entry counts. By default all do.
+
+    Returns:
+        A `Mean`, for the loss's `aux`.
+
+    Raises:
+        ValueError: The shapes do not match.
 
     >>> float(l2_error(torch.tensor([1.0, 3.0]), torch.zeros(2)))
     5.0

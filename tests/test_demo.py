@@ -5,8 +5,7 @@ import re
 import pytest
 import torch
 
-from fstep.demo import __main__ as demo
-from fstep.demo import text
+from fstep.demo import __main__ as demo, text
 
 
 def run(capsys, **options):

@@ -48,6 +48,10 @@ class Checkpointer:
         keep_best: How many of the best stay.
         save_frozen: If false, only checksums of `state.frozen` are stored, and a restore takes
             those weights from the state that it is given.
+
+    Raises:
+        ValueError: An option is out of range, or `directory` is a URL or a single checkpoint.
+        NotADirectoryError: A file is in the way of `directory`.
     """
 
     def __init__(
@@ -74,9 +78,19 @@ class Checkpointer:
         return self._directory.path
 
     def resume(self, state: TrainState) -> TrainState:
-        """The newest sound checkpoint in the form of `state`, or `state` if none was ever saved.
+        """Take the run up again from the newest sound checkpoint.
 
         Damaged ones are skipped with a warning. If all are damaged, that is an error.
+
+        Args:
+            state: The state to start from if there is none, such as `step.init()`.
+
+        Returns:
+            The saved state, with the devices of `state`, or `state` itself if none was ever saved.
+
+        Raises:
+            CheckpointError: All checkpoints are damaged, or the newest has a newer format.
+            ValueError: The checkpoint does not fit `state`.
         """
         self._begin_restore(state)
         self._resumed = None
@@ -96,8 +110,18 @@ class Checkpointer:
     ) -> None:
         """Copy the state and write it in the background. It may be donated at once.
 
-        `metrics` are numbers, among them the one that `best` names. `extra` is small data of your
-        own. When the same state is saved again, it keeps those that are not given again.
+        When the same state is saved again, it keeps the metrics and the extra that are not given
+        again.
+
+        Args:
+            state: The state of the run.
+            metrics: Numbers by name, among them the one that `best` names.
+            extra: Small data of your own: numbers, strings and tensors in dicts and lists.
+
+        Raises:
+            CheckpointError: The save before this one has failed.
+            TypeError: A leaf, a metric or `extra` cannot be stored.
+            RankError: The ranks are at different steps, or one has died.
         """
         orbax_io.claim_for_this_process()
         with self._staging.lock:
@@ -123,10 +147,23 @@ class Checkpointer:
             )
 
     def restore(self, *, like: TrainState, step: int | None = None) -> TrainState:
-        """The state at `step`, or the newest sound one, with the devices and strides of `like`.
+        """Read a whole state back.
 
         The two must agree in names, shapes and dtypes, but for the carry, which may have changed
         its shape or have begun as `None`. `like` is not changed.
+
+        Args:
+            like: A state of the same step, such as `step.init()`, which gives the structure and the
+                devices.
+            step: The checkpoint's step. By default, that of the newest sound one.
+
+        Returns:
+            The state, with the devices and strides of `like`.
+
+        Raises:
+            FileNotFoundError: There is no such checkpoint.
+            CheckpointError: It is damaged, or has a newer format.
+            ValueError: It does not fit `like`.
         """
         self._begin_restore(like)
         return self._restored(like, step)[1]
@@ -139,11 +176,26 @@ class Checkpointer:
         only: Selector = "*",
         skip: Selector = (),
     ) -> tuple[TrainState, RestoreReport]:
-        """`like` with some of its leaves restored, and a report of what was left out.
+        """Read some of a state's leaves back.
 
         The selectors know a leaf by its whole name, such as "opt_state/ema/params/head.weight",
         by its first part and by its last. So `only=["params", "frozen", "buffers"]` takes the
         weights, and `skip="head.*"` leaves out a head with its moments and averages.
+
+        Args:
+            like: A state of the same step, such as `step.init()`, which gives the structure and the
+                devices.
+            step: The checkpoint's step. By default, that of the newest sound one.
+            only: A selector of the leaves to take.
+            skip: A selector of those among them to leave out.
+
+        Returns:
+            `like` with those leaves restored, and a report of what was left out.
+
+        Raises:
+            FileNotFoundError: There is no such checkpoint.
+            CheckpointError: A selected leaf is damaged.
+            ValueError: A selected leaf does not fit, or none is selected.
         """
         self._begin_restore(like)
         directory, ranks = self._directory, self._world
@@ -152,10 +204,20 @@ class Checkpointer:
         )[1]
 
     def extra(self, step: int | None = None, *, rank: int | None = None) -> Any:
-        """The `extra` of a checkpoint: by default the one just resumed from, or else the newest
-        sound one. `None` if there is none.
+        """Read the `extra` that was given to `save`.
 
-        It is this rank's own, or rank 0's if the number of ranks has changed, or that of `rank`.
+        Args:
+            step: The checkpoint's step. By default, that of the one just resumed from, or else of
+                the newest sound one.
+            rank: Whose extra to read. By default this rank's, or rank 0's if the number of ranks
+                has changed.
+
+        Returns:
+            The data, or `None` if there is none.
+
+        Raises:
+            FileNotFoundError: There is no checkpoint of `step`.
+            ValueError: It has no such rank.
         """
         if (manifest := self._manifest(step)) is None:
             return None
@@ -165,30 +227,59 @@ class Checkpointer:
         return extras.decode(manifest.extras[rank % manifest.ranks])  # Equal ones are kept once.
 
     def metrics(self, step: int | None = None) -> dict[str, float]:
-        """The metrics of a checkpoint, which is chosen as for `extra`."""
+        """Read the metrics that were given to `save`.
+
+        Args:
+            step: The checkpoint's step, with the same default as for `extra`.
+
+        Returns:
+            A float for each name.
+
+        Raises:
+            FileNotFoundError: There is no checkpoint of `step`.
+        """
         manifest = self._manifest(step)
         return {} if manifest is None else dict(manifest.metrics)
 
     def steps(self) -> list[int]:
-        """The steps that have a sound checkpoint, in order. The first call reads them all."""
+        """List the sound checkpoints. The first call reads them all.
+
+        Returns:
+            Their steps, in order.
+        """
         self.wait()
         return sorted(entry.step for entry in in_force(self._directory, self._directory.entries()))
 
     def best_step(self) -> int | None:
-        """The step of the best sound checkpoint. `None` if none has a finite value of `best`."""
+        """Find the best sound checkpoint.
+
+        Returns:
+            Its step, or `None` if none has a finite value of `best`.
+
+        Raises:
+            ValueError: The checkpointer was made without `best`.
+        """
         if self._retention.best is None:
             raise ValueError('best_step needs a metric, as in Checkpointer(..., best="loss").')
         self.wait()
         return next((entry.step for entry in self._retention.best_of(self._directory)), None)
 
     def wait(self) -> None:
-        """Return once the last save is safe on the disk."""
+        """Return once the last save is safe on the disk.
+
+        Raises:
+            CheckpointError: The last save has failed.
+        """
         if self._job is not None and self._job.is_unclaimed:
             for note in self._job.claim():
                 self._warn_once(note)
 
     def close(self) -> None:
-        """Wait, and free the memory that saves copy into. The checkpointer can still be used."""
+        """Wait, and free the memory that saves copy into. The checkpointer can still be used.
+
+        Raises:
+            CheckpointError: The last save has failed.
+        """
         try:
             self.wait()
         finally:

@@ -63,9 +63,7 @@ class Manifest:
             content["extra"] = self.extras[0]
         else:
             ranks = zip(self.carries, self.extras, strict=True)
-            content["ranks"] = [
-                {"carry": _encoded(carry), "extra": extra} for carry, extra in ranks
-            ]
+            content["ranks"] = [{"carry": _encoded(carry), "extra": x} for carry, x in ranks]
         text = json.dumps({**content, "crc32": _checksum(content)}, allow_nan=False)
         (folder / FILE_NAME).write_bytes(text.encode() + b"\n")
 
@@ -96,25 +94,17 @@ class Manifest:
 
     def _fits_format_1(self) -> bool:
         """Whether rank 0 has all that there is."""
-        return self.ranks == 1 or (
-            not any(self.carries)
-            and len(set(map(json.dumps, self.extras))) == 1
-            and all(
-                [piece.shard for piece in leaf.pieces] in ([None], [shard_name(0)])
-                for leaf in self.leaves.values()
-            )
-        )
+        shards = [[piece.shard for piece in leaf.pieces] for leaf in self.leaves.values()]
+        is_on_first = all(names in ([None], [shard_name(0)]) for names in shards)
+        has_one_extra = len(set(map(json.dumps, self.extras))) == 1
+        return self.ranks == 1 or (is_on_first and has_one_extra and not any(self.carries))
 
 
 def _encoded(leaves: Mapping[str, Leaf]) -> dict[str, Any]:
     def place(pieces: tuple[Piece, ...]) -> dict[str, Any]:
         if len(pieces) == 1:
             return {"shard": pieces[0].shard}
-        return {
-            "pieces": [
-                [piece.shard, piece.rows.start, piece.rows.stop, piece.crc32] for piece in pieces
-            ]
-        }
+        return {"pieces": [[p.shard, p.rows.start, p.rows.stop, p.crc32] for p in pieces]}
 
     return {
         name: {**leaf.spec._asdict(), "crc32": leaf.crc32, **place(leaf.pieces)}

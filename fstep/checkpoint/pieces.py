@@ -67,9 +67,8 @@ def is_written_by(rank: int, name: str, leaf: Tensor) -> bool:
 def has_replicas(name: str, leaf: Tensor) -> bool:
     """Whether other ranks may hold what this one holds, and should then have the same bits."""
     sharding = sharding_of(leaf)
-    return not is_carry(name) and not (
-        isinstance(sharding, RowSharding) and sharding.mesh.ndim == 1
-    )
+    is_fully_sharded = isinstance(sharding, RowSharding) and sharding.mesh.ndim == 1
+    return not (is_carry(name) or is_fully_sharded)
 
 
 def spec_of_rows(spec: Spec, rows: range) -> Spec:
@@ -90,6 +89,4 @@ def leaf_of(spec: Spec, pieces: Iterable[Piece]) -> Leaf | None:
             end = piece.rows.stop
     if not chain or end != len(all_rows(spec.shape)):
         return None
-    return Leaf(
-        spec, joined((link.crc32, size_of(spec, link.rows)) for link in chain), tuple(chain)
-    )
+    return Leaf(spec, joined((p.crc32, size_of(spec, p.rows)) for p in chain), tuple(chain))

@@ -73,10 +73,8 @@ def restore_some(
         chosen = _chosen(manifest, targets, only, skip)
     skips_carry = manifest.carry_is_foreign_to(world)
     sources = {k: source for k, source in chosen.items() if not (skips_carry and is_carry(k))}
-    tensors, used = (
-        _load(directory, world, entry, manifest, targets, sources),
-        set(sources.values()),
-    )
+    tensors = _load(directory, world, entry, manifest, targets, sources)
+    used = set(sources.values())
     if sources != chosen:
         warnings.warn(_foreign_carry(entry, manifest, world), stacklevel=5)
     return with_tensors(like, tensors), RestoreReport(

@@ -57,10 +57,7 @@ class Retention:
 
 def in_force(directory: Directory, entries: Iterable[Entry]) -> Iterator[Entry]:
     """Those among `entries` that `restore` would take for their step."""
-    by_step = {
-        step: list(revisions)
-        for step, revisions in groupby(directory.entries(), attrgetter("step"))
-    }
+    by_step = {step: list(same) for step, same in groupby(directory.entries(), attrgetter("step"))}
     for entry in entries:
         if entry == next(filter(directory.sound, by_step.get(entry.step, ())), None):
             yield entry

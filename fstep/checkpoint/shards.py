@@ -46,9 +46,7 @@ class SavePlanner:
         self._world, self._save_frozen, self._frozen = world, save_frozen, FrozenChecksums()
 
     def to_write(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {
-            name: part for name, part in self._written_here(tensors).items() if self._is_saved(name)
-        }
+        return {name: x for name, x in self._written_here(tensors).items() if self._is_saved(name)}
 
     def share(self, tensors: Mapping[str, Tensor], extra: Any) -> ShardMetadata:
         # What is stored comes first in a manifest.
@@ -83,9 +81,7 @@ def write_shard(
 ) -> ShardMetadata:
     """Put a rank's tensors on the disk, in a folder of its own."""
     shard = shard_name(rank)
-    pieces = {
-        name: Piece(share.rows[name], checksum(part), shard) for name, part in tensors.items()
-    }
+    pieces = {name: Piece(share.rows[name], checksum(x), shard) for name, x in tensors.items()}
     files = {}
     # Orbax refuses empty arrays, and the manifest says all that there is to say of them.
     if arrays := {name: to_numpy(part) for name, part in tensors.items() if part.numel()}:
@@ -103,9 +99,7 @@ def manifest_of(
     files = {name: digest for share in shares for name, digest in share.files.items()}
     if len(shares) == 1:
         return Manifest(step, metrics, extras, _leaves(shares[0].specs, shares), files)
-    common = [
-        {k: spec for k, spec in of_rank.specs.items() if not is_carry(k)} for of_rank in shares
-    ]
+    common = [{k: spec for k, spec in share.specs.items() if not is_carry(k)} for share in shares]
     for rank, specs in enumerate(common):
         if others := sorted({name for name, _ in specs.items() ^ common[0].items()}):
             raise CheckpointError(

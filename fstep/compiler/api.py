@@ -30,12 +30,21 @@ def compile(
     Args:
         step: A training step, an evaluation step, or any pure function of `(state, batch)`.
         donate: Write the new state into the old one's memory. Using the old one then raises.
-        fullgraph: Raise `CompileError` where a part would otherwise run eagerly, with a warning.
+        fullgraph: Raise `CompileError` where a part would otherwise take a slower way, with a
+            warning.
         exact_shapes: How many shapes of batch get a graph of their own. Up to four more graphs
             serve many shapes each, and after those, new shapes run eagerly.
         cuda_graphs: On a GPU, replay each call with fixed shapes as one CUDA graph. Any function
             but an evaluation step must donate.
         without: Optimizations to leave out, by name, such as "attention". The manual lists them.
+
+    Returns:
+        A function that is called like `step`, has its attributes, and compiles at its first call.
+
+    Raises:
+        ValueError: An option is out of range, or `cuda_graphs` comes without `donate`.
+        TypeError: `step` is a module, or cannot be called.
+        CompileError: With `fullgraph=True`, this installation cannot compile.
     """
     if isinstance(step, Wrapper):
         step = step.__wrapped__
@@ -54,9 +63,7 @@ def compile(
     if problem := obstacle():
         if fullgraph:
             raise CompileError(problem)
-        warnings.warn(
-            f"{problem} Until then, training runs eagerly.", FallbackWarning, stacklevel=2
-        )
+        warnings.warn(f"{problem} Until then, it runs eagerly.", FallbackWarning, stacklevel=2)
         return Wrapper(step, options, problem)
     from fstep.compiler.compiled import Compiled  # Dynamo takes a second to import.
 

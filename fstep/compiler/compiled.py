@@ -41,10 +41,8 @@ class Compiled(Wrapper):
         if isinstance(stages, TrainStages):
             self._call = self._for_training(whole, stages)
         elif isinstance(stages, EvalStages):
-            whole.rungs = [
-                DynamoRung(stages.evaluate, stages.loss, options, whole.note),
-                *whole.rungs,
-            ]
+            dynamo = DynamoRung(stages.evaluate, stages.loss, options, whole.note)
+            whole.rungs = [dynamo, *whole.rungs]
             self._call = partial(_with_tensor, "seed", whole, seed=0)
 
     @property
@@ -87,9 +85,8 @@ class Compiled(Wrapper):
     ) -> Ladder:
         """A ladder with the two rungs that every function has: one graph, and eager code."""
         note = partial(self._report.note, name)
-        graph = Jitted(
-            eager, self._source, options, note, fused=above.graph if above else None, **more
-        )
+        fused = above.graph if above else None
+        graph = Jitted(eager, self._source, options, note, fused=fused, **more)
         self._graphs.append(graph)
         return Ladder(graph, note, self._warn_once, options.fullgraph, rungs=[Rung("eager", eager)])
 

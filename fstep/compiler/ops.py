@@ -23,11 +23,8 @@ def argument(op: Any, args: Any, kwargs: Any, name: str) -> Any:
     """What a call passes for a parameter, or its default. `None` if there is no such parameter."""
     for position, parameter in enumerate(op._schema.arguments):
         if parameter.name == name:
-            return (
-                args[position]
-                if position < len(args)
-                else kwargs.get(name, parameter.default_value)
-            )
+            default = kwargs.get(name, parameter.default_value)
+            return args[position] if position < len(args) else default
     return None
 
 

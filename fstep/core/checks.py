@@ -13,9 +13,7 @@ from fstep.core.hyper import Hyper, Number
 def whole_number(name: str, value: Any, least: int = 0, *, plain: bool = False) -> int:
     """`value` as an int. Unless it must be `plain`, a 0-d tensor such as `state.step` will do."""
     with contextlib.suppress(TypeError):
-        is_allowed = not isinstance(value, bool) and (
-            isinstance(value, numbers.Integral) or not plain
-        )
+        is_allowed = type(value) is not bool and (isinstance(value, numbers.Integral) or not plain)
         if is_allowed and operator.index(value) >= least:
             return operator.index(value)
     raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}.")

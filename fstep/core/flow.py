@@ -38,7 +38,17 @@ class Flow:
     state: TrainState
 
     def replace(self, **changes: Any) -> "Flow":
-        """The next flow. Plain dicts are accepted."""
+        """Make a flow with some fields changed.
+
+        Args:
+            **changes: The new value of any field but `state`. Plain dicts are accepted.
+
+        Returns:
+            The new flow.
+
+        Raises:
+            TypeError: There is no such field.
+        """
         values = {name: getattr(self, name) for name in _WRITABLE}
         for name, value in changes.items():
             if name not in values:
@@ -49,7 +59,19 @@ class Flow:
         return Flow(**values, state=self.state)
 
     def resolve(self, number: Number, count: Tensor | None = None) -> Any:
-        """What a constant, a `hyper`, or a schedule at `count`, is worth in this call."""
+        """Find what a constant, a `hyper` or a schedule is worth in this call.
+
+        Args:
+            number: The constant, hyper or schedule.
+            count: The count at which to read a schedule.
+
+        Returns:
+            A number, or a 0-d tensor.
+
+        Raises:
+            TypeError: A schedule is given no count.
+            ValueError: The hyper was not declared.
+        """
         return resolve(number, count, self.state.hypers)
 
 

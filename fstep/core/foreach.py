@@ -81,9 +81,7 @@ def _buckets(rows: Sequence[Row]) -> Iterator[list[int]]:
                 filled[key] = 0
             alike[key][-1].append(position)
             filled[key] += size
-    yield from (
-        bucket for buckets in alike.values() for bucket in buckets if len(bucket) >= _FEWEST
-    )
+    yield from (b for buckets in alike.values() for b in buckets if len(b) >= _FEWEST)
 
 
 def _call_joined(function: Callable[..., Any], rows: Sequence[Row]) -> list[Any]:

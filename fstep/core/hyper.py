@@ -22,6 +22,16 @@ def hyper(name: str, value: float) -> Hyper:
 
     Changing it there compiles nothing again.
 
+    Args:
+        name: Its key in `state.hypers`.
+        value: Its value in the first state.
+
+    Returns:
+        What any transform takes in place of a number.
+
+    Raises:
+        TypeError: The arguments are not a name and a number.
+
     >>> import fstep, torch
     >>> step = fstep.make_step(
     ...     {"w": torch.ones(())}, lambda model, batch: model["w"], fstep.sgd(hyper("lr", 0.5))

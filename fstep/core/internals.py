@@ -78,19 +78,14 @@ def requires_grad_allowed() -> Iterator[None]:
 
 def is_readable(tensor: Tensor) -> bool:
     """Whether Python may branch on this value: it is real, and no accelerator holds it."""
-    return (
-        not torch.compiler.is_compiling()
-        and type(tensor) is Tensor
-        and tensor.is_cpu
-        and not in_func_transform()
-    )
+    is_traced = torch.compiler.is_compiling() or type(tensor) is not Tensor
+    return not is_traced and tensor.is_cpu and not in_func_transform()
 
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether its entries fill a stretch of memory, in any order of the dimensions."""
-    return tensor.is_contiguous() or torch._prims_common.is_non_overlapping_and_dense_or_false(
-        tensor
-    )
+    prims = torch._prims_common
+    return tensor.is_contiguous() or prims.is_non_overlapping_and_dense_or_false(tensor)
 
 
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

@@ -43,6 +43,10 @@ class Mean(Scalar):
 
     A count of 0 adds nothing, whatever the total, and reads as 0.
 
+    Args:
+        total: The sum of the values, as a scalar.
+        count: Their number, or their total weight.
+
     >>> both = Mean(total=torch.tensor(6.0), count=3).merge(Mean(total=torch.tensor(4.0), count=1))
     >>> f"{both:.2f}"
     '2.50'
@@ -58,6 +62,14 @@ class Mean(Scalar):
         return self._counted_total() / (self.count or 1)
 
     def merge(self, other: "Mean") -> "Mean":
+        """Combine two metrics.
+
+        Args:
+            other: Another metric of the same kind.
+
+        Returns:
+            The metric over the examples of both.
+        """
         return Mean(self._counted_total() + other._counted_total(), self.count + other.count)
 
     def _counted_total(self) -> Tensor:
@@ -91,43 +103,90 @@ class SumOfMeans(Mean):
 
 @dataclass(frozen=True, eq=False)
 class Sum(Scalar):
-    """A number that adds up, such as a count of tokens."""
+    """A number that adds up, such as a count of tokens.
+
+    Args:
+        value: A scalar.
+    """
 
     value: Any
 
     def merge(self, other: "Sum") -> "Sum":
+        """Combine two metrics.
+
+        Args:
+            other: Another metric of the same kind.
+
+        Returns:
+            The metric over the examples of both.
+        """
         return Sum(self.value + other.value)
 
 
 @dataclass(frozen=True, eq=False)
 class Min(Scalar):
-    """A number of which the smallest is kept."""
+    """A number of which the smallest is kept.
+
+    Args:
+        value: A scalar.
+    """
 
     value: Any
 
     def merge(self, other: "Min") -> "Min":
+        """Combine two metrics.
+
+        Args:
+            other: Another metric of the same kind.
+
+        Returns:
+            The metric over the examples of both.
+        """
         return Min(torch.minimum(torch.as_tensor(self.value), torch.as_tensor(other.value)))
 
 
 @dataclass(frozen=True, eq=False)
 class Max(Scalar):
-    """A number of which the largest is kept."""
+    """A number of which the largest is kept.
+
+    Args:
+        value: A scalar.
+    """
 
     value: Any
 
     def merge(self, other: "Max") -> "Max":
+        """Combine two metrics.
+
+        Args:
+            other: Another metric of the same kind.
+
+        Returns:
+            The metric over the examples of both.
+        """
         return Max(torch.maximum(torch.as_tensor(self.value), torch.as_tensor(other.value)))
 
 
 @dataclass(frozen=True, eq=False)
 class Output:
-    """Predictions, or anything else that is handed back rather than averaged."""
+    """Predictions, or anything else that is handed back rather than averaged.
+
+    Args:
+        tree: A tensor, or any nest of tensors and other values.
+    """
 
     tree: Any
 
     @staticmethod
     def join(parts: Sequence["Output"]) -> "Output":
-        """The output of the whole: tensors joined along dimension 0, and lists end to end."""
+        """Join the outputs of several batches.
+
+        Args:
+            parts: The outputs, in order.
+
+        Returns:
+            One output, with tensors joined along dimension 0 and lists end to end.
+        """
         return Output(_join([part.tree for part in parts]))
 
 

@@ -75,7 +75,17 @@ class TrainState:
         object.__setattr__(self, "_store", store)
 
     def replace(self, **changes: Any) -> "TrainState":
-        """A state with some fields changed. Plain dicts and Python numbers are accepted."""
+        """Make a state with some fields changed.
+
+        Args:
+            **changes: The new value of each field. Plain dicts and Python numbers are accepted.
+
+        Returns:
+            The new state, which shares its other leaves with this one.
+
+        Raises:
+            TypeError: There is no such field, or a value is not a tree of tensors and numbers.
+        """
         fields = fields_of(self)
         device = device_of([*self.params.values(), self.applied])
         for name, value in changes.items():
@@ -118,8 +128,8 @@ class Store:
     it is first needed, so a loop of compiled calls neither flattens nor unflattens.
 
     `unseen` holds the positions of the leaves that only compiled code has ever had. Nothing else
-    can refer to them, so a donating call may overwrite them without further checks. A field that is in
-    neither form is that of `base`.
+    can refer to them, so a donating call may overwrite them without further checks. A field
+    that is in neither form is that of `base`.
     """
 
     def __init__(

@@ -123,7 +123,7 @@ def update_entries(
         return transform.update(flow, entries)
     result = transform.update(flow, entries.get(name))
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Flow)):
-        raise TypeError(f"update of {name} must return (flow, opt_state), not {describe(result)}.")
+        raise TypeError(f"update of {name} must return (flow, own_state), not {describe(result)}.")
     flow, opt_state = result
     if name in entries:
         return flow, FrozenDict(entries) | {name: freeze(opt_state)}

@@ -14,6 +14,17 @@ def map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
 
     Mappings are matched by key, so a plain dict pairs with `state.params`.
 
+    Args:
+        function: Takes a leaf of each tree.
+        tree: A pytree, such as a state, a dict of tensors or a step's metrics.
+        *others: Trees of the same structure.
+
+    Returns:
+        A tree of the results, with the structure of `tree`.
+
+    Raises:
+        ValueError: The structures differ.
+
     >>> map(lambda a, b: a + b, {"x": 1, "y": (2, 3)}, {"y": (20, 30), "x": 10})
     {'x': 11, 'y': (22, 33)}
     """
@@ -26,23 +37,32 @@ def map_with_path(function: Callable[..., Any], tree: Any) -> Any:
     return optree.tree_map_with_path(function, tree, namespace=NAMESPACE)
 
 
-def replace_nodes(tree: Any, replacements: Mapping[int, Any]) -> Any:
+def replace_nodes(tree: Any, nodes: Mapping[int, Any]) -> Any:
     """The tree with other subtrees in place of those that have these ids."""
-    return optree.tree_map(
-        lambda node: replacements.get(id(node), node),
-        tree,
-        is_leaf=lambda node: id(node) in replacements,
-        namespace=NAMESPACE,
-    )
+    found, structure = optree.tree_flatten(tree, lambda x: id(x) in nodes, namespace=NAMESPACE)
+    return structure.unflatten(nodes.get(id(node), node) for node in found)
 
 
 def leaves(tree: Any) -> list[Any]:
-    """The leaves of `tree`. `None` is an empty tree, not a leaf."""
+    """List the leaves of a tree. `None` is an empty tree, not a leaf.
+
+    Args:
+        tree: A pytree, such as a state, a dict of tensors or a step's metrics.
+
+    Returns:
+        The leaves, in a fixed order.
+    """
     return optree.tree_leaves(tree, namespace=NAMESPACE)
 
 
 def paths(tree: Any) -> list[tuple[Any, ...]]:
-    """The keys that lead to each leaf, in the order of `leaves`.
+    """List the keys that lead to each leaf of a tree.
+
+    Args:
+        tree: A pytree, such as a state, a dict of tensors or a step's metrics.
+
+    Returns:
+        A tuple of keys for each leaf, in the order of `leaves`.
 
     >>> paths({"x": 1, "y": (2, 3)})
     [('x',), ('y', 0), ('y', 1)]
@@ -51,12 +71,30 @@ def paths(tree: Any) -> list[tuple[Any, ...]]:
 
 
 def flatten(tree: Any) -> tuple[list[Any], optree.PyTreeSpec]:
-    """The leaves of `tree`, and the structure that `unflatten` puts them back into."""
+    """Take a tree apart.
+
+    Args:
+        tree: A pytree, such as a state, a dict of tensors or a step's metrics.
+
+    Returns:
+        Its leaves, and the structure that `unflatten` puts them back into.
+    """
     return optree.tree_flatten(tree, namespace=NAMESPACE)
 
 
 def unflatten(structure: optree.PyTreeSpec, leaves: Iterable[Any]) -> Any:
-    """The inverse of `flatten`."""
+    """Put a tree together again.
+
+    Args:
+        structure: The structure from `flatten`.
+        leaves: A value for each of its leaves.
+
+    Returns:
+        The tree.
+
+    Raises:
+        ValueError: There are too many or too few leaves.
+    """
     return structure.unflatten(leaves)
 
 

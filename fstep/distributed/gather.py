@@ -15,9 +15,18 @@ Tree = TypeVar("Tree")
 
 
 def unshard(state: Tree) -> Tree:
-    """A state, or any part of one, with a plain tensor in place of each `DTensor`.
+    """Gather a sharded state, or any part of one.
 
     Every rank must call it, and each gets all. Other leaves are not copied.
+
+    Args:
+        state: A state, or a tree of its leaves.
+
+    Returns:
+        The same tree, with a plain tensor in place of each `DTensor`.
+
+    Raises:
+        RankError: Another rank has died, or does not take part.
     """
     leaves, structure = tree.flatten(state)
     if not any(map(is_dtensor, leaves)):
@@ -28,9 +37,19 @@ def unshard(state: Tree) -> Tree:
 
 
 def gather(output: Output) -> Output:
-    """Every rank's `Output`, joined in the order of ranks, on the CPU.
+    """Join an `Output` with those of the other ranks.
 
     Every rank must call it. It waits for the device, so a step leaves each rank its own.
+
+    Args:
+        output: This rank's.
+
+    Returns:
+        The outputs of all ranks in their order, on the CPU.
+
+    Raises:
+        TypeError: `output` is another kind of metric.
+        RankError: Another rank has died, or does not take part.
     """
     if not isinstance(output, Output):
         raise TypeError(

@@ -123,7 +123,7 @@ def local_rows(sharding: Sharding, tensor: Tensor) -> Tensor:
 
 
 def full_tensors(tree: Any) -> Any:
-    """The tree with a plain tensor for each `ShardedTensor`, at one collective for each kind of split."""
+    """The tree with a plain tensor for each `ShardedTensor`, at one collective a sharding."""
     sharded_tensors = {id(x.content): x for x in _tensors(tree) if type(x) is ShardedTensor}
     lacking: dict[Sharding, list[ShardedTensor]] = {}
     for sharded in sharded_tensors.values():
@@ -136,9 +136,7 @@ def full_tensors(tree: Any) -> Any:
             lacking.setdefault(content.sharding, []).append(sharded)
     for sharding, members in lacking.items():
         parts: list[Any] = [sharded.content.part for sharded in members]
-        wholes = sharding.gather(
-            current_token(parts[0]), parts, [sharded.shape[0] for sharded in members]
-        )
+        wholes = sharding.gather(current_token(parts[0]), parts, [x.shape[0] for x in members])
         for sharded, whole in zip(members, wholes, strict=True):
             sharded.content.whole = whole.clone(memory_format=torch.contiguous_format)
             sharded.content.part = None
@@ -205,18 +203,12 @@ def _finish_reductions() -> None:
     waiting = _waiting.get()
     by_group: dict[Any, dict[Any, list[_Reduction]]] = {}
     for reduction in waiting:
-        kind = (
-            reduction.sharding.sources(reduction.length),
-            reduction.combine,
-            reduction.partial.shape,
-            reduction.partial.dtype,
-        )
+        sources = reduction.sharding.sources(reduction.length)
+        kind = (sources, reduction.combine, reduction.partial.shape, reduction.partial.dtype)
         by_group.setdefault(reduction.sharding.group, {}).setdefault(kind, []).append(reduction)
     waiting.clear()
     for group, kinds in by_group.items():
-        partials = [
-            torch.stack([reduction.partial for reduction in alike]) for alike in kinds.values()
-        ]
+        partials = [torch.stack([each.partial for each in alike]) for alike in kinds.values()]
         gathered = stacks(current_token(partials[0]), partials, group)
         for ((sources, (op, order), *_), alike), rows in zip(kinds.items(), gathered, strict=True):
             values = _along_ranks(op, order)(rows[sources.start : sources.stop])

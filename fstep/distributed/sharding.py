@@ -86,9 +86,8 @@ class RowSharding(Sharding):
 
         def collective(bucket: Tensor) -> Tensor:
             piece = token.scatter_sums(bucket, group)
-            return (
-                token.sum(piece, Group.of(self.mesh.get_group(0))) if self.mesh.ndim > 1 else piece
-            )
+            has_replicas = self.mesh.ndim > 1
+            return token.sum(piece, Group.of(self.mesh.get_group(0))) if has_replicas else piece
 
         padded = [_padded(whole, self._most(whole.shape[0]) * group.size) for whole in wholes]
         pieces = [piece.reshape(group.size, -1) for piece in padded]

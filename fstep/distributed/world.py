@@ -112,8 +112,10 @@ def initialized_world() -> World | None:
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """Inside, checkpointers, samplers, loggers and loops that are made take no notice of other
-    ranks. It is for what one rank does by itself, or for ranks that each train their own model.
+    """Ignore the other ranks inside a `with` block.
+
+    Checkpointers, samplers, loggers and loops that are made inside work as in one process. Use it
+    for what one rank does by itself, or where each rank trains its own model.
     """
     with set_variable(_is_alone, True):
         yield

@@ -36,6 +36,7 @@ class Explanation:
             the forward operation.
         microbatch: The one in which the operation ran, if there are several.
         skipped: Whether the update was refused.
+        message: All of this as text.
     """
 
     place: Place | None = None
@@ -60,7 +61,16 @@ def explain(step: Any, state: TrainState, batch: Any) -> Explanation:
     the fault finds it. If the state is split, every rank must call it.
 
     Args:
+        step: The step from `make_step`, compiled or not.
         state: The one that the bad call was given. `rewind` makes it from the one it returned.
+        batch: The batch that it was given.
+
+    Returns:
+        An `Explanation`, which prints as a few sentences.
+
+    Raises:
+        TypeError: `step` is not a single training step.
+        ValueError: The state is stacked, or on the meta device.
 
     >>> import fstep, torch
     >>> guarded = fstep.chain(fstep.skip_nonfinite(), fstep.sgd(0.1))
@@ -79,10 +89,20 @@ def explain(step: Any, state: TrainState, batch: Any) -> Explanation:
 
 
 def rewind(state: TrainState, metrics: Mapping[str, Any]) -> TrainState:
-    """The state with which to replay a skipped call, from what that call returned.
+    """Make the state that a skipped call was given, from what that call returned.
 
     A skip moves only the counters and the loss scale, so this works after donation too. The result
     shares its tensors with `state`.
+
+    Args:
+        state: The state that it returned.
+        metrics: The metrics that the step returned.
+
+    Returns:
+        The state with which to replay the call.
+
+    Raises:
+        ValueError: The call was not skipped.
 
     >>> import fstep, torch
     >>> guarded = fstep.chain(fstep.skip_nonfinite(), fstep.sgd(0.1))

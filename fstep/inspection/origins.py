@@ -103,9 +103,7 @@ class Origins(TorchDispatchMode):
             return op(*args, **kwargs)
         inputs = [(x, kinds_in(x)) for _, x in nest.named_leaves((args, kwargs))]
         ignores_first = name in _OVERWRITES or name.startswith("new_") or name.endswith("_like")
-        sources = [
-            (self._source(x, held, site), held) for x, held in inputs[ignores_first:] if held
-        ]
+        sources = [(self._source(x, ks, site), ks) for x, ks in inputs[ignores_first:] if ks]
         result = op(*args, **kwargs)
         if name.startswith(("empty", "new_empty")):
             return result.zero_()  # Whatever was in that memory might look like a NaN.
@@ -140,9 +138,7 @@ class Origins(TorchDispatchMode):
         table, key = self._entry(tensor)
         is_part = key is not tensor and tensor.nbytes < key.nbytes()
         if is_part and key in table:
-            origin = min(
-                table[key], origin, key=lambda candidate: _innocence(candidate, candidate.kinds)
-            )
+            origin = min(table[key], origin, key=lambda each: _innocence(each, each.kinds))
         table[key] = origin
 
     def _entry(self, tensor: Tensor) -> tuple[Any, Any]:

@@ -75,7 +75,18 @@ def profile(
     and the reduction counts as "commit".
 
     Args:
+        step: The step from `make_step`, compiled or not.
+        state: The state of the run.
+        batch: A batch to run it on.
+        repeats: The number of timed calls.
         trace: A file for that call's trace, which Perfetto and chrome://tracing open.
+
+    Returns:
+        A `Profile`, which prints as a table.
+
+    Raises:
+        TypeError: `step` is not a single training step.
+        ValueError: The state is stacked, or `repeats` is below 1.
 
     >>> import fstep
     >>> transform = fstep.chain(fstep.clip_by_global_norm(1.0), fstep.adamw(1e-3))

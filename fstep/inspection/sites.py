@@ -3,6 +3,7 @@
 import inspect
 import os
 from dataclasses import dataclass, replace
+from pathlib import Path
 from types import CodeType
 from typing import Any, Literal
 
@@ -13,10 +14,7 @@ from fstep.core.internals import latest_node_number, running_node
 
 Place = Literal["batch", "state", "forward", "backward", "transform", "guard"]
 
-_LIBRARIES = tuple(
-    folder + os.sep
-    for folder in (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
-)
+_LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
 
 
 @dataclass(frozen=True)

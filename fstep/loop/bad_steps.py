@@ -18,7 +18,7 @@ _FOLDER = re.compile(r"bad_(\d{8,})")
 
 
 class BadSteps:
-    """Saves the first `limit` skipped steps of a run, as checkpoints that hold their batches.
+    """A store for the first few skipped steps of a run, as checkpoints that hold their batches.
 
         fstep.fit(step, state, loader, steps=1000, bad_steps=fstep.BadSteps("runs/a/bad"))
         state, batch = fstep.BadSteps("runs/a/bad").load(like=step.init())
@@ -29,6 +29,10 @@ class BadSteps:
 
     Args:
         directory: Each step gets a folder in it. It may be that of the run's checkpoints.
+        limit: The most steps to save.
+
+    Raises:
+        ValueError: `limit` is below 1.
     """
 
     def __init__(self, directory: str | os.PathLike[str], *, limit: int = 3) -> None:
@@ -37,7 +41,16 @@ class BadSteps:
         self._saved = set(self.steps())
 
     def check(self, state: TrainState, metrics: Mapping[str, Any], batch: Any) -> None:
-        """Call it with what a step returned, and the batch that it took."""
+        """Look at one call of the step, and save it if it was skipped.
+
+        Args:
+            state: The state that it returned.
+            metrics: The metrics that the step returned.
+            batch: The batch that the step was called with.
+
+        Raises:
+            CheckpointError: The save has failed.
+        """
         if len(self._saved) >= self.limit or not metrics["skipped"] or _is_routine(state, metrics):
             return
         state = rewind(state, metrics)
@@ -47,7 +60,11 @@ class BadSteps:
             self._saved.add(number)
 
     def steps(self) -> list[int]:
-        """For each saved step, the `state.step` that it was called with."""
+        """List the saved steps.
+
+        Returns:
+            The `state.step` that each was called with.
+        """
         found = [_FOLDER.fullmatch(path.name) for path in self.directory.glob("bad_*")]
         numbers = sorted(int(match[1]) for match in found if match)
         return [number for number in numbers if self._checkpoints(number).steps()]
@@ -60,11 +77,21 @@ class BadSteps:
         rank: int | None = None,
         batch_like: Any = None,
     ) -> tuple[TrainState, Any]:
-        """The state and the batch that a bad step was given, by default the first one's.
+        """Read a bad step back, for `explain`.
 
-        No class is stored, so a batch comes back in dicts, lists and tuples, unless `batch_like`,
-        any other batch, shows its named tuples, dataclasses and the like. Of a run on several
-        ranks, the batch is this rank's or that of `rank`.
+        Args:
+            like: A state of the same step, such as `step.init()`, which gives the structure and the
+                devices.
+            step: The step. By default, the first.
+            rank: Whose batch to read, in a run on several ranks. By default this rank's.
+            batch_like: Any other batch, which shows the named tuples and dataclasses to put this
+                one in. Without it, a batch comes back in dicts, lists and tuples.
+
+        Returns:
+            The state and the batch that the step was given.
+
+        Raises:
+            FileNotFoundError: No such step was saved.
         """
         steps = self.steps()
         if not steps or step not in (None, *steps):
@@ -113,8 +140,4 @@ def _shaped(saved: Any, like: Any) -> Any:
     if isinstance(like, list):  # Its length may vary from batch to batch.
         return [_shaped(item, models.get(i, like[0])) for i, item in items.items()]
     shaped = {key: _shaped(item, models.get(key)) for key, item in items.items()}
-    return (
-        nest.rebuild(like, shaped)
-        if shaped.keys() == models.keys()
-        else nest.rebuild(saved, shaped)
-    )
+    return nest.rebuild(like if shaped.keys() == models.keys() else saved, shaped)

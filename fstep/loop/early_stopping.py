@@ -9,9 +9,18 @@ from fstep.core.checks import require_choice, whole_number
 
 
 class EarlyStopping:
-    """`(state, scores) -> True` once `patience` evaluations in a row have not improved `metric`.
+    """A callback that ends a run once a metric has stopped improving.
 
     An improvement beats the best value by more than `min_delta`. A NaN is never one.
+
+    Args:
+        metric: The name of the score, such as "eval/loss".
+        patience: The number of evaluations in a row that may fail to improve it.
+        mode: Whether a better value is lower, "min", or higher, "max".
+        min_delta: The margin by which a value must beat the best.
+
+    Raises:
+        ValueError: An argument is out of range.
 
     >>> should_stop = EarlyStopping("eval/loss", patience=2)
     >>> [should_stop(None, {"eval/loss": loss}) for loss in (3.0, 2.0, 2.5, 2.0)]
@@ -35,6 +44,18 @@ class EarlyStopping:
         self._waited = 0
 
     def __call__(self, state: TrainState, scores: Mapping[str, Any]) -> bool:
+        """Take in one evaluation.
+
+        Args:
+            state: It is not used.
+            scores: The evaluation's scores by name.
+
+        Returns:
+            Whether to stop.
+
+        Raises:
+            ValueError: The scores lack the metric.
+        """
         if self.metric not in scores:
             raise ValueError(
                 f"EarlyStopping watches {self.metric!r}, but the evaluation gave only "
@@ -49,9 +70,18 @@ class EarlyStopping:
         return self._waited >= self.patience
 
     def state_dict(self) -> dict[str, Any]:
+        """Describe the count so far, for a checkpoint.
+
+        Returns:
+            Plain data for `load_state_dict`.
+        """
         return {"watches": [self.metric, self.mode], "best": self.best, "waited": self._waited}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Go on counting, unless the saved count is of another metric or mode."""
+        """Go on counting, unless the saved count is of another metric or mode.
+
+        Args:
+            saved: What `state_dict` returned.
+        """
         if list(saved["watches"]) == [self.metric, self.mode]:
             self.best, self._waited = saved["best"], saved["waited"]

@@ -35,7 +35,7 @@ def evaluate(
     gather: bool = False,
     nonfinite: Literal["warn", "raise"] = "warn",
 ) -> dict[str, Any]:
-    """The metrics of all the loader's batches as if they were one, as `{name: float}`.
+    """Run an evaluation step over a loader, and combine the metrics as if of one big batch.
 
     With a step that has a mesh, every rank calls it with its own share of the data, and gets the
     result of all. The shares may differ in length or be empty: ranks meet only at the end.
@@ -43,14 +43,22 @@ def evaluate(
     Args:
         eval_step: From `make_eval_step`, compiled or not, which also chooses raw or averaged
             weights. It is called as `eval_step(state, batch, seed=index)`.
-        state: It is neither changed nor donated.
-        loader: Any iterable of batches. They may differ in size. An endless `StepLoader` gives
-            one epoch. For `Tasks`, it may be a dict of loaders by task.
+        state: The state to evaluate. It is neither changed nor donated.
+        loader: Any iterable of batches. They may differ in size. An endless `StepLoader` gives one
+            epoch. For `Tasks`, it may be a dict of loaders by task.
         max_batches: Take only the first so many.
         on_batch: Called as `on_batch(batch, outputs)`, where `outputs` holds the content of each
             `Output` by name. It stops the evaluation by returning `True`.
         gather: Also return each `Output`, joined over the batches and ranks, on the CPU.
         nonfinite: Whether a loss that is NaN or infinite warns, or raises `FloatingPointError`.
+
+    Returns:
+        A float for each metric, and with `gather` each `Output`.
+
+    Raises:
+        ValueError: The loader gives no batch.
+        FloatingPointError: With `nonfinite="raise"`, a loss is NaN or infinite.
+        TypeError: `eval_step` is a training step, or `loader` a single batch.
 
     >>> import fstep, torch
     >>> model, loss_fn = {"w": torch.tensor(0.0)}, lambda m, x: (x - m["w"]).mean()
@@ -86,9 +94,7 @@ def evaluate(
         return RankResult(totals_of(meter), kept)
 
     shares = _of_every_rank(ranks, evaluate_locally)
-    batches = sorted(
-        (indexed for share in shares for indexed in share.outputs), key=lambda indexed: indexed[0]
-    )
+    batches = sorted((pair for share in shares for pair in share.outputs), key=lambda pair: pair[0])
     if not batches:
         raise ValueError(
             "There is nothing to evaluate: the loader gave no batch. An iterator or a generator "
@@ -161,11 +167,8 @@ def _kept(tensor: Tensor) -> Tensor:
 
 
 def _report_nonfinite(values: Mapping[str, float], action: str) -> None:
-    bad = [
-        f"{name} is {value}"
-        for name, value in values.items()
-        if name.partition("/")[0] == "loss" and not math.isfinite(value)
-    ]
+    losses = {k: value for k, value in values.items() if k.partition("/")[0] == "loss"}
+    bad = [f"{name} is {value}" for name, value in losses.items() if not math.isfinite(value)]
     if not bad:
         return
     message = (

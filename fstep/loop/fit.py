@@ -7,6 +7,7 @@ from typing import Any
 
 from fstep.checkpoint.checkpointer import Checkpointer
 from fstep.core import TrainState
+from fstep.loop import run
 from fstep.loop.bad_steps import BadSteps, check_bad_steps
 from fstep.loop.callbacks import Callback, Callbacks, Evaluator, numbers_in, scores_of
 from fstep.loop.data.feed import Feed
@@ -14,20 +15,11 @@ from fstep.loop.interrupts import Interrupts
 from fstep.loop.loggers.base import Logger, Loggers
 from fstep.loop.meter import Meter
 from fstep.loop.out_of_memory import RetryOutOfMemory
-from fstep.loop.run import (
-    Intervals,
-    alone_without_a_mesh,
-    check_arguments,
-    extra_of,
-    rehearse_save,
-    resume,
-    warn_if_over,
-)
 from fstep.loop.skip_limit import SkipLimit
 from fstep.loop.vote import require_same
 
 
-@alone_without_a_mesh
+@run.alone_without_a_mesh
 def fit(
     train_step: Any,
     state: TrainState,
@@ -54,16 +46,31 @@ def fit(
     With a step that has a mesh, every rank calls it, and what ends the run on one ends it on all.
 
     Args:
+        train_step: A step, compiled or not, or any function `(state, batch) -> (state, metrics)`.
+        state: The first state. With `checkpoints`, the newest saved one takes its place.
         loader: Any iterable of batches. `Feed` says how each kind resumes.
+        steps: The value of `state.step` at which to stop.
+        epochs: The number of passes over the loader at which to stop.
         checkpoints: It is also given every evaluated state, and so can keep the best.
+        save_every: The number of steps between two saves.
         loggers: They get the training metrics, the scores and `epoch`, and are closed at the end.
+        log_every: The number of steps between two rows of the log.
         evaluate: `state -> {name: score}`. The scores are known as "eval/<name>" from there on.
-        on_step: Called as `f(state, metrics)`. It may return the next state, or `True` to end
-            the run for good. One with a `state_dict` is saved with the run.
+        evaluate_every: The number of steps between two evaluations.
+        on_step: Called as `f(state, metrics)`. It may return the next state, or `True` to end the
+            run for good. One with a `state_dict` is saved with the run.
         on_evaluation: The same, as `f(state, scores)`. `EarlyStopping` is one.
-        max_skip_streak: See `SkipLimit`.
-        max_microbatches: See `RetryOutOfMemory`.
+        max_skip_streak: The number of skipped steps in a row at which to give up, or `None`.
+        max_microbatches: The most microbatches to try when memory runs out.
         bad_steps: Saves the state and the batch of skipped steps, for `explain`.
+
+    Returns:
+        The last state.
+
+    Raises:
+        ValueError: Neither `steps` nor `epochs` is given, or the loader gives no batch.
+        FloatingPointError: `max_skip_streak` steps in a row were skipped.
+        torch.OutOfMemoryError: A step does not fit, also at the second try.
 
     >>> import fstep, torch
     >>> model, loss_fn = {"w": torch.zeros(())}, lambda m, x: (m["w"] - x) ** 2
@@ -71,19 +78,19 @@ def fit(
     >>> fit(step, step.init(), [torch.tensor(8.0)], epochs=3).params["w"]
     tensor(7.)
     """
-    check_arguments(state, steps, epochs, checkpoints, evaluate, evaluate_every, on_evaluation)
+    run.check_arguments(state, steps, epochs, checkpoints, evaluate, evaluate_every, on_evaluation)
     check_bad_steps(bad_steps)
     require_same(
         "`fit`", steps=steps, epochs=epochs, save_every=checkpoints and save_every,
         evaluate_every=evaluate and (evaluate_every or "the end"), max_skip_streak=max_skip_streak,
     )  # fmt: skip
-    state, saved = resume(checkpoints, state)
+    state, saved = run.resume(checkpoints, state)
     step = RetryOutOfMemory(train_step, max_microbatches=max_microbatches)
     skips = None if max_skip_streak is None else SkipLimit(max_skip_streak, step=step)
     feed, meter = Feed(loader, state, epochs=epochs), Meter()
     log = Loggers(*loggers) if isinstance(loggers, Iterable) else Loggers(loggers)
     after_step, after_evaluation = Callbacks(on_step), Callbacks(on_evaluation)
-    intervals = Intervals(state, log=log_every, evaluate=evaluate_every, save=save_every)
+    intervals = run.Intervals(state, log=log_every, evaluate=evaluate_every, save=save_every)
     parts: dict[str, Any] = {
         "step": step, "feed": feed, "meter": meter, "loggers": log, "chores": intervals,
         "on_step": after_step, "on_evaluation": after_evaluation,
@@ -93,12 +100,12 @@ def fit(
     total = min((end for end in (steps, feed.total) if end is not None), default=None)
     first, has_stopped = int(state.step), after_evaluation.all_stop(wait=True)
     if not saved:
-        warn_if_over(state, total)
+        run.warn_if_over(state, total)
 
     def save(state: TrainState, scores: Mapping[str, Any]) -> None:
         intervals.mark_done("save", int(state.step))
         if checkpoints is not None:
-            checkpoints.save(state, numbers_in(scores), extra_of(parts))
+            checkpoints.save(state, numbers_in(scores), run.extra_of(parts))
 
     with Interrupts() as interrupts, log, closing(feed):
         while True:
@@ -145,7 +152,7 @@ def fit(
                 skips.check(state, metrics, batch)
             state = after_step(state, metrics)
             if checkpoints is not None and n == first:
-                rehearse_save(checkpoints, state, parts)
+                run.rehearse_save(checkpoints, state, parts)
         if checkpoints is not None:
             checkpoints.wait()
         after_step.close()

@@ -21,7 +21,8 @@ class Cancelled(BaseException):
 
 
 class Interrupts:
-    """Inside, SIGTERM and Ctrl-C only set `received`, and take effect when the block is left.
+    """A context manager that puts SIGTERM and Ctrl-C off until its block is left. Inside, they only
+    set `received`.
 
         with fstep.Interrupts() as interrupts, checkpoints:
             for batch in loader:

@@ -18,7 +18,7 @@ STEPS_PER_FOLD = 128
 
 
 class Meter:
-    """Combines the metrics of many steps on their device, and reads them only when asked.
+    """An accumulator of many steps' metrics, which stay on their device until they are read.
 
     The result is that of one big batch: a `Mean` weighs its count and a bare scalar its step's
     `examples`. A skipped step adds to `examples`, `skipped` and the `skipped/<name>` of each
@@ -46,9 +46,15 @@ class Meter:
     def add(self, metrics: Mapping[str, Any], /, **host_values: Any) -> None:
         """Take in one step. It waits for no device, and keeps no `Output`.
 
-        `host_values` are the loop's own numbers, such as times. Each is averaged over the steps
-        that gave it, unless it is wrapped in `Sum`, `Min`, `Max` or `Mean`. In a skipped step it
-        counts if it is finite.
+        Args:
+            metrics: The metrics that the step returned.
+            **host_values: The loop's own numbers, such as times. Each is averaged over the steps
+                that gave it, unless it is wrapped in `Sum`, `Min`, `Max` or `Mean`. In a skipped
+                step it counts if it is finite.
+
+        Raises:
+            TypeError: A metric is not one number, or has changed its kind.
+            ValueError: A host value has the name of a metric.
         """
         if type(metrics) is not dict and not isinstance(metrics, Mapping):
             raise TypeError(
@@ -81,11 +87,19 @@ class Meter:
             self._tables, self._waiting = {}, 0
 
     def read(self) -> dict[str, float]:
-        """Each metric since the last `reset`. A mean, minimum or maximum of nothing is NaN."""
+        """Read the metrics since the last `reset`. It waits for the device.
+
+        Returns:
+            A float for each name. A mean, minimum or maximum of nothing is NaN.
+        """
         return values_of(totals_of(self))
 
     def state_dict(self) -> dict[str, Any]:
-        """The open window as plain data, for a checkpoint's `extra`."""
+        """Describe the open window, for a checkpoint's `extra`.
+
+        Returns:
+            Plain data for `load_state_dict`.
+        """
 
         def columns(rows: Any) -> list[list[float]]:
             return [column.tolist() for column in vectors(rows, on_host=True)]
@@ -97,7 +111,14 @@ class Meter:
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Go on with a saved window. It ends as if it had never been saved."""
+        """Go on with a saved window. It ends as if it had never been saved.
+
+        Args:
+            saved: What `state_dict` returned.
+
+        Raises:
+            ValueError: `saved` is not a meter's.
+        """
         if not isinstance(saved, Mapping) or not {"totals", "tables", "waiting"} <= set(saved):
             raise ValueError(f"Expected what Meter.state_dict returned, got {describe(saved)}.")
         self.reset()
@@ -181,8 +202,6 @@ def _value(parts: dict[Key, tuple[float, float]]) -> float:
     if terms := [part for (_, term, _), part in parts.items() if term is not None and part[1]]:
         # As in SumOfMeans: each under its own count, and together under the largest.
         count = max(count for _, count in terms)
-        total, weight = (
-            total + sum(term_total / n for term_total, n in terms) * count,
-            weight + count,
-        )
+        total += sum(term_total / n for term_total, n in terms) * count
+        weight += count
     return total / weight if weight else math.nan

@@ -30,9 +30,14 @@ class RetryOutOfMemory:
     talk to other ranks.
 
     Args:
+        step: The step to run, compiled or not.
         max_microbatches: Before giving up, double the step's microbatches, up to this many. The
             number that fits stays in use, and `state_dict` holds it. It changes rounding, random
             draws and batch statistics.
+
+    Raises:
+        TypeError: `max_microbatches` is given for a function that is not a step.
+        ValueError: It is given for a step with synchronized BatchNorm.
     """
 
     def __init__(self, step: Any, *, max_microbatches: int | None = None) -> None:
@@ -52,6 +57,18 @@ class RetryOutOfMemory:
         self._chosen: int | None = None
 
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Any]:
+        """Call the step.
+
+        Args:
+            state: The state of the run.
+            batch: The batch.
+
+        Returns:
+            The next state and the metrics.
+
+        Raises:
+            torch.OutOfMemoryError: No try has fitted, or none can be made.
+        """
         require_state(state)
         number = int(state.step)  # It cannot be read once the state is donated.
         step, has_retried, calls = self.step, False, CollectiveCounter.calls
@@ -77,10 +94,19 @@ class RetryOutOfMemory:
         return result
 
     def state_dict(self) -> dict[str, Any]:
+        """Describe the number of microbatches that it has chosen, for a checkpoint.
+
+        Returns:
+            Plain data for `load_state_dict`.
+        """
         return {"microbatches": self._chosen}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Go back to the saved number of microbatches, unless the step has more by now."""
+        """Go back to the saved number of microbatches, unless the step has more by now.
+
+        Args:
+            saved: What `state_dict` returned.
+        """
         chosen = saved["microbatches"]
         if chosen and _can_split(self.step) and chosen > self.step.microbatches:
             self.step, self._chosen = self.step.replace(microbatches=chosen), chosen

@@ -17,14 +17,18 @@ from fstep.step.train import unwrap_step
 
 
 class SkipLimit:
-    """Raises `FloatingPointError` once `limit` calls in a row have been refused.
+    """A check that ends a run once `limit` calls in a row have been skipped.
 
     `check` reads `state.skip_streak` only when the limit could have been reached. So it stops at
     the very step, yet a sound run waits for the device just once in `limit` steps.
 
     Args:
-        step: With it, the last batch is replayed, so that the error can also name the gradients,
-            buffers and carry that are not finite.
+        limit: The number of skips in a row at which to give up.
+        step: The step. With it, the last batch is replayed, so that the error can also name the
+            gradients, buffers and carry that are not finite.
+
+    Raises:
+        ValueError: `limit` is below 1.
     """
 
     def __init__(self, limit: int, *, step: Any = None) -> None:
@@ -33,7 +37,16 @@ class SkipLimit:
         self._safe = range(0)
 
     def check(self, state: TrainState, metrics: Mapping[str, Any], batch: Any = None) -> None:
-        """Call it with what a step returned, and the batch that it took."""
+        """Look at one call of the step.
+
+        Args:
+            state: The state that it returned.
+            metrics: The metrics that the step returned.
+            batch: The batch that the step was called with.
+
+        Raises:
+            FloatingPointError: The limit is reached. The message names what is not finite.
+        """
         number = int(state.step)
         if number in self._safe:
             return
@@ -70,9 +83,8 @@ def _replayed(step: Any, state: TrainState, batch: Any) -> list[str]:
 
     def look(flow: Flow, opt_state: None) -> tuple[Flow, None]:
         names.extend(_nonfinite({f"gradient of {key}": g for key, g in flow.grads.items()}))
-        names.extend(
-            _nonfinite(nest.leaves_by_name("new ", {"buffers": flow.buffers, "carry": flow.carry}))
-        )
+        fields = {"buffers": flow.buffers, "carry": flow.carry}
+        names.extend(_nonfinite(nest.leaves_by_name("new ", fields)))
         return flow, opt_state
 
     try:

@@ -20,7 +20,7 @@ def require_same(what: str, **arguments: Any) -> None:
 
 
 class Vote:
-    """Turns what one rank wishes into what all do, without making them wait at every step.
+    """A decision that one rank can make for all, without a wait at every step.
 
         vote = fstep.Vote()
         for batch in loader:
@@ -37,7 +37,18 @@ class Vote:
         self._open: tuple[Any, torch.Tensor] | None = None
 
     def __call__(self, wish: Any, *, wait: bool = False) -> int:
-        """The largest wish, a boolean or a whole number. With `wait`, it is never late."""
+        """Cast this rank's vote.
+
+        Args:
+            wish: A boolean, or a whole number.
+            wait: Whether to wait for the others, so that the answer is never a call late.
+
+        Returns:
+            The largest wish, which is the same on all ranks.
+
+        Raises:
+            RankError: Another rank has died.
+        """
         if self._world.size == 1:
             return int(wish)
         carried, _ = self._count()

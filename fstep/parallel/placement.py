@@ -41,7 +41,7 @@ class Placement:
     sharded_params: Collection[str]
 
     def placed(self, state: TrainState) -> TrainState:
-        """A state whose leaves are split as they should be. They may be whole, or `ShardedTensor`s."""
+        """The state with its leaves sharded as they should be, whatever they were before."""
 
         def place(leaf: Any, sharding: Sharding | None) -> Any:
             if sharding is None:
@@ -73,7 +73,7 @@ class Placement:
         return evolve(state, params=FrozenDict(params), opt_state=opt_state)
 
     def sharded(self, params: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Whole parameters or gradients as transforms take them. A `ShardedTensor` stays as it is."""
+        """Parameters or gradients as the `ShardedTensor`s that transforms take."""
 
         def one(name: str, p: Tensor) -> Tensor:
             if (sharding := self.shardings.get(name)) is None or isinstance(p, ShardedTensor):

@@ -41,8 +41,8 @@ class Reducer:
     ) -> GradResult:
         """The result, with the same bits on every rank. Gradients in `shardings` come sharded.
 
-        Gradients that are a share of the whole loss's only add up. Others are those of this rank's own
-        mean, and weigh its count.
+        Gradients that are a share of the whole loss's only add up. Others are those of this
+        rank's own mean, and weigh its count.
         """
         token, examples = current_token(state.applied), local.output.examples
         weight = torch.where(examples == 0, 0, 1 if local.is_share else local.weight)
@@ -73,8 +73,9 @@ class Reducer:
             return weight.new_zeros((), dtype=dtype).expand(p.shape)
         if self._group.position not in self._ranks_using(name):
             raise ValueError(
-                f"The loss of rank {self._group.position} depends on {name}, which is in the head of a task that "
-                f"ranks {list(self._ranks_using(name))} train. What tasks share belongs in no `head`."
+                f"The loss of rank {self._group.position} depends on {name}, which is in the head "
+                f"of a task that ranks {list(self._ranks_using(name))} train. What tasks share "
+                "belongs in no `head`."
             )
         # Selection, unlike a product with 0, lets no NaN through.
         return torch.where(weight == 0, 0, cast(grad, dtype) * cast(weight, dtype))
@@ -104,9 +105,8 @@ class Reducer:
             summed |= zip(names, results, strict=False)
             arrived += results[len(names) :]
         names = [name for name in grads if name not in shardings]
-        rest = iter(
-            sums(token, [*map(grads.__getitem__, names), *changes.values(), *table], self._group)
-        )
+        whole = [*map(grads.__getitem__, names), *changes.values(), *table]
+        rest = iter(sums(token, whole, self._group))
         summed |= {name: next(rest) for name in names}
         changes = {name: next(rest) for name in changes}
         arrived += rest
@@ -117,7 +117,7 @@ class Reducer:
             rows = token.gather(row, self._group)
         return {name: summed[name] for name in grads}, changes, rows
 
-    # An averaged buffer travels as its change, so that an entry which no rank changed keeps its bits.
+    # An averaged buffer travels as its change, so an entry that no rank changed keeps its bits.
 
     def _buffer_changes(
         self, before: Mapping[str, Tensor], local: GradResult, precision: torch.dtype

@@ -99,8 +99,5 @@ class _Gathered(torch.autograd.Function):
     def backward(ctx: Any, grads: Tensor) -> tuple[Tensor, None, None]:
         sent = torch.zeros_like(grads) if ctx.is_absent else grads
         local = ctx.mode.token.scatter_sums(sent.flatten(1).contiguous(), ctx.mode.group)
-        return (
-            (torch.zeros_like(local) if ctx.is_absent else local).view(grads.shape[1:]),
-            None,
-            None,
-        )
+        local = torch.zeros_like(local) if ctx.is_absent else local
+        return local.view(grads.shape[1:]), None, None

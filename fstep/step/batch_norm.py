@@ -22,7 +22,7 @@ from fstep.step.train import Step, require_step
 def recompute_batch_norm(
     train_step: Any, state: TrainState, batches: Iterable[Any], *, weights: str
 ) -> TrainState:
-    """The state with BatchNorm statistics that are measured for `weights`, such as an average.
+    """Measure BatchNorm's statistics anew for some weights, such as an average.
 
     It runs the step's loss on each batch, eagerly, and each statistic becomes the mean of the
     batches', weighted by their examples. Layers that the step keeps in eval mode, or that the loss
@@ -31,6 +31,19 @@ def recompute_batch_norm(
     An average made with `buffers="average"` gets the statistics for itself. Any other goes with
     the live buffers, so those are replaced: use the result to evaluate or export, and go on
     training with `state`.
+
+    Args:
+        train_step: The step from `make_step`, compiled or not.
+        state: The state of the run.
+        batches: The batches to measure on.
+        weights: "params", or the name of an average such as "ema".
+
+    Returns:
+        A state with the new statistics. It shares its other leaves with `state`.
+
+    Raises:
+        ValueError: There is no batch, or the state has no such weights.
+        TypeError: `train_step` is not a training step.
 
     >>> import fstep
     >>> model, transform = nn.BatchNorm1d(1), fstep.chain(fstep.sgd(), fstep.swa())
@@ -68,9 +81,7 @@ def recompute_batch_norm(
 
 
 def _add(totals: dict[str, Mean], parts: Mapping[str, Mean]) -> None:
-    totals |= {
-        key: totals[key].merge(part) if key in totals else part for key, part in parts.items()
-    }
+    totals |= {key: totals[key].merge(m) if key in totals else m for key, m in parts.items()}
 
 
 def _layers(model: Any) -> dict[str, Any]:

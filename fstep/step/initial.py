@@ -22,21 +22,14 @@ def bare_state(weights: Weights, seed: int) -> TrainState:
         raise ValueError(f"seed must be an integer from 0 to 2**63 - 1, not {seed!r}.")
     device = device_of(weights.params.values())
     cpu = torch.device("cpu")
-    return from_fields(
-        {
-            "params": FrozenDict({k: p.detach().clone() for k, p in weights.params.items()}),
-            "frozen": FrozenDict({k: p.detach() for k, p in weights.frozen.items()}),
-            "buffers": FrozenDict({k: b.detach().clone() for k, b in weights.buffers.items()}),
-            "opt_state": FrozenDict(),
-            "scaler": None,
-            "hypers": FrozenDict(),
-            "carry": None,
-            "step": scalar(0, cpu),
-            "applied": scalar(0, device),
-            "skip_streak": scalar(0, device),
-            "rng": scalar(int(seed), cpu),
-        }
-    )
+    fields = {
+        "params": FrozenDict({k: p.detach().clone() for k, p in weights.params.items()}),
+        "frozen": FrozenDict({k: p.detach() for k, p in weights.frozen.items()}),
+        "buffers": FrozenDict({k: b.detach().clone() for k, b in weights.buffers.items()}),
+        **{"opt_state": FrozenDict(), "scaler": None, "hypers": FrozenDict(), "carry": None},
+        **{"step": scalar(0, cpu), "applied": scalar(0, device), "skip_streak": scalar(0, device)},
+    }
+    return from_fields({**fields, "rng": scalar(int(seed), cpu)})
 
 
 def refrozen(state: TrainState, weights: Weights) -> TrainState:

@@ -21,9 +21,18 @@ _NONE: FrozenDict[Tensor] = FrozenDict()
 
 
 def stack(states: Iterable[TrainState]) -> TrainState:
-    """One state for a `sweep`, each of whose leaves has a new dimension 0 with a row per member.
+    """Stack several states into one for a `sweep`.
 
     A frozen parameter that all the states share is not copied, and has a single row.
+
+    Args:
+        states: States from `init` of one step, which may differ in any value.
+
+    Returns:
+        A state in which each leaf has a new dimension 0, with a row for each member.
+
+    Raises:
+        ValueError: There is no state, or two differ in structure, shape or dtype.
 
     >>> import fstep
     >>> step = fstep.make_step({"w": torch.ones(5)}, lambda m, _: m["w"].sum(), fstep.sgd())
@@ -49,9 +58,20 @@ def stack(states: Iterable[TrainState]) -> TrainState:
 
 
 def member(stacked: Stacked, index: int | Tensor) -> Stacked:
-    """One member of a stacked state as an ordinary state, or its share of a sweep's metrics.
+    """Take one member out of a stacked state, or out of a sweep's metrics.
 
     It is a copy, and so stays valid when the stacked state is donated.
+
+    Args:
+        stacked: A stacked state, or the metrics of a sweep.
+        index: The member's position.
+
+    Returns:
+        An ordinary state, or that member's metrics.
+
+    Raises:
+        IndexError: There is no such member.
+        ValueError: `stacked` is not stacked.
     """
     index = operator.index(index)
 
@@ -79,6 +99,12 @@ def sweep(step: Callable[..., Any], *, shared_batch: bool = True) -> "Sweep":
     Args:
         step: A training step, an evaluation step, or any pure function of `(state, batch)`.
         shared_batch: If False, dimension 0 of each tensor in the batch counts the members.
+
+    Returns:
+        A function `(states, batch) -> (states, metrics)`.
+
+    Raises:
+        TypeError: `step` is a module, or is compiled already.
 
     >>> import fstep
     >>> step = fstep.make_step(

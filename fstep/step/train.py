@@ -150,9 +150,8 @@ class Step(BaseStep):
             TypeError: There is no such argument. Bad values raise as in `make_step`.
         """
         # One rank may change its microbatches alone, so nothing must be agreed again.
-        changes.setdefault(
-            "kept_strategy", self.strategy if [*changes] == ["microbatches"] else None
-        )
+        is_local = changes.keys() == {"microbatches"}
+        changes.setdefault("kept_strategy", self.strategy if is_local else None)
         return replace(self, **changes)
 
     def __repr__(self) -> str:

@@ -9,17 +9,8 @@ from fstep.step.grad.losses import LossFunction
 from fstep.testing import clauses
 from fstep.testing.trial import Trial, default_problem
 
-_CHECKS: dict[str, Callable[[Trial], None]] = {
-    "pure": clauses.pure,
-    "rollback": clauses.rollback,
-    "unreached": clauses.unreached,
-    "meta": clauses.meta,
-    "vmap": clauses.vmap,
-    "half": clauses.half,
-    "checkpoint": clauses.checkpoint,
-    "compiled": clauses.compiled,
-}
-CLAUSES = tuple(_CHECKS)
+CLAUSES = ("pure", "rollback", "unreached", "meta", "vmap", "half", "checkpoint", "compiled")
+_CHECKS: dict[str, Callable[[Trial], None]] = {name: getattr(clauses, name) for name in CLAUSES}
 
 
 def check_transform(
@@ -45,12 +36,17 @@ def check_transform(
     A transform without an optimizer in it is run between two steps of plain gradient descent.
 
     Args:
+        transform: The transform to check.
         only: The clauses to check. "compiled" takes some seconds, and the rest about one.
         skip: Clauses to leave out.
-        model: For a transform with selectors. The default is
-            `Sequential(Linear(4, 8), Tanh(), BatchNorm1d(8), Linear(8, 3))` in float64.
+        model: For a transform with selectors. The default is `Sequential(Linear(4, 8), Tanh(),
+            BatchNorm1d(8), Linear(8, 3))` in float64.
         loss_fn: The default is the cross-entropy of `model(x)` and `y`.
         batches: Two or more of one shape. The default is six of `(x, y)` for that model.
+
+    Raises:
+        AssertionError: It breaks a clause.
+        ValueError: A clause is unknown, none is left, or there are too few batches.
 
     >>> def update(flow, opt_state):
     ...     limit = max(g.abs().max().item() for g in flow.grads.values())

@@ -34,6 +34,17 @@ def accumulate(n: int, inner: Transform, *, name: str = "accumulate") -> Transfo
     To keep the host from waiting, `inner` is computed on every call. Where the n batches are at
     hand together, `make_step(microbatches=n)` is cheaper.
 
+    Args:
+        n: The number of accepted calls in one update.
+        inner: The transforms that run once for each update.
+        name: The transform's key in `state.opt_state`, and its name in metrics.
+
+    Returns:
+        The transform.
+
+    Raises:
+        ValueError: `n` is below 1, or `inner` has no optimizer or a part that must see every call.
+
     >>> import fstep
     >>> transform = accumulate(2, fstep.sgd(1.0))
     >>> step = fstep.make_step({"w": torch.zeros(())}, lambda m, x: m["w"] * x.mean(), transform)

@@ -32,12 +32,20 @@ def ema(
     It starts at the initial weights, and is kept in at least fp32. For several, name each.
 
     Args:
-        every: Take in the weights at every so-manyth update only. `decay`, its schedule and the
-            warm-up go by those updates alone.
-        warmup: Cap the decay at `(1 + n) / (10 + n)` after n updates, so that the initial
-            weights do not dominate a short run.
-        buffers: What goes with the averaged weights. "live" is the state's current buffers, as
-            in `torch.optim.swa_utils`. "average" averages the floating-point ones too.
+        decay: The share of the average that is kept at each update.
+        every: The number of updates between two samples of the weights. `decay`, its schedule and
+            the warm-up count samples.
+        warmup: Cap the decay at `(1 + n) / (10 + n)` after n updates, so that the initial weights
+            do not dominate a short run.
+        buffers: What goes with the averaged weights. "live" is the state's current buffers, as in
+            `torch.optim.swa_utils`. "average" averages the floating-point ones too.
+        name: The transform's key in `state.opt_state`, and the name of its weights.
+
+    Returns:
+        The transform.
+
+    Raises:
+        ValueError: An argument is outside its range.
 
     >>> import fstep
     >>> transform = fstep.chain(fstep.sgd(1.0), ema(0.5, name="fast"), ema(0.9, name="slow"))
@@ -76,7 +84,18 @@ def swa(
 
         average = average + (p - average) / n
 
-    `buffers` is as for `ema`.
+    Args:
+        start: The number of updates before sampling begins.
+        every: The number of updates between two samples of the weights.
+        buffers: What goes with the averaged weights: the "live" buffers, or an "average" of the
+            floating-point ones.
+        name: The transform's key in `state.opt_state`, and the name of its weights.
+
+    Returns:
+        The transform.
+
+    Raises:
+        ValueError: An argument is outside its range.
 
     >>> import fstep
     >>> transform = fstep.chain(fstep.sgd(1.0), swa(start=2))
@@ -104,9 +123,8 @@ def _init(name: str, policy: Buffers, *counts: str) -> Callable[[Tensors, Tensor
     def init(params: Tensors, buffers: Tensors) -> dict[str, Any]:
         opt_state = {**{key: zero_count(params) for key in counts}, "params": _copy(params)}
         if policy == "average":
-            opt_state["buffers"] = _copy(
-                {key: b for key, b in buffers.items() if b.is_floating_point()}
-            )
+            floating = {key: b for key, b in buffers.items() if b.is_floating_point()}
+            opt_state["buffers"] = _copy(floating)
         return opt_state
 
     return init
@@ -119,9 +137,8 @@ def _moved(opt_state: Any, flow: Flow, share: Tensor | float) -> dict[str, Any]:
         # Interpolating between two equal infinities, as in a mask, would give NaN.
         return torch.where(average.isfinite(), _toward(average, value, share), value)
 
-    new = {
-        "params": foreach(partial(_toward, share=share), rows_of(opt_state["params"], flow.params))
-    }
+    rows = rows_of(opt_state["params"], flow.params)
+    new = {"params": foreach(partial(_toward, share=share), rows)}
     if "buffers" in opt_state:
         new["buffers"] = foreach(of_buffer, rows_of(opt_state["buffers"], flow.buffers))
     return new

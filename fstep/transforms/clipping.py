@@ -23,6 +23,17 @@ def clip_by_global_norm(
     `norm_type` is the order of the norm, `inf` included. Reports the norm before clipping as
     `grad_norm`, so `max_norm=float("inf")` only measures.
 
+    Args:
+        max_norm: The largest norm that all gradients together may have.
+        norm_type: The order of the norm, which may be `inf`.
+        name: The transform's key in `state.opt_state`, and its name in metrics.
+
+    Returns:
+        The transform.
+
+    Raises:
+        ValueError: An argument is outside its range.
+
     >>> import fstep
     >>> transform = fstep.chain(clip_by_global_norm(1.0), fstep.sgd(1.0))
     >>> step = fstep.make_step({"w": torch.zeros(2)}, lambda m, x: m["w"] @ x, transform)
@@ -50,6 +61,16 @@ def clip_by_value(clip_value: Number, *, name: str = "clip_by_value") -> Transfo
     """Clamp each gradient entry, as `torch.nn.utils.clip_grad_value_` does.
 
         g = min(max(g, -clip_value), clip_value)
+
+    Args:
+        clip_value: The largest magnitude that an entry may have.
+        name: The transform's key in `state.opt_state`, and its name in metrics.
+
+    Returns:
+        The transform.
+
+    Raises:
+        ValueError: An argument is outside its range.
 
     >>> import fstep
     >>> transform = fstep.chain(clip_by_value(2.0), fstep.sgd(1.0))
@@ -83,6 +104,18 @@ def clip_adaptive(
 
     A unit is one index of dimension 0, such as a row of a matrix or a filter of a convolution. A
     vector is one unit. `eps` lets weights that start at 0 move.
+
+    Args:
+        max_ratio: The largest ratio of a unit's gradient norm to its weight norm.
+        eps: The floor of the weight norm.
+        select: A selector of the parameters whose gradients it changes.
+        name: The transform's key in `state.opt_state`, and its name in metrics.
+
+    Returns:
+        The transform.
+
+    Raises:
+        ValueError: An argument is outside its range.
 
     >>> import fstep
     >>> transform = fstep.chain(clip_adaptive(0.1), fstep.sgd(1.0))

@@ -30,6 +30,17 @@ def chain(*transforms: Transform, name: str | None = None) -> Transform:
     An order that cannot be meant is refused: a clip after the optimizer, an average before it.
     With `name`, the entries are kept together under `opt_state[name]`.
 
+    Args:
+        *transforms: The transforms, in the order in which they run.
+        name: If given, the key under which their states are kept together.
+
+    Returns:
+        The transform.
+
+    Raises:
+        ValueError: The order is wrong, or two transforms have one name.
+        TypeError: An argument is not a transform.
+
     >>> import fstep
     >>> transform = chain(fstep.clip_by_value(1.0), fstep.adam(), fstep.ema())
     >>> step = fstep.make_step({"w": torch.ones(())}, lambda m, x: m["w"], transform)
@@ -72,6 +83,17 @@ def partition(*, name: str | None = None, **groups: tuple[Selector, Transform]) 
 
     A group's transform sees only its own parameters and gradients. Its label names its state and
     its metrics: `opt_state["body"]["adamw"]`, `lr/body`.
+
+    Args:
+        name: If given, the key under which the groups' states are kept together.
+        **groups: For each label, a selector and the transform of what it selects.
+
+    Returns:
+        The transform.
+
+    Raises:
+        ValueError: From `make_step`, if a group gets no parameter or a parameter no group.
+        TypeError: There is no group, or one is not such a pair.
 
     >>> import fstep
     >>> transform = partition(body=("a", fstep.sgd(0.25)), head=("*", fstep.sgd(1.0)))
@@ -119,6 +141,18 @@ def when(
     On other calls its state and its count stay as they are, and that is no refusal. To keep the
     host from waiting, `inner` is computed on every call, and reports its metrics on every call.
     A guard in it neither refuses nor reports a refusal on those other calls.
+
+    Args:
+        predicate: A function from a `Flow` to a 0-d bool tensor.
+        inner: The transform to switch on and off.
+        name: If given, the key under which the state of `inner` is kept.
+
+    Returns:
+        The transform.
+
+    Raises:
+        ValueError: From the step, if `inner` changes the structure of the flow.
+        TypeError: The arguments are swapped, or the predicate gives no 0-d bool.
 
     >>> import fstep
     >>> transform = when(lambda flow: flow.state.applied >= 3, fstep.sgd(1.0))
@@ -171,11 +205,8 @@ def _group(label: str, inner: Transform, members: Callable[[str, Tensors], list[
             if flow.metrics.get(key) is not value
         }
         grads = {k: g for k, g in flow.grads.items() if k in after.grads or k not in narrow.grads}
-        return after.replace(
-            params=flow.params | after.params,
-            grads=grads | after.grads,
-            metrics=flow.metrics | reported,
-        ), opt_state
+        params, metrics = flow.params | after.params, flow.metrics | reported
+        return after.replace(params=params, grads=grads | after.grads, metrics=metrics), opt_state
 
     return Transform(label, init, update, parts=inner.parts)
 
@@ -188,11 +219,7 @@ def _only(keys: list[str], tensors: Tensors) -> FrozenDict[Tensor]:
 def _check_order(earlier: Transform, later: Transform) -> None:
     for first in walk(earlier):
         for second in walk(later):
-            if (
-                first.stage
-                and second.stage
-                and STAGES.index(first.stage) > STAGES.index(second.stage)
-            ):
+            if first.stage and second.stage in STAGES[: STAGES.index(first.stage)]:
                 raise ValueError(
                     f"chain: {second.name} comes after {first.name}, where it would be too late. "
                     "The order is: changes to the gradients, the optimizer, then averages and "

@@ -37,11 +37,9 @@ def tick(
     opt_state: Mapping[str, Tensor] | None,
 ) -> tuple[Tensor | None, Mapping[str, Tensor] | None]:
     """The count in a state made by `schedule_count`, and the next state."""
-    return (
-        (None, None)
-        if opt_state is None
-        else (opt_state["count"], {"count": opt_state["count"] + 1})
-    )
+    if opt_state is None:
+        return None, None
+    return opt_state["count"], {"count": opt_state["count"] + 1}
 
 
 def beta_pair(owner: str, betas: tuple[Number, Number]) -> dict[str, Number]:

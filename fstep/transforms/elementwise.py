@@ -21,6 +21,16 @@ def zero_nonfinite(*, keep_nan: bool = False, name: str = "zero_nonfinite") -> T
     reports the number of entries as the `Sum` `<name>/entries`. An overflow under
     `precision="fp16"` skips the step all the same.
 
+    Args:
+        keep_nan: Whether to zero only the infinities.
+        name: The transform's key in `state.opt_state`, and its name in metrics.
+
+    Returns:
+        The transform.
+
+    Raises:
+        ValueError: From `chain`, if it comes after the optimizer.
+
     >>> import fstep
     >>> transform = fstep.chain(zero_nonfinite(), fstep.sgd(1.0))
     >>> step = fstep.make_step({"w": torch.ones(3)}, lambda m, x: m["w"] @ x, transform)
@@ -48,6 +58,17 @@ def scale_grads(factor: Number, *, select: Selector = "*", name: str = "scale_gr
     Adam and its kind divide a constant factor out again. To give them a rate for each part of a
     model, use `partition`.
 
+    Args:
+        factor: The multiplier.
+        select: A selector of the parameters whose gradients it changes.
+        name: The transform's key in `state.opt_state`, and its name in metrics.
+
+    Returns:
+        The transform.
+
+    Raises:
+        ValueError: An argument is outside its range.
+
     >>> import fstep
     >>> transform = fstep.chain(scale_grads(0.25, select="b"), fstep.sgd(1.0))
     >>> model = {"a": torch.zeros(()), "b": torch.zeros(())}
@@ -73,7 +94,17 @@ def add_noise(std: Number, *, select: Selector = "*", name: str = "add_noise") -
 
         g = g + std * N(0, 1)
 
-    `std` may be a schedule, such as `lambda n: 0.1 / (1 + n) ** 0.275`.
+    Args:
+        std: The standard deviation. It may be a schedule, such as `lambda n: 0.1 / (1 + n) **
+            0.275`.
+        select: A selector of the parameters whose gradients it changes.
+        name: The transform's key in `state.opt_state`, and its name in metrics.
+
+    Returns:
+        The transform.
+
+    Raises:
+        ValueError: An argument is outside its range.
 
     >>> import fstep
     >>> transform = fstep.chain(add_noise(2.0), fstep.sgd(1.0))

@@ -39,6 +39,13 @@ def skip_nonfinite(*, metrics: Selector = (), name: str = "skip_nonfinite") -> T
     Args:
         metrics: Selects metrics that must be finite too, such as "loss/*" for the losses that are
             reported and not differentiated.
+        name: The transform's key in `state.opt_state`, and its name in metrics.
+
+    Returns:
+        The transform.
+
+    Raises:
+        ValueError: From the step, if `metrics` selects nothing.
 
     >>> import fstep
     >>> transform = fstep.chain(skip_nonfinite(), fstep.sgd(1.0))
@@ -77,6 +84,17 @@ def skip_above_norm(
     """Refuse an update unless `norm(all gradients) <= max_norm`, which NaN is not.
 
     It belongs before a clip. It never gives up, so set the limit far above the usual norm.
+
+    Args:
+        max_norm: The largest gradient norm that is accepted.
+        norm_type: The order of the norm, which may be `inf`.
+        name: The transform's key in `state.opt_state`, and its name in metrics.
+
+    Returns:
+        The transform.
+
+    Raises:
+        ValueError: An argument is outside its range.
 
     >>> import fstep
     >>> transform = fstep.chain(skip_above_norm(10.0), fstep.sgd(1.0))
@@ -118,10 +136,20 @@ def skip_spikes(
     A non-finite x is always refused, and a batch with a count of 0 is passed over.
 
     Args:
+        sigmas: How many standard deviations above the mean a spike begins.
+        of: The value that is watched: "grad_norm" or "loss".
+        decay: The decay rate of the running mean and variance.
         warmup_steps: How many values it takes in before it calls one a spike.
-        patience: Once any guards have refused so many calls since the last value that it took
-            in, a spike is taken for a new level. It is accepted, and the statistics start again
-            from it, warm-up included.
+        patience: Once any guards have refused so many calls since the last value that it took in, a
+            spike is taken for a new level. It is accepted, and the statistics start again from it,
+            warm-up included.
+        name: The transform's key in `state.opt_state`, and its name in metrics.
+
+    Returns:
+        The transform.
+
+    Raises:
+        ValueError: An argument is outside its range.
 
     >>> import fstep
     >>> transform = fstep.chain(skip_spikes(warmup_steps=3, patience=2), fstep.sgd(0.1))

@@ -26,8 +26,16 @@ def monitor(
     optimizer. A parameter that the loss did not reach counts as a gradient of zeros.
 
     Args:
+        of: What to measure: "grads", "updates" or "params".
+        select: A selector of the parameters to measure.
         each: Report every selected parameter apart, as `<name>/norm/<parameter>` and so on.
-        name: By default, `of`.
+        name: The prefix of the metrics. By default, `of`.
+
+    Returns:
+        The transform.
+
+    Raises:
+        ValueError: `of` is none of the three.
 
     >>> import fstep, torch
     >>> transform = fstep.chain(monitor("grads"), fstep.sgd(0.5), monitor("updates"))

@@ -21,9 +21,20 @@ Members = dict[str, tuple[Tensor, Group]]
 
 
 def import_optimizer(model: nn.Module, optimizer: Optimizer) -> Transform:
-    """The transform that computes what `optimizer` does, with the settings that it has now.
+    """Make the transform that computes what a torch optimizer does, with its present settings.
 
     Parameter groups become a `partition` with the labels "group_0", "group_1" and so on.
+
+    Args:
+        model: The module that it trains.
+        optimizer: Its `torch.optim` SGD, Adam or AdamW.
+
+    Returns:
+        The transform.
+
+    Raises:
+        TypeError: The optimizer is of another class.
+        ValueError: It has parameters that the model lacks.
 
     >>> model = nn.Linear(2, 1)
     >>> import_optimizer(model, SGD([{"params": model.weight}, {"params": model.bias, "lr": 1}]))
@@ -50,9 +61,22 @@ def import_optimizer(model: nn.Module, optimizer: Optimizer) -> Transform:
 def import_run(
     model: nn.Module, optimizer: Optimizer, *, like: TrainState, step: int | None = None
 ) -> TrainState:
-    """`like`, from `step.init()`, with copies of the model's weights and the optimizer's moments.
+    """Make a state from a module's weights and its torch optimizer's moments.
 
-    `step` is the number of updates so far, where schedules go on from. Adam knows it; SGD does not.
+    Args:
+        model: The module that has been trained so far.
+        optimizer: Its `torch.optim` SGD, Adam or AdamW.
+        like: A state of the same step, such as `step.init()`, which gives the structure and the
+            devices.
+        step: The number of updates so far, where schedules go on from. Adam knows it, and SGD needs
+            it.
+
+    Returns:
+        `like`, with copies of those weights and moments.
+
+    Raises:
+        TypeError: The optimizer is of another class, or SGD is given no `step`.
+        ValueError: The state belongs to another model or optimizer.
     """
     members, weights = _members(model, optimizer), _weights(model, like)
     live = {k: optimizer.state.get(p, {}) for k, (p, _) in members.items() if k in like.params}
@@ -85,9 +109,7 @@ def import_run(
             entry["count"] = count
         elif "params" in entry and entry["count"] == 0:  # An average starts from the weights.
             for field in entry.keys() & {"params", "buffers"}:
-                entry[field] = {
-                    name: _copy(weights[name], old) for name, old in entry[field].items()
-                }
+                entry[field] = {k: _copy(weights[k], old) for k, old in entry[field].items()}
     return like.replace(
         params={name: _copy(weights[name], old) for name, old in like.params.items()},
         frozen={name: weights[name].detach() for name in like.frozen},
@@ -102,6 +124,15 @@ def export_run(state: TrainState, model: nn.Module, optimizer: Optimizer) -> Non
     """Copy the state's weights into `model`, and its moments and counts into `optimizer`.
 
     The optimizer keeps its own settings, such as its learning rate.
+
+    Args:
+        state: The state of the run.
+        model: The model that the state was made for.
+        optimizer: Its `torch.optim` SGD, Adam or AdamW.
+
+    Raises:
+        TypeError: The optimizer is of another class, or the state is sharded.
+        ValueError: The state belongs to another model or optimizer.
     """
     members, weights = _members(model, optimizer), _weights(model, state)
     holders = _holders(state.opt_state, optimizer, members)
@@ -111,9 +142,7 @@ def export_run(state: TrainState, model: nn.Module, optimizer: Optimizer) -> Non
     for name, entry in holders.items():
         p, group = members[name]
         optimizer.state.pop(p, None)
-        if made := int(
-            entry["count"] - entry["missed"][name]
-        ):  # torch's state begins at the first.
+        if made := int(entry["count"] - entry["missed"][name]):  # Before that, torch has no state.
             live = {} if isinstance(optimizer, SGD) else {"step": _counter(made, p, group)}
             moments = {key: _copy(entry[key][name], p) for key in _moments(optimizer, group)}
             optimizer.state[p] = live | moments
@@ -151,9 +180,7 @@ def _weights(model: nn.Module, state: TrainState) -> dict[str, Tensor]:
             "state_dict, and the optimizer's, into a plain model and optimizer, and give those."
         )
     held = state.params | state.frozen | state.buffers
-    sides = {
-        name: (describe(tensors.get(name)), describe(held.get(name))) for name in tensors | held
-    }
+    sides = {k: (describe(tensors.get(k)), describe(held.get(k))) for k in tensors | held}
     if wrong := [
         f"{k} is {a} in one and {b} in the other" for k, (a, b) in sides.items() if a != b
     ]:
@@ -176,10 +203,8 @@ def _holders(opt_state: Any, optimizer: Optimizer, members: Members) -> dict[str
                 )
             if holders.setdefault(name, entry) is not entry:
                 raise ValueError(f"Two optimizers in the state train {name}. Remove one of them.")
-            found, wanted = (
-                entry.keys() - {"count", "missed"},
-                _moments(optimizer, members[name][1]),
-            )
+            found = entry.keys() - {"count", "missed"}
+            wanted = _moments(optimizer, members[name][1])
             if found != set(wanted):
                 raise _other_optimizer(optimizer, wanted, sorted(found))
     wanted = max((_moments(optimizer, group) for group in optimizer.param_groups), key=len)

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fstep
-from tests.compiler.as_if_cuda import Runtime, meta_as_device, needs_interpreter
+from tests.compiler.as_if_cuda import GraphPool, meta_as_device, needs_interpreter
 from tests.support import (
     assert_close,
     assert_refused,
@@ -139,7 +139,7 @@ def test_a_failed_capture_warns_and_costs_nothing(monkeypatch):
     def fail(self, *_):
         raise RuntimeError("operation not permitted when stream is capturing")
 
-    monkeypatch.setattr(Runtime, "capture", fail)
+    monkeypatch.setattr(GraphPool, "capture", fail)
     (eager, step), data = both(), batches()
     with pytest.warns(fstep.FallbackWarning, match="not permitted") as caught:
         state = train(step, data)
@@ -151,7 +151,7 @@ def test_running_out_of_memory_before_the_gate_keeps_the_state(monkeypatch):
     def exhausted(self, *_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(Runtime, "warm_up", exhausted)
+    monkeypatch.setattr(GraphPool, "warm_up", exhausted)
     state = (step := both()[1]).init()
     before = snapshot(state)
     with pytest.raises(torch.OutOfMemoryError):

@@ -5,8 +5,7 @@ import functools
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import fstep.compiler.passes  # noqa: F401 (It defines some of the operations.)
 from fstep.compiler.backends.cpu import build

@@ -4,8 +4,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from fstep.compiler.backends.cuda.multi_tensor import kernels
 from tests.compiler import multi_tensor_cases as cases

@@ -71,9 +71,8 @@ class Bounds:
             return put("indices", self._advanced(args[0], get("indices")))
         if family in _LABELS:
             classes = get("self").shape[min(1, get("self").ndim - 1)]
-            return put(
-                "target", self.clamp(get("target").long(), classes, allowed=get("ignore_index"))
-            )
+            labels, ignored = get("target").long(), get("ignore_index")
+            return put("target", self.clamp(labels, classes, allowed=ignored))
         return args
 
     def clamp(
@@ -82,10 +81,8 @@ class Bounds:
         least = -size if wraps else 0
         safe, is_sound = index.clamp(least, size - 1), (index >= least) & (index <= size - 1)
         if allowed is not None:
-            safe, is_sound = (
-                torch.where(index == allowed, index, safe),
-                is_sound | (index == allowed),
-            )
+            safe = torch.where(index == allowed, index, safe)
+            is_sound = is_sound | (index == allowed)
         checks = self.checks if index.is_cpu else self._on_devices.setdefault(index.device, [])
         checks.append(torch.func.debug_unwrap(is_sound.all()))  # Under vmap, one a member.
         return safe

@@ -106,9 +106,7 @@ class ReachableObjects:
         ids = {id(tensor) for tensor in used}
         for holder, before in self._copies:
             after = _entries(holder)
-            changed = [
-                key for key, value in after.items() if before.get(key, _MISSING) is not value
-            ]
+            changed = [key for key, x in after.items() if before.get(key, _MISSING) is not x]
             if any(holds_fake(after[key]) for key in changed):
                 is_stateful |= any(id(before.get(key)) in ids for key in changed)
                 _put_back(holder, before, changed)

@@ -118,9 +118,8 @@ class Functions(TorchFunctionMode):
                 return _converted(args[0].tensor, args[0].tensor.dtype, kwargs)
             if id(args[0]) in self._floats:
                 return _converted(args[0], torch.get_default_dtype(), kwargs)
-            if isinstance(args[0], list | tuple) and any(
-                map(torch.is_tensor, pytree.tree_leaves(args[0]))
-            ):
+            is_list = isinstance(args[0], list | tuple)
+            if is_list and any(map(torch.is_tensor, pytree.tree_leaves(args[0]))):
                 stacked = self._stacked(args[0], kwargs.get("dtype") or torch.get_default_dtype())
                 return _converted(stacked, stacked.dtype, kwargs)
         if args and id(args[0]) in self._floats and _IN_PLACE.fullmatch(function.__name__):

@@ -153,12 +153,8 @@ def _trace(
 
     reachable = ReachableObjects(function)
     try:
-        with (
-            fake_mode,
-            enable_python_dispatcher(),
-            _traceable_torch(),
-            _attention_for(state_leaves),
-        ):
+        attention = _attention_for(state_leaves)
+        with fake_mode, enable_python_dispatcher(), _traceable_torch(), attention:
             module = make_fx(flat, _allow_non_fake_inputs=True)(*inputs)
     finally:
         used = [real for real, _ in operations.closed_over.values()]
@@ -171,9 +167,8 @@ def _trace(
     _lift(module, [fake for _, fake in operations.closed_over.values()])
     states = [x for _, x in nest.named_leaves(results[0]) if isinstance(x, StateFromOutputs)]
     closed_over = reachable.closed_over(used)
-    return Trace(
-        module, fake_mode, layout, symbols, closed_over, results[0], states, functions.assertions
-    )
+    assertions = functions.assertions
+    return Trace(module, fake_mode, layout, symbols, closed_over, results[0], states, assertions)
 
 
 def _symbols(fake_mode: FakeTensorMode, call: Arguments, plan: Plan) -> list[torch.SymInt]:
@@ -191,9 +186,7 @@ def _fake_leaves(
     fake_mode: FakeTensorMode, call: Arguments, plan: Plan, symbols: Sequence[torch.SymInt]
 ) -> dict[int, Tensor]:
     """A fake of its own for each input, even where two are one tensor in this call."""
-    symbolic = {
-        place: s for s, places in zip(symbols, plan.symbols, strict=True) for place in places
-    }
+    symbolic = {at: s for s, places in zip(symbols, plan.symbols, strict=True) for at in places}
     fakes = {}
     for position in plan.positions(Kind.TENSOR, Kind.ARRAY, Kind.FLOAT):
         real = as_input(call.leaves[position])
@@ -283,6 +276,5 @@ def _traceable_torch() -> Iterator[None]:
 def _attention_for(leaves: Sequence[Tensor]) -> AbstractContextManager[Any]:
     """torch 2.11 traces one result of its fused attention as fp32 where it is fp64."""
     has_fp64 = any(leaf.dtype == torch.float64 and leaf.ndim > 1 for leaf in leaves)
-    return (
-        sdpa_kernel(SDPBackend.MATH) if has_fp64 and torch.__version__ < "2.13" else nullcontext()
-    )
+    is_mistraced = has_fp64 and torch.__version__ < "2.13"
+    return sdpa_kernel(SDPBackend.MATH) if is_mistraced else nullcontext()

@@ -85,9 +85,7 @@ class FxTracer:
         return None if slot is None else slot.proxy.node
 
     def _repeat(self, first: Row, nodes: Sequence[fx.Node], result: Any, row: Row) -> Any:
-        copies = {
-            self._node_of(old): self._node_of(new) for old, new in zip(first, row, strict=True)
-        }
+        copies = {self._node_of(a): self._node_of(b) for a, b in zip(first, row, strict=True)}
         values = {self._node_of(old): new for old, new in zip(first, row, strict=True)}
         for node in nodes:
             if any(source in copies for source in node.all_input_nodes):

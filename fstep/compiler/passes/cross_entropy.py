@@ -23,12 +23,8 @@ def shorten_cross_entropy(graph: fx.Graph, aliases: AliasAnalysis) -> None:
         if table.target is not aten.nll_loss_backward.default or logs.meta["val"].ndim != 2:
             continue
         grad, _, labels, weights, reduction, ignored, total_weight = table.args
-        if (
-            weights is not None
-            or dim not in (1, -1)
-            or logs.meta["val"].dtype != dtype
-            or dtype.itemsize < 4
-        ):
+        is_wide = logs.meta["val"].dtype == dtype and dtype.itemsize >= 4
+        if weights is not None or dim not in (1, -1) or not is_wide:
             continue
         if not all(map(aliases.is_constant, [node, table, logs, *table.all_input_nodes])):
             continue

@@ -37,12 +37,8 @@ def add_rows_in_place(graph: fx.Graph, aliases: AliasAnalysis) -> None:
         if others or scales or total.target is not torch.ops.aten.add.Tensor or total.kwargs:
             continue
         tables = [source for source in total.all_input_nodes if source is not node]
-        if (
-            len(tables) == 1
-            and node.meta["val"].is_cpu
-            and same_metadata(tables[0], node)
-            and all(map(aliases.is_constant, [node, rows, indices]))
-        ):
+        fits = len(tables) == 1 and node.meta["val"].is_cpu and same_metadata(tables[0], node)
+        if fits and all(map(aliases.is_constant, [node, rows, indices])):
             total.target, total.args = _add_rows, (tables[0], rows, indices, padding)
 
 

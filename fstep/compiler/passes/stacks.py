@@ -1,5 +1,7 @@
 """A step stacks a scalar of each leaf, such as its norm. Inductor would write code for each."""
 
+import functools
+
 import torch
 from torch import Tensor, fx
 
@@ -27,9 +29,8 @@ def gather_stacks(graph: fx.Graph, aliases: AliasAnalysis) -> None:
 def _is_plain_norm(node: fx.Node, aliases: AliasAnalysis) -> bool:
     if node.target is not aten.linalg_vector_norm.default:
         return False
-    tensor, order, dim = (
-        argument(node.target, node.args, node.kwargs, k) for k in ("self", "ord", "dim")
-    )
+    get = functools.partial(argument, node.target, node.args, node.kwargs)
+    tensor, order, dim = get("self"), get("ord"), get("dim")
     is_same_dtype = tensor.meta["val"].dtype == node.meta["val"].dtype
     is_final = aliases.is_constant(node) and aliases.is_final(tensor, node)
     return order == 2 and dim is None and is_same_dtype and is_final

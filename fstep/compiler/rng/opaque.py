@@ -109,10 +109,8 @@ class _Call:
         results, structure = pytree.tree_flatten(self.op(*args, **kwargs))
         places = {id(tensor): _Written(position) for position, tensor in enumerate(written)}
         fresh = [r for r in results if isinstance(r, Tensor) and id(r) not in places]
-        self.results = (
-            [places.get(id(r), Tensor) if isinstance(r, Tensor) else r for r in results],
-            structure,
-        )
+        holes = [places.get(id(r), Tensor) if isinstance(r, Tensor) else r for r in results]
+        self.results = holes, structure
         return [*written, *fresh]
 
 

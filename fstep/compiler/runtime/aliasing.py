@@ -102,7 +102,7 @@ def _successors(trace: Trace) -> dict[int, int]:
 def _write(
     graph: fx.Graph, aliases: AliasAnalysis, mark: fx.Node, writes: dict[fx.Node, Any]
 ) -> list[fx.Node]:
-    """Add the writes, behind the barrier. Returns what must be an output to keep the barrier alive."""
+    """Add the writes behind the barrier. Returns what must be an output to keep it alive."""
     gradients, in_range, _ = mark.args
     if not writes:
         mark.args = ([], *mark.args[1:])

@@ -62,10 +62,8 @@ class GuardCache:
         sizes = sizes_of(leaves, self.plan.kinds)
         for executable, fixed in self._symbolic:
             values = [{sizes[place] for place in places} for places in executable.plan.symbols]
-            if (
-                any(len(candidates) > 1 for candidates in values)
-                or self._fixed(leaves, executable.plan) != fixed
-            ):
+            is_ambiguous = any(len(candidates) > 1 for candidates in values)
+            if is_ambiguous or self._fixed(leaves, executable.plan) != fixed:
                 continue
             if executable.admits(symbols := [candidates.pop() for candidates in values]):
                 if len(self._found) < _MOST_REMEMBERED:

@@ -15,10 +15,17 @@ Device = torch.device | str | int
 
 
 def to_device(batch: Any, device: Device) -> Any:
-    """`batch` in fresh containers, with its tensors on `device`.
+    """Move a batch to a device.
 
     NumPy arrays of numbers become tensors. An object with a `to` method of its own, such as a
     graph, is moved by that. Strings, numbers and everything else stay as they are.
+
+    Args:
+        batch: Any nest of tensors, arrays and other values.
+        device: The device to move it to.
+
+    Returns:
+        The batch, in fresh containers of the same kinds.
 
     >>> to_device({"boxes": [np.zeros((2, 4), np.float32)], "file": "a.png"}, "meta")
     {'boxes': [tensor(..., device='meta', size=(2, 4))], 'file': 'a.png'}

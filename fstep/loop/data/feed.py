@@ -11,7 +11,7 @@ from fstep.loop.data.stream import Stream, is_loader, sampler_of
 
 
 class Feed:
-    """A loader's batches, epoch after epoch, on the state's device. It can resume.
+    """An iterator over a loader's batches, epoch after epoch, on the state's device. It can resume.
 
     How it gets back to a saved position depends on the loader. One with a `StepSampler` is told
     the step, and one with a `state_dict` is given that. Any other is replayed from the start of
@@ -23,9 +23,13 @@ class Feed:
     Among several ranks, all make one, and all come to its end at the same batch.
 
     Args:
-        loader: For `Tasks`, a dict of loaders by task. Each goes through its own epochs.
+        loader: Any iterable of batches. For `Tasks`, a dict of them by task.
         state: Its step is the position until `load_state_dict` gives another.
         epochs: End after so many. By default it goes on while the loader has batches.
+
+    Raises:
+        TypeError: `loader` is a dataset or a single batch.
+        ValueError: The ranks' loaders would end at different steps.
     """
 
     def __init__(self, loader: Any, state: TrainState, *, epochs: int | None = None) -> None:
@@ -63,10 +67,19 @@ class Feed:
         self._stream.close()
 
     def state_dict(self) -> dict[str, Any]:
-        """The position just after the last batch that was taken."""
+        """Describe the position just after the last batch that was taken.
+
+        Returns:
+            Plain data for `load_state_dict`.
+        """
         return self._stream.state_dict()
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Go back to a saved position.
+
+        Args:
+            saved: What `state_dict` returned.
+        """
         if ("tasks" in saved) == isinstance(self._stream, _ByTask):
             self._stream.load_state_dict(saved)
         else:

@@ -25,7 +25,7 @@ _SECONDS_TO_STOP = 1.0
 
 
 def prefetch(source: Iterable[Any], device: Device | None = None, *, size: int = 2) -> "Prefetch":
-    """The batches of `source`, loaded up to `size` ahead in a thread and moved to `device`.
+    """Load batches ahead of the loop in a thread, and move them to a device.
 
     An error in the source is raised in the loop, after the batches that came before it. If the
     source has a `state_dict`, so has the result, and it does not count batches that are waiting.
@@ -33,6 +33,17 @@ def prefetch(source: Iterable[Any], device: Device | None = None, *, size: int =
     A source that draws from torch's, NumPy's or Python's global generator in this process is not
     run ahead, since its draws would race with the step's. Give it DataLoader workers, or a
     generator of its own.
+
+    Args:
+        source: A loader, or any other iterable of batches.
+        device: The device to move them to. With `None` they stay where they are.
+        size: The most batches to load ahead.
+
+    Returns:
+        An iterable of the same batches.
+
+    Raises:
+        TypeError: `source` is not iterable.
 
     >>> list(prefetch(range(3)))
     [0, 1, 2]

@@ -27,8 +27,17 @@ class StepSampler(Sampler[list[int]]):
 
     Args:
         dataset: A map-style dataset, or the number of its examples.
+        batch_size: The number of examples in a batch, over all ranks.
+        seed: The root of each epoch's order.
+        shuffle: Whether each epoch has a random order.
         drop_last: Leave out the short batch at the end of each epoch.
+        start: The step to begin at, such as `state.step`.
+        stop: The step to end before, or `None` for no end.
         ranks: Those that share the batches, such as a task's. By default all do.
+
+    Raises:
+        TypeError: The dataset is a stream.
+        ValueError: A number is out of range, or `drop_last` leaves no batch.
 
     >>> sampler = StepSampler(5, batch_size=2, shuffle=False, start=1, stop=5)
     >>> list(sampler), sampler.steps_per_epoch
@@ -93,14 +102,19 @@ class StepSampler(Sampler[list[int]]):
         return smallest < len(self.ranks)
 
     def share(self, step: int) -> range:
-        """Which rows of the step's whole batch this rank gets."""
+        """Find this rank's share of a batch.
+
+        Args:
+            step: The batch's step.
+
+        Returns:
+            The rows of the whole batch that this rank gets.
+        """
         if not self.is_for_this_rank:
             return range(0)
         ranks = self.ranks
-        position, (each, rest) = (
-            ranks.index(self._here.rank),
-            divmod(len(self._rows(step)), len(ranks)),
-        )
+        position = ranks.index(self._here.rank)
+        each, rest = divmod(len(self._rows(step)), len(ranks))
         start = position * each + min(position, rest)
         return range(start, start + each + (position < rest))
 
@@ -122,6 +136,11 @@ class StepSampler(Sampler[list[int]]):
         return True
 
     def steps(self) -> Iterator[int]:
+        """Go through the steps from `start` to `stop`.
+
+        Returns:
+            An iterator over them.
+        """
         start = whole_number("start", self.start)
         return itertools.count(start) if self.stop is None else iter(range(start, self.stop))
 
@@ -152,7 +171,21 @@ class StepLoader:
 
     A rank whose share of a batch is empty gets tensors with no rows, and empty lists.
 
-    `options`, such as `num_workers` and `pin_memory`, go to the `DataLoader`.
+    Args:
+        dataset: A map-style dataset.
+        batch_size: The number of examples in a batch, over all ranks.
+        seed: The root of each epoch's order, and of the random augmentation.
+        shuffle: Whether each epoch has a random order.
+        drop_last: Whether to leave out the short batch at the end of each epoch.
+        start: The step to begin at, such as `state.step`.
+        stop: The step to end before, or `None` for no end.
+        ranks: The ranks that share the batches, such as a task's. By default all do.
+        collate_fn: Makes a batch from a list of examples. By default, torch's.
+        **options: Other options of `DataLoader`, such as `num_workers` and `pin_memory`.
+
+    Raises:
+        TypeError: The dataset is a stream.
+        ValueError: A number is out of range, or an option would change the order.
 
     >>> loader = StepLoader(range(5), batch_size=2, shuffle=False, start=1, stop=4)
     >>> list(loader), loader[0]

@@ -15,7 +15,8 @@ _METHODS = "write", "log", "progress", "state_dict", "load_state_dict", "close"
 
 
 class Logger:
-    """Where rows of metrics go. A logger of your own overrides `write`, and perhaps the rest.
+    """The base class of the places that rows of metrics go to. A logger of your own overrides
+    `write`, and perhaps the other methods.
 
     An error in `write` becomes a warning, once for each kind, and the next row is tried as usual.
     Among several ranks, only rank 0 calls these methods, also those of a subclass.
@@ -50,6 +51,13 @@ class Logger:
         """Record numbers, text, `Histogram`s and `Image`s. Nested dicts give names like "a/b".
 
         A tensor is read here, which waits for its device. `Output`s are passed over.
+
+        Args:
+            values: The values by name.
+            step: The step that they belong to.
+
+        Raises:
+            TypeError: `values` is not a dict, or `step` is not a whole number.
         """
         if not isinstance(values, Mapping):
             raise TypeError(f"log takes a dict of values by name, not {describe(values)}.")
@@ -68,18 +76,36 @@ class Logger:
         self._attempt("write", self.write, row, step)
 
     def write(self, row: dict[str, Any], step: int) -> None:
-        """Store a flat row. Pass over the kinds of value that cannot be shown."""
+        """Store a flat row. Pass over the kinds of value that cannot be shown.
+
+        Args:
+            row: Floats, integers, strings, `Histogram`s and `Image`s, by name.
+            step: The step that they belong to.
+        """
         raise NotImplementedError("a logger must define write(row, step)")
 
     def progress(self, step: int, *, total: int | None = None) -> None:
-        """Say how far the run is. Cheap enough for every step."""
+        """Say how far the run is. Cheap enough for every step.
+
+        Args:
+            step: The number of steps so far.
+            total: The number of steps in the run, if it is known.
+        """
 
     def state_dict(self) -> dict[str, Any]:
-        """What a resumed run needs in order to go on with this log, as plain data."""
+        """Describe what a resumed run needs in order to go on with this log.
+
+        Returns:
+            Plain data for `load_state_dict`.
+        """
         return {}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Go on with the log of an earlier process. Call it before the first `log`."""
+        """Go on with the log of an earlier process. Call it before the first `log`.
+
+        Args:
+            saved: What `state_dict` returned.
+        """
 
     def close(self) -> None:
         """Write out what is left."""
@@ -121,7 +147,15 @@ def _unless_silent(method: Callable[..., Any], name: str) -> Callable[..., Any]:
 
 
 class Loggers(Logger):
-    """Several loggers as one. A failure of any of their methods warns, and spares the others."""
+    """A logger that passes everything on to several others. If one fails, it warns and spares the
+    rest.
+
+    Args:
+        *loggers: The loggers.
+
+    Raises:
+        TypeError: An argument is not a logger.
+    """
 
     def __init__(self, *loggers: Logger) -> None:
         self._members: dict[str, Logger] = {}

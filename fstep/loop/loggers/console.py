@@ -14,7 +14,8 @@ from fstep.loop.loggers.base import Logger
 
 
 class ConsoleLogger(Logger):
-    """Prints each row as a line. In a terminal, `progress` keeps a bar under the lines.
+    """A logger that prints each row as a line. In a terminal, it keeps a progress bar under the
+    lines.
 
     Both also give the time left (once `progress` has a total), examples per second (from a row's
     `examples`), the wait for data against the time in the step (from `data_time` and `step_time`,

@@ -13,10 +13,13 @@ _START = b'{"step": '
 
 
 class JsonLinesLogger(Logger):
-    """Appends `{"step": ..., "time": ..., name: value, ...}` to a file, with numbers and text.
+    """A logger that appends each row to a file, as `{"step": ..., "time": ..., name: value, ...}`.
 
     Every line is strict JSON, in which "NaN", "Infinity" and "-Infinity" have to be strings.
     `float` reads them. A row is in the file when `log` returns.
+
+    Args:
+        path: The file. Its folder is made if need be.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:

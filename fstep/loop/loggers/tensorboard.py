@@ -14,11 +14,18 @@ from fstep.loop.loggers.values import Histogram, Image
 
 
 class TensorBoardLogger(Logger):
-    """Writes numbers, text, histograms and images to a new event file in `directory`.
+    """A logger that writes numbers, text, histograms and images to a TensorBoard event file.
 
     A row is one event, and is in the file when `log` returns. (torch's `SummaryWriter` makes an
     event of each number, and holds them back for up to two minutes.) Give a resumed run the same
     directory.
+
+    Args:
+        directory: The local folder in which to make the file.
+
+    Raises:
+        ModuleNotFoundError: The `tensorboard` package is not installed.
+        ValueError: `directory` is a URL.
     """
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:

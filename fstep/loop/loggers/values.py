@@ -24,6 +24,14 @@ class Histogram:
     It is counted at once, on the tensor's device, and keeps no reference to the tensor. That of
     a leaf that is split among ranks counts all its rows, so every rank must make it.
 
+    Args:
+        values: A tensor or an array of numbers.
+        bins: The number of equally wide bins, from 1 to 512.
+
+    Raises:
+        ValueError: `bins` is out of range.
+        TypeError: `values` are not numbers.
+
     >>> histogram = Histogram(torch.tensor([0.0, 0.5, 3.0, 4.0, math.nan]), bins=2)
     >>> histogram.counts, histogram.edges
     ([2, 2], [0.0, 2.0, 4.0])
@@ -55,8 +63,12 @@ class Histogram:
 class Image:
     """A picture, for the loggers that can show one. It is copied at once.
 
-    `source` is a matplotlib figure, a PIL image, or a tensor or array of shape (H, W), (C, H, W)
-    or (H, W, C) with 1, 3 or 4 channels. Floats run from 0 to 1, and integers from 0 to 255.
+    Args:
+        source: A matplotlib figure, a PIL image, or a tensor or array of shape (H, W), (C, H, W) or
+            (H, W, C) with 1, 3 or 4 channels. Floats run from 0 to 1, and integers from 0 to 255.
+
+    Raises:
+        ValueError: The shape is none of these.
 
     >>> Image(torch.ones(3, 8, 16)).pixels.shape
     (8, 16, 3)

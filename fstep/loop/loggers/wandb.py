@@ -18,11 +18,17 @@ _OFFLINE = {"x_disable_stats": True, "x_disable_meta": True, "x_disable_machine_
 
 
 class WandbLogger(Logger):
-    """Logs to a wandb run. `options` are those of `wandb.init`: `project`, `config`, `mode`...
+    """A logger that writes to a Weights & Biases run.
 
     The run starts at its first use, so that `load_state_dict` can name the run to go on with.
     Without an API key, or if the server cannot be reached, it warns and logs offline. Given no
     options while a run of your own is active, it logs to that run and leaves it open.
+
+    Args:
+        **options: Those of `wandb.init`, such as `project`, `config` and `mode`.
+
+    Raises:
+        TypeError: `wandb.init` has no such option.
     """
 
     def __init__(self, **options: Any) -> None:

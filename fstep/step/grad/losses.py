@@ -83,9 +83,8 @@ def merge_outputs(outputs: Sequence[LossOutput]) -> LossOutput:
         return {k: merged(k, [(output, t[k]) for output, t in pairs if k in t]) for k in names}
 
     examples = torch.stack([output.examples for output in outputs]).sum()
-    return LossOutput(
-        by_name([r.terms for r in outputs]), by_name([r.aux for r in outputs]), examples
-    )
+    terms, aux = by_name([each.terms for each in outputs]), by_name([each.aux for each in outputs])
+    return LossOutput(terms, aux, examples)
 
 
 def takes_state(loss_fn: LossFunction) -> bool:
@@ -97,9 +96,8 @@ def takes_state(loss_fn: LossFunction) -> bool:
             f"loss_fn is called with (model, batch), but {type(loss_fn).__name__} takes "
             "(input, target). Wrap it: lambda model, batch: criterion(model(batch[0]), batch[1])."
         )
-    signature = inspect.signature(
-        loss_fn.forward if isinstance(loss_fn, torch.nn.Module) else loss_fn
-    )
+    is_module = isinstance(loss_fn, torch.nn.Module)
+    signature = inspect.signature(loss_fn.forward if is_module else loss_fn)  # type: ignore[attr-defined]
     keywords = {"state": None} if "state" in signature.parameters else {}
     try:
         signature.bind(None, None, **keywords)
@@ -120,9 +118,8 @@ def read_result(
             f"loss_fn must return `loss` or `(loss, aux)` with a dict as aux, not {describe(aux)}. "
             'Name its entries, as in {"accuracy": accuracy, "logits": fstep.Output(logits)}.'
         )
-    named = (
-        {f"loss/{k}": v for k, v in loss.items()} if isinstance(loss, Mapping) else {"loss": loss}
-    )
+    is_dict = isinstance(loss, Mapping)
+    named = {f"loss/{k}": v for k, v in loss.items()} if is_dict else {"loss": loss}
     if loss is None or not named:
         if needs_loss:
             raise TypeError("loss_fn returned no loss. It must return `loss` or `(loss, aux)`.")
@@ -159,9 +156,8 @@ def read_metric(value: Any, name: str, device: torch.device) -> Any:
         return value
     if isinstance(value, Mean):
         total = _read_scalar(value.total, f"The total of {name}", device, "Sum it.")
-        return Mean(
-            total, _read_scalar(value.count, f"The count of {name}", device, "Sum it.").detach()
-        )
+        count = _read_scalar(value.count, f"The count of {name}", device, "Sum it.")
+        return Mean(total, count.detach())
     if isinstance(value, Sum | Min | Max):
         return type(value)(_read_scalar(value.value, name, device, hint))
     return _read_scalar(value, name, device, hint)

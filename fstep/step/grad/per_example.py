@@ -26,7 +26,7 @@ from fstep.step.vmap import rows_of, vmap, with_rows
 def clip_per_example(
     max_norm: Number, *, noise_multiplier: Number = 0.0, expected_batch_size: float | None = None
 ) -> Gradients:
-    """For `make_step(gradients=...)`: clip each example's gradient and add noise, as in DP-SGD.
+    """The gradients of DP-SGD: each example's is clipped, and noise is added to their sum.
 
         g_i = g_i * min(1, max_norm / (|g_i| + 1e-6))
         g = (sum(g_i) + noise_multiplier * max_norm * normal(0, 1)) / expected_batch_size
@@ -37,6 +37,18 @@ def clip_per_example(
     before clipping, and `clipped`, the share of examples above `max_norm`.
 
     The noise follows from `state.rng`, and metrics get none. Privacy accounting is not done here.
+
+    Args:
+        max_norm: The largest norm that one example's gradient may have.
+        noise_multiplier: The noise's standard deviation, in units of `max_norm`.
+        expected_batch_size: What the sum is divided by.
+
+    Returns:
+        A value for `make_step(gradients=...)`.
+
+    Raises:
+        ValueError: A number is out of range. The step also refuses whatever would let an example
+            past the clip, such as BatchNorm or a carry.
 
     >>> import fstep
     >>> step = fstep.make_step(

@@ -13,7 +13,7 @@ from fstep.step.grad.result import GradResult
 
 @factory
 def sam(rho: Number = 0.05, *, adaptive: bool = False) -> Gradients:
-    """For `make_step(gradients=...)`: the gradient at the worst point within a distance `rho`.
+    """Sharpness-aware minimization: the gradient at the worst point within a distance `rho`.
 
         e = rho * g(p) / |g(p)|                  (with `adaptive`: rho * p**2 * g / |p * g|)
         g = g(p + e)
@@ -21,6 +21,16 @@ def sam(rho: Number = 0.05, *, adaptive: bool = False) -> Gradients:
     Both passes cover the whole batch and make the same random draws. Metrics, buffers and carry
     are those of the first, so BatchNorm's statistics move once. Reports `sharpness`, which is
     `loss(p + e) - loss(p)`.
+
+    Args:
+        rho: The distance: a number, a `hyper`, or a schedule of `state.applied`.
+        adaptive: Whether to measure it relative to each weight's size, as ASAM does.
+
+    Returns:
+        A value for `make_step(gradients=...)`.
+
+    Raises:
+        ValueError: `rho` is negative.
 
     >>> import fstep
     >>> step = fstep.make_step(

@@ -40,7 +40,7 @@ def tap(
     of: Literal["activations", "grads"] = "activations",
     name: str | None = None,
 ) -> Tap:
-    """For `make_step(taps=[...])`: report `measure` of some modules' outputs as `<name>/<module>`.
+    """Report a measure of some modules' outputs, or of their gradients, as `<name>/<module>`.
 
     Args:
         modules: A glob over `named_modules()`, several, or a predicate on (name, module). Of an
@@ -49,6 +49,13 @@ def tap(
             `sum(|x|) / x.numel()`. It gets half precision as fp32.
         of: "grads" measures the gradient of the whole batch's loss by the output, unscaled.
         name: By default, the same as `of`.
+
+    Returns:
+        An item for the list `make_step(taps=...)`.
+
+    Raises:
+        ValueError: `of` is unknown.
+        TypeError: `measure` is not a function.
 
     >>> import fstep
     >>> taps = [tap("1", fstep.Output), tap("1", of="grads")]
@@ -71,9 +78,7 @@ class Taps:
     """The taps of a step, each at its modules."""
 
     def __init__(self, model: Any = None, taps: Sequence[Tap] = ()) -> None:
-        if not isinstance(taps, list | tuple) or not all(
-            isinstance(each_tap, Tap) for each_tap in taps
-        ):
+        if not isinstance(taps, list | tuple) or not all(isinstance(each, Tap) for each in taps):
             raise TypeError(f'taps takes a list, such as [fstep.tap("encoder")], not {taps!r}.')
         if taps and not isinstance(model, nn.Module):
             raise TypeError("Taps need an nn.Module. Report from a pytree's loss through its aux.")

@@ -19,7 +19,7 @@ from fstep.step.model.binding import Weights
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """One of `Tasks`.
+    """One of the tasks that `Tasks` trains together.
 
     Attributes:
         loss_fn: As for `make_step`. It gets the whole model, and this task's batch.
@@ -27,6 +27,9 @@ class Task:
         head: Selects the weights that no other task uses. Under a mesh, only `ranks` hold them.
         ranks: Under a mesh, those that train it. By default all do.
         examples: `batch -> int`, where the length of its first tensor is not its size.
+
+    Raises:
+        ValueError: The weight is negative, or `ranks` is not a list of ranks.
     """
 
     loss_fn: LossFunction
@@ -53,6 +56,13 @@ class Tasks:
     Each task reports `loss/<task>`, which is weighted, and `<task>/loss`, `<task>/examples` and
     `<task>/<name>` for its other metrics. In one process, a batch may leave tasks out. Under a
     mesh, a rank's batch has its own tasks, and all get the metrics of all.
+
+    Args:
+        **tasks: Each `Task`, under its name.
+
+    Raises:
+        ValueError: There is no task, or a name would clash with a metric's.
+        TypeError: An argument is not a `Task`.
 
     >>> import fstep, torch
     >>> model = {"trunk": torch.tensor(1.0), "a": torch.tensor(2.0), "b": torch.tensor(3.0)}
@@ -89,6 +99,20 @@ class Tasks:
         return self._of(world().rank if world().size > 1 else None)
 
     def __call__(self, model: Any, batch: Any, *, state: TrainState) -> tuple[Any, dict[str, Any]]:
+        """Run each task that the batch has. The step calls this as its loss function.
+
+        Args:
+            model: The model, with the state's weights.
+            batch: A dict with a batch for each of some tasks.
+            state: The state of the run.
+
+        Returns:
+            The weighted losses, and the tasks' other metrics.
+
+        Raises:
+            TypeError: The batch is not a dict by task.
+            ValueError: It has a task that this rank does not train.
+        """
         losses: dict[str, Mean] = {}
         metrics: dict[str, Any] = {}
         for name, part in self._parts(batch).items():
@@ -106,10 +130,26 @@ class Tasks:
         return f"Tasks({', '.join(shown)})"
 
     def examples(self, batch: Any) -> int:
+        """Count the examples of a batch.
+
+        Args:
+            batch: A dict with a batch for each of some tasks.
+
+        Returns:
+            Their number over all tasks.
+        """
         return sum(self._size(name, part) for name, part in self._parts(batch).items())
 
     def split(self, batch: Any, count: int) -> list[dict[str, Any]]:
-        """Microbatches, each with a part of every task that has one left."""
+        """Split a batch into microbatches.
+
+        Args:
+            batch: A dict with a batch for each of some tasks.
+            count: The most microbatches to make.
+
+        Returns:
+            The microbatches, each with a part of every task that has one left.
+        """
         pieces = {
             name: split_batch(part, count, None, self[name].examples)[0]
             for name, part in self._parts(batch).items()
@@ -120,13 +160,30 @@ class Tasks:
         ]
 
     def on_rank(self, rank: int) -> "Tasks":
-        """The loss of one rank of a mesh."""
+        """Narrow the tasks to those of one rank of a mesh.
+
+        Args:
+            rank: The rank.
+
+        Returns:
+            The loss function of that rank.
+        """
         tasks = Tasks(**self._tasks)
         tasks._rank = rank
         return tasks
 
     def groups(self, size: int) -> list[tuple[int, ...]]:
-        """The sets of ranks that have the same tasks."""
+        """Find the sets of ranks that have the same tasks.
+
+        Args:
+            size: The number of ranks.
+
+        Returns:
+            The ranks of each set.
+
+        Raises:
+            ValueError: A rank has no task, or two tasks share only some of their ranks.
+        """
         groups = list(dict.fromkeys(self._ranks(name, size) for name in self))
         if sorted(itertools.chain(*groups)) != list(range(size)):
             given = listing(f"{name} on {list(self._ranks(name, size))}" for name in self)
@@ -137,7 +194,18 @@ class Tasks:
         return groups
 
     def owners(self, weights: Weights, size: int) -> dict[str, tuple[int, ...]]:
-        """The ranks that use each parameter and buffer that not all do."""
+        """Find the weights that only some ranks use.
+
+        Args:
+            weights: The model's parameters and buffers.
+            size: The number of ranks.
+
+        Returns:
+            The ranks that use each such weight, by its name.
+
+        Raises:
+            ValueError: A weight is in the heads of tasks on different ranks.
+        """
         named = {**weights.params, **weights.frozen, **weights.buffers}
         candidates = FrozenDict(named, weights.params.aliases | weights.buffers.aliases)  # type: ignore[operator]
         owners: dict[str, tuple[int, ...]] = {}
@@ -167,8 +235,8 @@ class Tasks:
         local = self._of(self._rank)
         if not batch or not set(batch) <= set(local):  # Their data would be dropped in silence.
             raise ValueError(
-                f"This rank trains {listing(local)}, but its batch has {listing(batch)}. Give it the "
-                "tasks in `tasks.local`, and each task's StepLoader the task's `ranks`."
+                f"This rank trains {listing(local)}, but its batch has {listing(batch)}. Give it "
+                "the tasks in `tasks.local`, and each task's StepLoader the task's `ranks`."
             )
         return {name: batch[name] for name in local if name in batch}
 

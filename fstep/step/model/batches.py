@@ -173,9 +173,7 @@ def _cut(node: Any, name: str, sized: Mapping[str, int], rows: slice) -> Any:
         return node[rows]
     if (items := nest.children(node)) is None:
         return node
-    cut = {
-        k: _cut(child, nest.child_name(name, node, k), sized, rows) for k, child in items.items()
-    }
+    cut = {k: _cut(x, nest.child_name(name, node, k), sized, rows) for k, x in items.items()}
     return nest.rebuild(node, cut)
 
 

@@ -43,9 +43,8 @@ def check_entries(state: TrainState, expected: Mapping[str, Any], fix: str) -> N
             )
         if tree.flatten(state.opt_state[name])[1] != tree.flatten(entry)[1]:
             where = f"opt_state[{name!r}]"
-            found, wanted = (
-                dict(nest.named_leaves(t, where)) for t in (state.opt_state[name], entry)
-            )
+            found = dict(nest.named_leaves(state.opt_state[name], where))
+            wanted = dict(nest.named_leaves(entry, where))
             if wrong := _differences(found, wanted, shapes=False):
                 raise ValueError(
                     f"state.{where} is another transform's: {listing(wrong, 3)}. {fix}"

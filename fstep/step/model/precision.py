@@ -33,9 +33,8 @@ def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
 
 def init_scaler(device: torch.device) -> FrozenDict[Tensor]:
     scale = torch.full((), INITIAL_SCALE, dtype=torch.float32, device=device)
-    return FrozenDict(
-        {"scale": scale, "growth_tracker": torch.zeros_like(scale, dtype=torch.int64)}
-    )
+    tracker = torch.zeros_like(scale, dtype=torch.int64)
+    return FrozenDict({"scale": scale, "growth_tracker": tracker})
 
 
 def next_scaler(scaler: Mapping[str, Tensor], finite: Tensor) -> FrozenDict[Tensor]:

@@ -17,7 +17,7 @@ from fstep.step.model.checks import check_weights
 
 @contextmanager
 def bind(model: Any, state: TrainState, *, weights: str = "params") -> Iterator[Any]:
-    """Lend the model a copy of the state's weights, for `generate` and the like.
+    """Put a copy of the state's weights into the model for a `with` block, as `generate` needs.
 
         with fstep.bind(model, state, weights="ema"):
             model.eval()
@@ -30,6 +30,17 @@ def bind(model: Any, state: TrainState, *, weights: str = "params") -> Iterator[
 
     A loss that takes `state` can use it for a teacher. No gradient reaches the weights through it,
     and what it does to its buffers is dropped.
+
+    Args:
+        model: The model that the state was made for.
+        state: The state of the run.
+        weights: "params", or the name of an average such as "ema".
+
+    Yields:
+        The model with those weights.
+
+    Raises:
+        ValueError: The state belongs to another model, or has no such weights.
 
     >>> import fstep, torch
     >>> def loss_fn(model, x, *, state):
@@ -63,10 +74,21 @@ def bind(model: Any, state: TrainState, *, weights: str = "params") -> Iterator[
 
 
 def state_dict(model: Any, state: TrainState, *, weights: str = "params") -> dict[str, Any]:
-    """What `model.load_state_dict` takes, strictly. `weights` is "params" or an average's name.
+    """Take a state's weights out, in the form that `model.load_state_dict` takes.
 
     The tensors are copies, apart from the frozen ones, and so stay valid when the state is
     donated. For a model that is a pytree, the keys are those of the state.
+
+    Args:
+        model: The model that the state was made for.
+        state: The state of the run.
+        weights: "params", or the name of an average such as "ema".
+
+    Returns:
+        A dict with an entry for each key of `model.state_dict()`.
+
+    Raises:
+        ValueError: The state belongs to another model, or has no such weights.
     """
     if isinstance(model, nn.Module):
         with bind(model, state, weights=weights):
@@ -136,7 +158,6 @@ def _averages(entries: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]]]
     found: list[tuple[str, Mapping[str, Any]]] = []
     for name, entry in entries.items():
         if isinstance(entry, Mapping):
-            found += (
-                [(name, entry)] if isinstance(entry.get("params"), Mapping) else _averages(entry)
-            )
+            is_average = isinstance(entry.get("params"), Mapping)
+            found += [(name, entry)] if is_average else _averages(entry)
     return found

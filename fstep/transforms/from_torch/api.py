@@ -19,12 +19,24 @@ from fstep.transforms.from_torch.functional import Inputs, OptState, Route
 def from_torch(cls: type[Optimizer], /, *, name: str | None = None, **options: Any) -> Transform:
     """A pure transform that computes what `cls(parameters, **options)` does. Reports `lr`.
 
-    A number among the options may be a hyper or a schedule. `name` is by default the class's, in
-    lower case. `make_step` tries the class on random data, to learn what state it keeps.
-
     A class that branches on a tensor's value cannot be traced. A compiled step then calls it
     between its kernels, with one warning, and differentiating through it is an error. A class
     that needs a closure is refused.
+
+    `make_step` tries the class on random data, to learn what state it keeps.
+
+    Args:
+        cls: A subclass of `torch.optim.Optimizer`.
+        name: The transform's key in `state.opt_state`. By default, the class's name in lower case.
+        **options: The class's own options. A number among them may be a `hyper` or a schedule.
+
+    Returns:
+        The optimizer, as a transform.
+
+    Raises:
+        ValueError: From `make_step`, if the class keeps a state that is not a fixed set of tensors
+            and numbers.
+        TypeError: `cls` is not such a class, or it needs a closure.
 
     >>> import fstep
     >>> transform = from_torch(torch.optim.Rprop, lr=0.25)
@@ -50,12 +62,9 @@ def from_torch(cls: type[Optimizer], /, *, name: str | None = None, **options: A
     def update(flow: Flow, opt_state: Any) -> tuple[Flow, OptState]:
         count, wide = opt_state["count"], {key: widen(p) for key, p in flow.params.items()}
         grads = {key: cast(g, wide[key].dtype) for key, g in flow.grads.items()}
-        now = {
-            place: cast(
-                scalar(flow.resolve(number, count), count.device), finest_float(count.device)
-            )
-            for place, number in builder.changing.items()
-        }
+        values = {place: flow.resolve(number, count) for place, number in builder.changing.items()}
+        dtype = finest_float(count.device)
+        now = {place: cast(scalar(value, count.device), dtype) for place, value in values.items()}
         inputs, way = Inputs(wide, grads, opt_state, list(now.values())), routes(wide)
         new, opt_state = way.choose(inputs)(inputs)
         flow = flow.replace(params={k: stored_like(p, new[k]) for k, p in flow.params.items()})

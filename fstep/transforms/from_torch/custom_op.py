@@ -59,23 +59,22 @@ class CustomOp:
 def _update(
     name: str, reached: list[int], state: list[Tensor], grads: list[Tensor], numbers: list[Tensor]
 ) -> list[Tensor]:
-    opaque = _KNOWN[name]
-    params, opt_state = opaque.unflatten(iter(state))
-    named = {opaque.keys[i]: grad for i, grad in zip(reached, grads, strict=True)}
-    results = opaque.flatten(
-        *opaque.functional.with_numbers(Inputs(params, named, opt_state, numbers))
-    )
+    op = _KNOWN[name]
+    params, opt_state = op.unflatten(iter(state))
+    named = {op.keys[i]: grad for i, grad in zip(reached, grads, strict=True)}
+    inputs = Inputs(params, named, opt_state, numbers)
+    results = op.flatten(*op.functional.with_numbers(inputs))
     # An operation's results share no memory, and have the strides that were promised.
     return [torch.empty_like(old).copy_(new) for old, new in zip(state, results, strict=True)]
 
 
 @_update.register_fake
 def _traced(name: str, reached: list[int], state: list[Tensor], *rest: Any) -> list[Tensor]:
-    opaque = _KNOWN[name]
-    if not (opaque.has_warned or state[0].is_meta):
-        opaque.has_warned = True
+    op = _KNOWN[name]
+    if not (op.has_warned or state[0].is_meta):
+        op.has_warned = True
         warnings.warn(
-            f"{opaque.functional.builder.name} cannot be traced ({opaque.reason}), so it runs outside "
+            f"{op.functional.builder.name} cannot be traced ({op.reason}), so it runs outside "
             "the compiled kernels and waits for the device. The rest of the step is compiled.",
             FallbackWarning,
             stacklevel=2,
@@ -88,13 +87,10 @@ def _mapped(
     info: Any, dims: Any, name: str, reached: list[int], *lists: Sequence[Tensor]
 ) -> tuple[list[Tensor], list[int]]:
     def member(index: int) -> list[Tensor]:
-        parts = [
-            [
-                x if dim is None else x.select(dim, index)
-                for x, dim in zip(xs, ds or (), strict=True)
-            ]
-            for xs, ds in zip(lists, dims[2:], strict=True)
-        ]
+        def row(x: Tensor, dim: int | None) -> Tensor:
+            return x if dim is None else x.select(dim, index)
+
+        parts = [list(map(row, xs, ds or ())) for xs, ds in zip(lists, dims[2:], strict=True)]
         return _update(name, reached, *parts)
 
     results = [torch.stack(x) for x in zip(*map(member, range(info.batch_size)), strict=True)]

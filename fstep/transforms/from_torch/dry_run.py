@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from fstep.core import Tensors, nest
 from fstep.core.numerics import scalar
-from fstep.transforms.from_torch.builder import OptimizerBuilder, closure_error
-from fstep.transforms.from_torch.functional import FunctionalOptimizer, Inputs, Route, take_step
-from fstep.transforms.from_torch.optimizer_state import (
+
+from .builder import OptimizerBuilder, closure_error
+from .functional import FunctionalOptimizer, Inputs, Route, take_step
+from .optimizer_state import (
     OptimizerState,
     StateSpec,
     UnfitState,
@@ -20,7 +21,7 @@ from fstep.transforms.from_torch.optimizer_state import (
     is_same,
     named,
 )
-from fstep.transforms.from_torch.tensors_only import TensorsOnly
+from .tensors_only import TensorsOnly
 
 _UPDATES = 4
 _MOST_VALUES = 2**20  # A larger model is tried in small, with no dimension above `_MOST_LENGTH`.
@@ -153,12 +154,8 @@ def _updates(
 
     shared = StateSpec({key: x for key, x in tracked.shared().items() if is_memory(key, x)})
     specs = {key: StateSpec(tracked.of(p)) for key, p in params.items()}
-    return DryRun(
-        start,
-        grads,
-        {k: p.detach() for k, p in params.items()},
-        FunctionalOptimizer(builder, specs, shared),
-    )
+    end = {k: p.detach() for k, p in params.items()}
+    return DryRun(start, grads, end, FunctionalOptimizer(builder, specs, shared))
 
 
 def _replayed(run: DryRun, update: Route, numbers: Sequence[float]) -> Tensors:

@@ -17,15 +17,10 @@ from fstep.core import Tensors, nest
 from fstep.core.internals import in_func_transform
 from fstep.core.numerics import device_of
 from fstep.transforms.common import zero_count
-from fstep.transforms.from_torch.builder import OptimizerBuilder
-from fstep.transforms.from_torch.optimizer_state import (
-    OptimizerState,
-    StateSpec,
-    UnfitState,
-    is_same,
-    named,
-)
-from fstep.transforms.from_torch.tensors_only import TensorsOnly
+
+from .builder import OptimizerBuilder
+from .optimizer_state import OptimizerState, StateSpec, UnfitState, is_same, named
+from .tensors_only import TensorsOnly
 
 OptState = dict[str, Any]
 
@@ -109,12 +104,8 @@ class FunctionalOptimizer:
             state[key] = _chosen(has_started, later.state.get(key, old), first.state.get(key, old))
             started[key] = has_started | (key in first.state)
         shared = _chosen(opt_state["count"] > 0, later.shared, first.shared)
-        return params, {
-            "count": opt_state["count"] + 1,
-            "started": started,
-            "state": state,
-            "shared": shared,
-        }
+        count = opt_state["count"] + 1
+        return params, {"count": count, "started": started, "state": state, "shared": shared}
 
     def _run(
         self, params: Tensors, inputs: Inputs, started: Sequence[str], *, is_first: bool, read: bool
@@ -123,9 +114,8 @@ class FunctionalOptimizer:
         set_numbers = self.builder.setter(optimizer)
         tracked, kept = OptimizerState(optimizer), self.shared.keys()
         for key in started:
-            tracked.restore(
-                params[key], self.specs[key].unpack(inputs.opt_state["state"][key], read=read)
-            )
+            entries = self.specs[key].unpack(inputs.opt_state["state"][key], read=read)
+            tracked.restore(params[key], entries)
         if not is_first:
             tracked.restore_shared(self.shared.unpack(inputs.opt_state["shared"], read=read))
         set_numbers([float(x) if read else x.clone() for x in inputs.numbers])

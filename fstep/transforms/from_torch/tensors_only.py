@@ -88,11 +88,8 @@ class TensorsOnly(TorchFunctionMode):
             return torch.zeros_like(args[0], **kwargs).add_(args[1])
         if name in ("lerp", "lerp_") and len(args) == 3 and isinstance(args[2], Tensor):
             args = (*args[:2], args[2].to(args[0].dtype))
-        if (
-            name == "__setitem__"
-            and _is_mask(args[1], args[0])
-            and isinstance(args[2], int | float)
-        ):
+        is_masked = name == "__setitem__" and _is_mask(args[1], args[0])
+        if is_masked and isinstance(args[2], int | float):
             args[0].masked_fill_(args[1], args[2])
             return None
         return function(*args, **kwargs)

@@ -12,15 +12,9 @@ from torch.linalg import vector_norm
 from fstep.core import Number, Selector, Transform, factory
 from fstep.core.checks import check_non_negative, check_range
 from fstep.core.numerics import lerp, root
-from fstep.transforms.optimizers.base import (
-    Hyperparams,
-    Start,
-    Update,
-    decay_rule,
-    optimizer,
-    require_real,
-)
-from fstep.transforms.optimizers.layerwise_decay import Rate
+
+from .base import Hyperparams, Start, Update, decay_rule, optimizer, require_real
+from .layerwise_decay import Rate
 
 
 @factory
@@ -44,6 +38,23 @@ def adafactor(
 
     With two or more dimensions only the means of v along each of the last two are kept, and v is
     `rows * columns / max(mean(rows), eps[0])`. `eps[0]=None` is the moments' machine epsilon.
+
+    Args:
+        lr: The learning rate: a number, a `hyper`, a schedule or a `layerwise_decay`.
+        beta2_decay: The exponent of t in the weight that a new square gets.
+        eps: The floor of the denominator, and that of the weights' root mean square.
+        d: The limit on an update's root mean square.
+        weight_decay: The strength of the weight decay.
+        weight_decay_on: A selector of the parameters that decay. By default all do.
+        maximize: Whether to go up the gradient instead of down.
+        name: The transform's key in `state.opt_state`.
+
+    Returns:
+        The optimizer, as a transform.
+
+    Raises:
+        ValueError: A number is outside its range. `make_step` also refuses complex parameters.
+        TypeError: An option is not a number, a `hyper` or a schedule.
 
     >>> import fstep
     >>> step = fstep.make_step({"w": torch.ones(())}, lambda m, _: m["w"] ** 2, adafactor(0.1))
@@ -75,9 +86,8 @@ def adafactor(
             u = g / root(v).clamp_min(floor)
             return p - size / (_rms(u) / hp["d"]).clamp_min(1) * u, new
 
-        return Update(
-            rule, [t ** hp["beta2_decay"], t.rsqrt().clamp_max(hp["lr"])], is_elementwise=False
-        )
+        coefficients = [t ** hp["beta2_decay"], t.rsqrt().clamp_max(hp["lr"])]
+        return Update(rule, coefficients, is_elementwise=False)
 
     moments: dict[str, Start] = {
         "row_var": lambda p: p.new_zeros(*p.shape[:-1], 1) if p.ndim > 1 else None,
@@ -85,16 +95,9 @@ def adafactor(
         "variance": lambda p: None if p.ndim > 1 else torch.zeros_like(p),
     }
     numbers = {"beta2_decay": beta2_decay, "d": d, **floors}
+    check = partial(require_real, name)
     return optimizer(
-        name,
-        prepare,
-        lr,
-        weight_decay,
-        weight_decay_on,
-        maximize,
-        numbers,
-        moments,
-        check=partial(require_real, name),
+        name, prepare, lr, weight_decay, weight_decay_on, maximize, numbers, moments, check=check
     )
 
 

@@ -34,6 +34,25 @@ def rmsprop(
         b = momentum * b + g / (sqrt(v - m**2) + eps)
         p = p - lr * b
 
+    Args:
+        lr: The learning rate: a number, a `hyper`, a schedule or a `layerwise_decay`.
+        alpha: The decay rate of the mean of squares.
+        eps: A small number that is added to the denominator.
+        weight_decay: The strength of the weight decay.
+        weight_decay_on: A selector of the parameters that decay. By default all do.
+        momentum: The decay rate of the momentum.
+        centered: Whether to divide by the gradients' standard deviation instead of their root mean
+            square.
+        maximize: Whether to go up the gradient instead of down.
+        name: The transform's key in `state.opt_state`.
+
+    Returns:
+        The optimizer, as a transform.
+
+    Raises:
+        ValueError: A number is outside its range.
+        TypeError: An option is not a number, a `hyper` or a schedule.
+
     >>> import fstep, torch
     >>> step = fstep.make_step({"w": torch.ones(())}, lambda m, _: m["w"] ** 2, rmsprop(0.01))
     >>> step(step.init(), None)[0].params["w"]
@@ -86,16 +105,30 @@ def adagrad(
         s = s + g**2                                  (s starts at initial_accumulator_value)
         p = p - lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)
 
+    Args:
+        lr: The learning rate: a number, a `hyper`, a schedule or a `layerwise_decay`.
+        lr_decay: How fast the rate falls with the number of updates.
+        weight_decay: The strength of the weight decay.
+        weight_decay_on: A selector of the parameters that decay. By default all do.
+        initial_accumulator_value: The value at which the sum of squares starts.
+        eps: A small number that is added to the denominator.
+        maximize: Whether to go up the gradient instead of down.
+        name: The transform's key in `state.opt_state`.
+
+    Returns:
+        The optimizer, as a transform.
+
+    Raises:
+        ValueError: A number is outside its range.
+        TypeError: An option is not a number, a `hyper` or a schedule.
+
     >>> import fstep, torch
     >>> step = fstep.make_step({"w": torch.ones(())}, lambda m, _: m["w"] ** 2, adagrad(0.1))
     >>> step(step.init(), None)[0].params["w"]
     tensor(0.9000)
     """
-    numbers = {
-        "lr_decay": lr_decay,
-        "initial_accumulator_value": initial_accumulator_value,
-        "eps": eps,
-    }
+    numbers = {"lr_decay": lr_decay, "initial_accumulator_value": initial_accumulator_value}
+    numbers["eps"] = eps
     check_non_negative(name, **numbers)
 
     def prepare(hp: Hyperparams, t: Tensor) -> Update:

@@ -36,6 +36,25 @@ def adam(
 
     With `amsgrad`, the last line takes the largest v so far.
 
+    Args:
+        lr: The learning rate: a number, a `hyper`, a schedule or a `layerwise_decay`.
+        betas: The decay rates of the first and the second moment.
+        eps: A small number that is added to the denominator.
+        weight_decay: The strength of the weight decay.
+        weight_decay_on: A selector of the parameters that decay. By default all do.
+        amsgrad: Whether to divide by the largest second moment so far.
+        maximize: Whether to go up the gradient instead of down.
+        decoupled_weight_decay: Whether the decay is taken off the weights, as in `adamw`, instead
+            of being added to the gradient.
+        name: The transform's key in `state.opt_state`.
+
+    Returns:
+        The optimizer, as a transform.
+
+    Raises:
+        ValueError: A number is outside its range.
+        TypeError: An option is not a number, a `hyper` or a schedule.
+
     >>> import fstep
     >>> step = fstep.make_step({"w": torch.ones(())}, lambda m, _: m["w"] ** 2, adam(0.1))
     >>> step(step.init(), None)[0].params["w"]
@@ -77,7 +96,22 @@ def adamw(
 
         p = p * (1 - lr * weight_decay), and then `adam` without decay
 
-    Here and in every optimizer, `weight_decay_on` selects the parameters that decay.
+    Args:
+        lr: The learning rate: a number, a `hyper`, a schedule or a `layerwise_decay`.
+        betas: The decay rates of the first and the second moment.
+        eps: A small number that is added to the denominator.
+        weight_decay: The strength of the weight decay.
+        weight_decay_on: A selector of the parameters that decay. By default all do.
+        amsgrad: Whether to divide by the largest second moment so far.
+        maximize: Whether to go up the gradient instead of down.
+        name: The transform's key in `state.opt_state`.
+
+    Returns:
+        The optimizer, as a transform.
+
+    Raises:
+        ValueError: A number is outside its range.
+        TypeError: An option is not a number, a `hyper` or a schedule.
 
     >>> import fstep
     >>> step = fstep.make_step({"w": torch.ones(())}, lambda m, _: m["w"] ** 2, adamw(0.1))
@@ -116,6 +150,24 @@ def radam(
         r = sqrt((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho))
         scale = r * sqrt(1 - beta2**t) / (sqrt(v) + eps) if rho > 5 else 1
         p = p - lr * scale * m / (1 - beta1**t)
+
+    Args:
+        lr: The learning rate: a number, a `hyper`, a schedule or a `layerwise_decay`.
+        betas: The decay rates of the first and the second moment.
+        eps: A small number that is added to the denominator.
+        weight_decay: The strength of the weight decay.
+        weight_decay_on: A selector of the parameters that decay. By default all do.
+        decoupled_weight_decay: Whether the decay is taken off the weights, as in `adamw`, instead
+            of being added to the gradient.
+        maximize: Whether to go up the gradient instead of down.
+        name: The transform's key in `state.opt_state`.
+
+    Returns:
+        The optimizer, as a transform.
+
+    Raises:
+        ValueError: A number is outside its range.
+        TypeError: An option is not a number, a `hyper` or a schedule.
 
     >>> import fstep
     >>> step = fstep.make_step({"w": torch.ones(())}, lambda m, _: m["w"] ** 2, radam(0.1))
@@ -167,6 +219,25 @@ def nadam(
         ahead = mu(t + 1) * m / (1 - M(t + 1)) + (1 - mu(t)) * g / (1 - M(t))
         p = p - lr * ahead / (sqrt(v / (1 - beta2**t)) + eps)
 
+    Args:
+        lr: The learning rate: a number, a `hyper`, a schedule or a `layerwise_decay`.
+        betas: The decay rates of the first and the second moment.
+        eps: A small number that is added to the denominator.
+        weight_decay: The strength of the weight decay.
+        weight_decay_on: A selector of the parameters that decay. By default all do.
+        momentum_decay: How fast the momentum's schedule `mu` rises.
+        decoupled_weight_decay: Whether the decay is taken off the weights, as in `adamw`, instead
+            of being added to the gradient.
+        maximize: Whether to go up the gradient instead of down.
+        name: The transform's key in `state.opt_state`.
+
+    Returns:
+        The optimizer, as a transform.
+
+    Raises:
+        ValueError: A number is outside its range.
+        TypeError: An option is not a number, a `hyper` or a schedule.
+
     >>> import fstep
     >>> step = fstep.make_step({"w": torch.ones(())}, lambda m, _: m["w"] ** 2, nadam(0.1))
     >>> step(step.init(), None)[0].params["w"]
@@ -192,16 +263,9 @@ def nadam(
 
     numbers = {**beta_pair(name, betas), "eps": eps, "momentum_decay": momentum_decay}
     moments = zeros("exp_avg", "exp_avg_sq")
+    scalars = {"mu_product": 1.0}
     return optimizer(
-        name,
-        prepare,
-        lr,
-        weight_decay,
-        weight_decay_on,
-        maximize,
-        numbers,
-        moments,
-        scalars={"mu_product": 1.0},
+        name, prepare, lr, weight_decay, weight_decay_on, maximize, numbers, moments, scalars
     )
 
 

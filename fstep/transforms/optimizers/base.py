@@ -47,7 +47,6 @@ def optimizer(
     maximize: bool,
     numbers: Mapping[str, Number],
     moments: Mapping[str, Start],
-    *,
     scalars: Mapping[str, float] | None = None,
     check: Callable[[Tensors], None] | None = None,
 ) -> Transform:
@@ -89,9 +88,7 @@ def optimizer(
             if kept := {k: m for k, p in params.items() if (m := start(widen(p))) is not None}:
                 opt_state[moment] = kept
         for scalar_name, value in starts.items():
-            opt_state[scalar_name] = {
-                key: scalar(value, device_of(params.values())) for key in params
-            }
+            opt_state[scalar_name] = {k: scalar(value, device_of(params.values())) for k in params}
         return opt_state
 
     def update(flow: Flow, opt_state: Any) -> tuple[Flow, Any]:
@@ -100,9 +97,7 @@ def optimizer(
         params = dict(flow.params.items())
         new = {key: dict(opt_state[key].items()) for key in opt_state if key != "count"}
         for (depth, decays, dtype), keys in groups(flow.params, flow.grads).items():
-            hp = values | {
-                scalar_name: _stacked(opt_state[scalar_name], keys) for scalar_name in starts
-            }
+            hp = values | {key: _stacked(opt_state[key], keys) for key in starts}
             if depth:
                 hp["lr"] = hp["lr"] * hp["layer_decay"] ** depth
             if not decays:

@@ -34,12 +34,21 @@ Rate = Number | LayerwiseRate
 
 @factory
 def layerwise_decay(lr: Number, *, decay: Number, layers: Sequence[Selector]) -> LayerwiseRate:
-    """An optimizer's `lr` that shrinks by `decay` with each layer down, for fine-tuning.
+    """A learning rate that shrinks by `decay` with each layer down, for fine-tuning.
 
         rate of layers[i] = lr * decay**(len(layers) - i)
 
-    `layers` are selectors, from the input up. What none of them selects, such as the head, gets
-    `lr` itself, and that is the rate reported.
+    Args:
+        lr: The rate of what no layer selects, such as the head. It is the one that is reported.
+        decay: The factor between one layer's rate and the next one's, from 0 to 1.
+        layers: A selector for each layer, from the input up. The first match wins.
+
+    Returns:
+        A value for the `lr` of any built-in optimizer.
+
+    Raises:
+        ValueError: A number is outside its range.
+        TypeError: `layers` is not a list of selectors.
 
     >>> import fstep, torch
     >>> model = {name: torch.zeros(()) for name in ("embed", "block", "head")}

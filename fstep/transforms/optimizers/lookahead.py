@@ -24,6 +24,19 @@ def lookahead(
 
     `inner` keeps its state, under its own name. `weights=name` gives the slow weights.
 
+    Args:
+        inner: The optimizer that moves the fast weights.
+        every: The number of its updates between two pulls.
+        alpha: The share of the way to the fast weights that the slow ones go.
+        name: The transform's key in `state.opt_state`.
+
+    Returns:
+        The optimizer, as a transform.
+
+    Raises:
+        ValueError: A number is outside its range, or `inner` is schedule-free.
+        TypeError: `inner` is not a transform.
+
     >>> import fstep
     >>> transform = lookahead(fstep.sgd(1.0), every=2)
     >>> step = fstep.make_step({"w": torch.zeros(())}, lambda m, _: -m["w"], transform)

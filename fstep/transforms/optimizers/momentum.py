@@ -31,6 +31,24 @@ def sgd(
         b = momentum * b + (1 - dampening) * g        (b = g at the first update)
         p = p - lr * (g + momentum * b if nesterov else b)
 
+    Args:
+        lr: The learning rate: a number, a `hyper`, a schedule or a `layerwise_decay`.
+        momentum: The decay rate of the momentum. With 0, none is kept.
+        dampening: The share of each gradient that is kept out of the momentum.
+        weight_decay: The strength of the weight decay.
+        weight_decay_on: A selector of the parameters that decay. By default all do.
+        nesterov: Whether to use Nesterov's momentum.
+        maximize: Whether to go up the gradient instead of down.
+        name: The transform's key in `state.opt_state`.
+
+    Returns:
+        The optimizer, as a transform.
+
+    Raises:
+        ValueError: A number is outside its range, or `nesterov` comes with dampening or no
+            momentum.
+        TypeError: An option is not a number, a `hyper` or a schedule.
+
     >>> import fstep, torch
     >>> step = fstep.make_step({"w": torch.ones(())}, lambda m, _: m["w"] ** 2, sgd(0.1))
     >>> step(step.init(), None)[0].params["w"]
@@ -74,6 +92,21 @@ def lion(
 
         p = p * (1 - lr * weight_decay) - lr * sign(beta1 * m + (1 - beta1) * g)
         m = beta2 * m + (1 - beta2) * g
+
+    Args:
+        lr: The learning rate: a number, a `hyper`, a schedule or a `layerwise_decay`.
+        betas: The momentum's share in the direction of a step, and its own decay rate.
+        weight_decay: The strength of the weight decay.
+        weight_decay_on: A selector of the parameters that decay. By default all do.
+        maximize: Whether to go up the gradient instead of down.
+        name: The transform's key in `state.opt_state`.
+
+    Returns:
+        The optimizer, as a transform.
+
+    Raises:
+        ValueError: A number is outside its range.
+        TypeError: An option is not a number, a `hyper` or a schedule.
 
     >>> import fstep, torch
     >>> step = fstep.make_step({"w": torch.ones(())}, lambda m, _: m["w"] ** 2, lion(0.1))

@@ -17,15 +17,9 @@ from fstep.core.checks import (
     require_choice,
 )
 from fstep.core.numerics import cast, lerp
-from fstep.transforms.optimizers.base import (
-    Hyperparams,
-    Update,
-    decay_rule,
-    optimizer,
-    require_real,
-    zeros,
-)
-from fstep.transforms.optimizers.layerwise_decay import Rate
+
+from .base import Hyperparams, Update, decay_rule, optimizer, require_real, zeros
+from .layerwise_decay import Rate
 
 
 @factory
@@ -55,6 +49,28 @@ def muon(
     `ratio` is `sqrt(max(1, rows / columns))`, or `0.2 * sqrt(max(rows, columns))` for
     "match_rms_adamw". As in torch, it takes matrices only, and X is in bfloat16 whatever their
     dtype. With `ns_dtype=None`, X is as precise as the momentum.
+
+    Args:
+        lr: The learning rate: a number, a `hyper`, a schedule or a `layerwise_decay`.
+        weight_decay: The strength of the weight decay.
+        weight_decay_on: A selector of the parameters that decay. By default all do.
+        momentum: The decay rate of the momentum.
+        nesterov: Whether to use Nesterov's momentum.
+        ns_coefficients: The a, b and c of the Newton-Schulz iteration.
+        eps: The floor of the norm that X is divided by.
+        ns_steps: The number of iterations.
+        ns_dtype: The dtype of the iteration, or `None` for the momentum's.
+        adjust_lr_fn: How `ratio` depends on a matrix's shape: "original" or "match_rms_adamw".
+        maximize: Whether to go up the gradient instead of down.
+        name: The transform's key in `state.opt_state`.
+
+    Returns:
+        The optimizer, as a transform.
+
+    Raises:
+        ValueError: A number is outside its range. `make_step` also refuses what is not a real
+            matrix.
+        TypeError: An option is not a number, a `hyper` or a schedule.
 
     >>> import fstep
     >>> step = fstep.make_step({"w": torch.eye(2)}, lambda m, _: m["w"].trace(), muon(0.1))

@@ -42,6 +42,23 @@ def schedule_free_adamw(
     p is only where gradients are taken. Evaluate and export x, with `weights=name`. z and x start
     as p at the first update, and from then on p is made from them alone.
 
+    Args:
+        lr: The learning rate: a number, a `hyper`, a schedule or a `layerwise_decay`.
+        betas: The share of the average x in p, and the decay rate of the second moment.
+        eps: A small number that is added to the denominator.
+        weight_decay: The strength of the weight decay.
+        weight_decay_on: A selector of the parameters that decay. By default all do.
+        warmup_steps: The number of updates over which the rate rises from 0.
+        maximize: Whether to go up the gradient instead of down.
+        name: The transform's key in `state.opt_state`, and the name of the weights x.
+
+    Returns:
+        The optimizer, as a transform.
+
+    Raises:
+        ValueError: A number is outside its range.
+        TypeError: An option is not a number, a `hyper` or a schedule.
+
     >>> import fstep
     >>> model = {"w": torch.zeros(())}
     >>> step = fstep.make_step(model, lambda m, _: -m["w"], schedule_free_adamw(1.0))
@@ -74,15 +91,8 @@ def schedule_free_adamw(
 
     numbers = {**beta_pair(name, betas), "eps": eps, "warmup_steps": warmup_steps}
     moments = {"params": torch.clone, "z": torch.clone, **zeros("exp_avg_sq")}
+    scalars = {"weight": 0.0, "weight_sum": 0.0}
     made = optimizer(
-        name,
-        prepare,
-        lr,
-        weight_decay,
-        weight_decay_on,
-        maximize,
-        numbers,
-        moments,
-        scalars={"weight": 0.0, "weight_sum": 0.0},
+        name, prepare, lr, weight_decay, weight_decay_on, maximize, numbers, moments, scalars
     )
     return Overwriting(name, made.init, made.update, made.stage, hypers=made.hypers)

@@ -32,6 +32,22 @@ def lars(
         b = momentum * b + lr * trust * (g + weight_decay * p)
         p = p - b
 
+    Args:
+        lr: The learning rate: a number, a `hyper`, a schedule or a `layerwise_decay`.
+        momentum: The decay rate of the momentum.
+        weight_decay: The strength of the weight decay.
+        weight_decay_on: A selector of the parameters that decay. By default all do.
+        trust_coefficient: The size of a step relative to the weights, at a rate of 1.
+        maximize: Whether to go up the gradient instead of down.
+        name: The transform's key in `state.opt_state`.
+
+    Returns:
+        The optimizer, as a transform.
+
+    Raises:
+        ValueError: A number is outside its range.
+        TypeError: An option is not a number, a `hyper` or a schedule.
+
     >>> import fstep
     >>> step = fstep.make_step({"w": torch.ones(())}, lambda m, _: m["w"] ** 2, lars(10.0))
     >>> step(step.init(), None)[0].params["w"]
@@ -72,6 +88,22 @@ def lamb(
 
         u = m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + eps) + weight_decay * p
         p = p - lr * |p| / |u| * u                    (the ratio is 1 if either norm is 0)
+
+    Args:
+        lr: The learning rate: a number, a `hyper`, a schedule or a `layerwise_decay`.
+        betas: The decay rates of the first and the second moment.
+        eps: A small number that is added to the denominator.
+        weight_decay: The strength of the weight decay.
+        weight_decay_on: A selector of the parameters that decay. By default all do.
+        maximize: Whether to go up the gradient instead of down.
+        name: The transform's key in `state.opt_state`.
+
+    Returns:
+        The optimizer, as a transform.
+
+    Raises:
+        ValueError: A number is outside its range.
+        TypeError: An option is not a number, a `hyper` or a schedule.
 
     >>> import fstep
     >>> step = fstep.make_step({"w": torch.ones(())}, lambda m, _: m["w"] ** 2, lamb(0.1))

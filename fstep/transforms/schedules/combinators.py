@@ -11,14 +11,8 @@ from fstep.core import factory
 from fstep.core.checks import check_range
 from fstep.core.hyper import Number, Schedule, hypers_in, resolve
 from fstep.core.numerics import scalar
-from fstep.transforms.schedules.curves import (
-    Level,
-    as_float,
-    between,
-    check_counts,
-    check_lengths,
-    progress,
-)
+
+from .curves import Level, as_float, between, check_counts, check_lengths, progress
 
 Part = Callable[[Tensor], Tensor]
 
@@ -28,6 +22,17 @@ def warmup(schedule: Number, *, steps: float, start: Level = 0.0) -> Schedule:
     """A line from `start` to the first value of `schedule`, which then begins.
 
         start + (schedule(0) - start) * n / steps if n < steps else schedule(n - steps)
+
+    Args:
+        schedule: What follows the warm-up: a schedule, a number or a `hyper`.
+        steps: The length of the warm-up.
+        start: The value at count 0.
+
+    Returns:
+        The schedule, a function from a count to a 0-d tensor.
+
+    Raises:
+        ValueError: A value is negative, or a length is not a plain positive number.
 
     >>> import fstep
     >>> schedule = warmup(fstep.linear_schedule(1.0, total_steps=2), steps=2, start=0.2)
@@ -48,6 +53,16 @@ def join_schedules(*schedules: Number, boundaries: Sequence[float]) -> Schedule:
     """One schedule after another, as `SequentialLR`. Each counts from 0 at its boundary.
 
         schedules[i + 1](n - boundaries[i]), for the last i with boundaries[i] <= n
+
+    Args:
+        *schedules: Schedules, numbers or hypers, in order.
+        boundaries: The count at which each but the first begins.
+
+    Returns:
+        The schedule, a function from a count to a 0-d tensor.
+
+    Raises:
+        ValueError: The boundaries do not rise, or there is not one between each two schedules.
 
     >>> import fstep
     >>> schedule = join_schedules(0.1, fstep.linear_schedule(1.0, total_steps=2), boundaries=[2])
@@ -75,11 +90,21 @@ def join_schedules(*schedules: Number, boundaries: Sequence[float]) -> Schedule:
 
 @factory
 def in_epochs(schedule: Number, *, steps_per_epoch: float, staircase: bool = False) -> Schedule:
-    """`schedule`, with all its lengths counted in epochs of `steps_per_epoch` updates.
+    """A schedule whose lengths are counted in epochs instead of updates.
 
         schedule(n / steps_per_epoch)
 
-    `staircase` rounds down to whole epochs, as calling a scheduler's `step()` after each does.
+    Args:
+        schedule: The schedule, with its lengths in epochs.
+        steps_per_epoch: The number of updates in an epoch.
+        staircase: Whether to round down to whole epochs, as calling a torch scheduler's `step()`
+            after each does.
+
+    Returns:
+        The schedule, a function from a count to a 0-d tensor.
+
+    Raises:
+        ValueError: A value is negative, or a length is not a plain positive number.
 
     >>> import fstep
     >>> schedule = in_epochs(fstep.linear_schedule(1.0, total_steps=2), steps_per_epoch=2)

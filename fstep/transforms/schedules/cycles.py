@@ -8,15 +8,8 @@ from torch import Tensor
 from fstep.core import factory
 from fstep.core.checks import check_fraction, check_range, check_whole, require_choice
 from fstep.core.hyper import Schedule
-from fstep.transforms.schedules.curves import (
-    SHAPES,
-    Level,
-    Shape,
-    between,
-    check_lengths,
-    curve,
-    progress,
-)
+
+from .curves import SHAPES, Level, Shape, between, check_lengths, curve, progress
 
 
 @factory
@@ -26,6 +19,19 @@ def warmup_cosine(
     """A line from `start` to `peak`, then half a cosine down to `final`, which it holds.
 
     The first update reads count 0. `total_steps` includes the warm-up.
+
+    Args:
+        peak: The highest value.
+        warmup_steps: The length of the rise.
+        total_steps: The count at which it ends.
+        start: The value at count 0.
+        final: The value at the end, which it then holds.
+
+    Returns:
+        The schedule, a function from a count to a 0-d tensor.
+
+    Raises:
+        ValueError: A value is negative, or a length is not a plain positive number.
 
     >>> schedule = warmup_cosine(1.0, warmup_steps=2, total_steps=4)
     >>> [round(float(schedule(count)), 2) for count in range(6)]
@@ -57,6 +63,21 @@ def warmup_stable_decay(
     With x going from 0 to 1 in the fall, it is `final + (peak - final) * left`, where `left` is
     `1 - x`, `(1 + cos(pi * x)) / 2` or `1 - sqrt(x)`, by `shape`. Then it holds `final`.
 
+    Args:
+        peak: The highest value.
+        warmup_steps: The length of the rise.
+        decay_steps: The length of the fall.
+        total_steps: The count at which it ends.
+        start: The value at count 0.
+        final: The value at the end, which it then holds.
+        shape: The curve between two values: "linear", "cosine" or "sqrt".
+
+    Returns:
+        The schedule, a function from a count to a 0-d tensor.
+
+    Raises:
+        ValueError: A value is negative, or a length is not a plain positive number.
+
     >>> schedule = warmup_stable_decay(1.0, warmup_steps=1, decay_steps=2, total_steps=5)
     >>> [round(float(schedule(count)), 2) for count in range(7)]
     [0.0, 1.0, 1.0, 1.0, 0.5, 0.0, 0.0]
@@ -82,11 +103,25 @@ def one_cycle(
     final: Level | None = None,
     shape: Shape = "cosine",
 ) -> Schedule:
-    """From `start` to `peak` and on to `final`, as the two phases of `OneCycleLR`.
+    """A rise from `start` to `peak` and a fall to `final`, as the two phases of `OneCycleLR`.
 
     As there, it is at `peak` for n = warmup_fraction * total_steps - 1 and at `final` from
     n = total_steps - 1, `start` is by default `peak / 25`, and `final` is `start / 1e4`. That
     scheduler's momentum is `one_cycle(0.85, start=0.95, final=0.95, total_steps=...)`.
+
+    Args:
+        peak: The highest value.
+        total_steps: The count at which it ends.
+        warmup_fraction: The share of `total_steps` that the rise takes.
+        start: The value at count 0.
+        final: The value at the end, which it then holds.
+        shape: The curve between two values: "linear", "cosine" or "sqrt".
+
+    Returns:
+        The schedule, a function from a count to a 0-d tensor.
+
+    Raises:
+        ValueError: A value is negative, or a length is not a plain positive number.
 
     >>> schedule = one_cycle(1.0, total_steps=6, warmup_fraction=0.5)
     >>> [round(float(schedule(count)), 2) for count in range(7)]
@@ -124,6 +159,20 @@ def cosine_restarts(
         final + (peak - final) * gamma**i * (1 + cos(pi * x)) / 2
 
     After `cycles` of them, it holds `final`.
+
+    Args:
+        peak: The highest value.
+        period: The length of the first cycle.
+        growth: The factor by which each cycle is longer than the last.
+        gamma: The factor by which each cycle is lower than the last.
+        final: The value at the end of each cycle.
+        cycles: The number of cycles, or `None` for no end.
+
+    Returns:
+        The schedule, a function from a count to a 0-d tensor.
+
+    Raises:
+        ValueError: A value is negative, or a length is not a plain positive number.
 
     >>> schedule = cosine_restarts(1.0, period=2, growth=2, cycles=2)
     >>> [round(float(schedule(count)), 2) for count in range(8)]

@@ -8,19 +8,22 @@ from torch import Tensor
 from fstep.core import factory
 from fstep.core.checks import check_fraction
 from fstep.core.hyper import Schedule
-from fstep.transforms.schedules.curves import (
-    Level,
-    between,
-    check_counts,
-    check_lengths,
-    curve,
-    progress,
-)
+
+from .curves import Level, between, check_counts, check_lengths, curve, progress
 
 
 @factory
 def constant_schedule(value: Level) -> Schedule:
-    """`value` at every count.
+    """A schedule that has the same value at every count.
+
+    Args:
+        value: A number or a `hyper`.
+
+    Returns:
+        The schedule, a function from a count to a 0-d tensor.
+
+    Raises:
+        ValueError: A value is negative, or a length is not a plain positive number.
 
     >>> schedule = constant_schedule(0.5)
     >>> [round(float(schedule(count)), 2) for count in range(2)]
@@ -34,6 +37,17 @@ def linear_schedule(start: Level, *, total_steps: float, final: Level = 0.0) -> 
     """A line from `start` to `final`, up or down, and then `final` for good.
 
         start + (final - start) * min(1, n / total_steps)
+
+    Args:
+        start: The value at count 0.
+        total_steps: The count at which it ends.
+        final: The value at the end, which it then holds.
+
+    Returns:
+        The schedule, a function from a count to a 0-d tensor.
+
+    Raises:
+        ValueError: A value is negative, or a length is not a plain positive number.
 
     >>> schedule = linear_schedule(1.0, total_steps=2, final=0.5)
     >>> [round(float(schedule(count)), 2) for count in range(4)]
@@ -53,6 +67,17 @@ def cosine_decay(start: Level, *, total_steps: float, final: Level = 0.0) -> Sch
 
         final + (start - final) * (1 + cos(pi * min(1, n / total_steps))) / 2
 
+    Args:
+        start: The value at count 0.
+        total_steps: The count at which it ends.
+        final: The value at the end, which it then holds.
+
+    Returns:
+        The schedule, a function from a count to a 0-d tensor.
+
+    Raises:
+        ValueError: A value is negative, or a length is not a plain positive number.
+
     >>> schedule = cosine_decay(1.0, total_steps=3)
     >>> [round(float(schedule(count)), 2) for count in range(5)]
     [1.0, 0.75, 0.25, 0.0, 0.0]
@@ -69,9 +94,21 @@ def cosine_decay(start: Level, *, total_steps: float, final: Level = 0.0) -> Sch
 def polynomial_decay(
     start: Level, *, total_steps: float, power: Level, final: Level = 0.0
 ) -> Schedule:
-    """`PolynomialLR`, with a `final` value that it holds.
+    """A fall along a power of the remaining time, as `PolynomialLR`, to a `final` value.
 
         final + (start - final) * (1 - min(1, n / total_steps))**power
+
+    Args:
+        start: The value at count 0.
+        total_steps: The count at which it ends.
+        power: The exponent. With 1 it is a line.
+        final: The value at the end, which it then holds.
+
+    Returns:
+        The schedule, a function from a count to a 0-d tensor.
+
+    Raises:
+        ValueError: A value is negative, or a length is not a plain positive number.
 
     >>> schedule = polynomial_decay(1.0, total_steps=2, power=2)
     >>> [round(float(schedule(count)), 2) for count in range(4)]
@@ -96,6 +133,19 @@ def step_decay(
     """A drop by `gamma` every so many updates, as `StepLR`, or at `milestones`, as `MultiStepLR`.
 
         start * gamma**(the number of drops up to and including n)
+
+    Args:
+        start: The value at count 0.
+        gamma: The factor of each drop.
+        every: The number of updates between two drops.
+        milestones: The counts at which it drops, in place of `every`.
+
+    Returns:
+        The schedule, a function from a count to a 0-d tensor.
+
+    Raises:
+        ValueError: A value is negative, or a length is not a plain positive number.
+        TypeError: Both or neither of `every` and `milestones` are given.
 
     >>> schedule = step_decay(1.0, gamma=0.5, milestones=[1, 3])
     >>> [round(float(schedule(count)), 2) for count in range(5)]
@@ -125,6 +175,18 @@ def exponential_decay(
 
         max(final, start * gamma**(n / every))
 
+    Args:
+        start: The value at count 0.
+        gamma: The factor by which it falls, from 0 to 1.
+        every: The number of updates that such a fall takes.
+        final: The floor.
+
+    Returns:
+        The schedule, a function from a count to a 0-d tensor.
+
+    Raises:
+        ValueError: A value is negative, or a length is not a plain positive number.
+
     >>> schedule = exponential_decay(1.0, gamma=0.5, final=0.2)
     >>> [round(float(schedule(count)), 2) for count in range(5)]
     [1.0, 0.5, 0.25, 0.2, 0.2]
@@ -145,6 +207,17 @@ def inverse_sqrt_decay(start: Level, *, timescale: float, final: Level = 0.0) ->
         max(final, start / sqrt(1 + n / timescale))
 
     The Transformer's schedule is `warmup(inverse_sqrt_decay(peak, timescale=w), steps=w)`.
+
+    Args:
+        start: The value at count 0.
+        timescale: The count at which it has fallen by the root of 2.
+        final: The floor.
+
+    Returns:
+        The schedule, a function from a count to a 0-d tensor.
+
+    Raises:
+        ValueError: A value is negative, or a length is not a plain positive number.
 
     >>> schedule = inverse_sqrt_decay(1.0, timescale=1)
     >>> [round(float(schedule(count)), 2) for count in range(4)]

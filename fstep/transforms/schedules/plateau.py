@@ -59,9 +59,24 @@ def reduce_on_plateau(
         inner: An optimizer whose rate is, or is made from, `fstep.hyper("lr", ...)`.
         metric: One of the step's metrics, such as "loss" or "loss/main", whose mean over each
             `every` updates is a value. With `None` the loop gives the values, to `.observe`.
+        every: The number of updates that `metric` is averaged over.
         hyper: The name of the hyper. It stays as it is in `state.hypers`.
+        mode: Whether a better value is lower, "min", or higher, "max".
+        factor: What each reduction multiplies the hyper by.
+        patience: The number of values without an improvement that are tolerated.
         threshold: By how much a value must beat the best: a share of it, or with "abs" an amount.
+        threshold_mode: Whether `threshold` is relative, "rel", or absolute, "abs".
         cooldown: How many values after a reduction do not count against the patience.
+        min_lr: The floor of the reduced hyper.
+        name: The transform's key in `state.opt_state`, and its name in metrics.
+
+    Returns:
+        The transform. With `metric=None`, call `state = plateau.observe(state, value)` from the
+        loop.
+
+    Raises:
+        ValueError: An argument is outside its range, or `inner` does not read the hyper.
+        TypeError: Only one of `metric` and `every` is given.
 
     >>> import fstep
     >>> plateau = reduce_on_plateau(fstep.sgd(fstep.hyper("lr", 1.0)), metric=None, patience=1)
@@ -87,9 +102,7 @@ def reduce_on_plateau(
         return counts | {"scale": zero + 1, "best": zero + worst, "total": zero, "weight": 0 * zero}
 
     def judged(opt_state: OptState, value: Tensor, hypers: Tensors) -> dict[str, Tensor]:
-        margin, cut = (
-            resolve(number, opt_state["count"], hypers) for number in (threshold, factor)
-        )
+        margin, cut = (resolve(x, opt_state["count"], hypers) for x in (threshold, factor))
         if threshold_mode == "rel":
             margin = margin * opt_state["best"].abs()
         improves = value.isfinite() & (sign * value < sign * opt_state["best"] - margin)
@@ -107,10 +120,8 @@ def reduce_on_plateau(
         if metric is None or every is None:
             return flow, new
         value, weight = _weighted(name, flow, metric)
-        new |= {
-            "total": opt_state["total"] + value * weight,
-            "weight": opt_state["weight"] + weight,
-        }
+        new["total"] = opt_state["total"] + value * weight
+        new["weight"] = opt_state["weight"] + weight
         is_due = (new["count"] % every == 0) & (new["weight"] > 0)
         mean = Mean(new["total"], new["weight"]).value
         after = judged(opt_state, mean, flow.state.hypers) | {"total": 0.0, "weight": 0.0}

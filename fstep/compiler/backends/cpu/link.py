@@ -45,9 +45,7 @@ def link(
             k: background.submit(build.builtin_symbol, k, dtype) for k in kernels if not k.source
         }
         generated = build.generated_libraries([kernel for kernel in kernels if kernel.source])
-    symbols = [
-        builtin[kernel].result() if kernel in builtin else generated[kernel] for kernel in kernels
-    ]
+    symbols = [builtin[k].result() if k in builtin else generated[k] for k in kernels]
     return Linked(script, (basics.result(), "replay"), symbols)
 
 
@@ -69,15 +67,11 @@ def _record(
         is_stale = operand.position >= len(given) and value.root in given
         if is_stale or not value.has_strides(operand.strides):
             raise Unsupported("a gradient is not laid out as it was traced")
-        return (
-            value.view((size,), (1,))
-            if operand.entry is None
-            else value.view((), (), operand.entry)
-        )
+        if operand.entry is None:
+            return value.view((size,), (1,))
+        return value.view((), (), operand.entry)
 
-    bodies = {
-        body: generate(body.module, threads if body.is_large else 1) for body in rolled.bodies
-    }
+    bodies = {b: generate(b.module, threads if b.is_large else 1) for b in rolled.bodies}
     for loop in rolled.loops:
         operands = [flat(operand, loop.size) for operand in loop.operands]
         made = recording.run(bodies[loop.body], [loop.size, *operands])

@@ -35,9 +35,7 @@ class Replay:
         script = linked.script
         helpers: Any = torch._C._dynamo.guards
         libraries = {path: ctypes.PyDLL(str(path)) for path, _ in [linked.runner, *linked.kernels]}
-        runner, *kernels = (
-            libraries[path][name] for path, name in [linked.runner, *linked.kernels]
-        )
+        runner, *kernels = (libraries[p][name] for p, name in [linked.runner, *linked.kernels])
         runner.restype = None
         runner.argtypes = [ctypes.c_void_p, ctypes.py_object, *[ctypes.c_void_p] * 3]
         self._tables = [(ctypes.c_int64 * len(table))(*table) for table in script.tables]

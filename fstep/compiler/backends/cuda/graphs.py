@@ -70,9 +70,7 @@ class Graphed:
             with self._collectives():
                 barrier.progress.has_passed = True  # A replay cannot say how far it came.
                 replay(seeds)
-            results = [
-                result.clone() for result in self._results
-            ]  # The next replay overwrites them.
+            results = [x.clone() for x in self._results]  # The next replay overwrites them.
         for place in self._split.written.intersection(self._staged):
             feeds[place].copy_(self._staged[place])
         return self._outputs.unpack(results)

@@ -107,9 +107,7 @@ def _remove_barriers(graph: fx.Graph, aliases: AliasAnalysis) -> None:
     given = {storage for node in graph.find_nodes(op="placeholder") for storage in aliases.of(node)}
     for node in graph.find_nodes(op="call_function", target=barrier):
         for user in list(node.users):
-            value: Any = user.args[
-                1
-            ]  # Of `logical_and(barrier, value)` or `where(barrier, value, old)`.
+            value: Any = user.args[1]  # Of `logical_and(barrier, x)` or `where(barrier, x, old)`.
             if not given.isdisjoint(aliases.of(value)):  # It may be overwritten before it is read.
                 with graph.inserting_before(user):
                     value = insert(graph, aten.clone.default, value)

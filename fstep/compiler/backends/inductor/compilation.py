@@ -104,10 +104,7 @@ class _LoweredPasses(CustomGraphPass):
     def uuid(self) -> str:
         """Part of the disk cache's key, so that a changed pass is never served stale."""
         here = Path(__file__).parents[2]
-        sources = [
-            *sorted(here.glob("passes/*.py")),
-            Path(__file__).with_name("lowerings.py"),
-            here / "rng/philox.py",
-        ]
+        sources = [*sorted(here.glob("passes/*.py")), here / "rng/philox.py"]
+        sources.append(Path(__file__).with_name("lowerings.py"))
         names = [rewrite.__name__.encode() for rewrite in self._rewrites]
         return hashlib.sha256(b"".join([*names, *map(Path.read_bytes, sources)])).hexdigest()

@@ -39,9 +39,8 @@ def _draw(
 
     def entry(index: Any) -> Any:
         flat = sum(i * stride for i, stride in zip(index, strides, strict=True))
-        position = _Value(
-            virtualized.ops.to_dtype(virtualized.ops.index_expr(flat, torch.int32), torch.int64)
-        )
+        ops = virtualized.ops
+        position = _Value(ops.to_dtype(ops.index_expr(flat, torch.int32), torch.int64))
         key, start = (_Value(load([])) for load in loaders)
         return philox.values(
             position, key, start, skip, threads, run=run, is_normal=is_normal

@@ -15,6 +15,7 @@ from .common import CallSite
 
 Substitute = Callable[[Invoke, CallSite], Sequence[Step] | None]
 
+_CUSTOM = "torch.ops.fstep."
 _FLASH = "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu"
 # By the function that is called: the switch, and what takes its place.
 _SUBSTITUTES: dict[str, tuple[str, Substitute]] = {
@@ -49,11 +50,7 @@ def substitute(recording: Recording, off: frozenset[str], threads: int) -> None:
 
 def _direct(step: Step) -> Step:
     """Spares fstep's own operations the trip through the dispatcher."""
-    if (
-        isinstance(step, Invoke)
-        and step.function.startswith("torch.ops.fstep.")
-        and not step.kwargs
-    ):
+    if isinstance(step, Invoke) and step.function.startswith(_CUSTOM) and not step.kwargs:
         name = step.function.split(".")[3]
         return Invoke(f"custom_ops[{name!r}]", step.args, result=step.result)
     return step

@@ -32,12 +32,9 @@ def norms(call: Invoke, place: CallSite) -> Sequence[Step] | None:
     if (dtype := float_dtype(tensors, out)) is None or not all(map(is_dense, tensors)):
         return None
     provide(out, dtype)
-    return [
-        launch(
-            "norm", dtype, place.threads_for(x.size, _LEAST_TO_SUM), x.size, x, out.view((), (), i)
-        )
-        for i, x in enumerate(tensors)
-    ]
+    threads = [place.threads_for(x.size, _LEAST_TO_SUM) for x in tensors]
+    rows = enumerate(zip(threads, tensors, strict=True))
+    return [launch("norm", dtype, n, x.size, x, out.view((), (), i)) for i, (n, x) in rows]
 
 
 def stack(call: Invoke, place: CallSite) -> Sequence[Step] | None:
