@@ -1,4 +1,4 @@
-"""Every public callable describes its arguments and its result, and the classes have one name each."""
+"""Every public callable describes its arguments and its result."""
 
 import ast
 import inspect

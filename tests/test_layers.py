@@ -78,6 +78,8 @@ def private_names(tree):
         elif isinstance(node, ast.Attribute):
             is_its_own = isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self"
             (defined if is_its_own else used).add(node.attr)
+        elif isinstance(node, ast.Subscript) and ast.unparse(node.value) == "vars(self)":
+            defined.add(ast.literal_eval(node.slice))
         elif isinstance(node, ast.ImportFrom):
             used.update(alias.name for alias in node.names)
     return [{name for name in names if re.match("_[^_]", name)} for names in (defined, used)]
@@ -85,7 +87,7 @@ def private_names(tree):
 
 def test_no_module_uses_another_folders_underscored_name():
     defined, used = defaultdict(set), defaultdict(set)
-    for path in PACKAGE.rglob("*.py"):
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "core/internals.py"}:  # Its are torch's.
         own, taken = private_names(ast.parse(path.read_text()))
         defined[path.parent] |= own
         used[path.parent] |= taken

@@ -11,7 +11,7 @@ from fstep.distributed.world import RankError, World
 
 @dataclass
 class Results:
-    """Set `local` inside the block. After it, `all` has each rank's."""
+    """The values of one block on all ranks. Set `local` inside it, and read `all` after it."""
 
     local: Any = None
     all: list[Any] = field(default_factory=list)
@@ -19,7 +19,7 @@ class Results:
 
 @contextmanager
 def on_all_ranks(world: World, what: str) -> Iterator[Results]:
-    """The ranks meet at the end of the block, and an error in it is raised on each.
+    """A context at whose end the ranks meet. An error inside it is raised on each of them.
 
     A `DamagedError` comes out on all or on none, so that all go on to the same older checkpoint.
     """

@@ -17,7 +17,7 @@ _EXTENDED = ("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "flo
 
 
 class Spec(NamedTuple):
-    """What a stored tensor must have in common with the one that it replaces."""
+    """The dtype and shape of a stored tensor, which the one that it replaces must have too."""
 
     dtype: str
     shape: tuple[int, ...]

@@ -30,7 +30,10 @@ class Entry(NamedTuple):
 
 
 class Directory:
-    """Whatever has neither a checkpoint's name nor a temporary one is the user's, and ignored."""
+    """The folder that holds a run's checkpoints.
+
+    Whatever has neither a checkpoint's name nor a temporary one is the user's, and ignored.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -17,6 +17,8 @@ _SIGNS_OF_DAMAGE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EIO, errno.
 
 
 class Digest(NamedTuple):
+    """The size and the checksum of a file."""
+
     size: int
     crc32: int
 
@@ -55,7 +57,10 @@ def _version(status: os.stat_result) -> tuple[int, ...]:
 
 @contextmanager
 def reading(folder: Path, name: str) -> Iterator[None]:
-    """A lost file is damage. A lack of permission or of memory is not, and must skip nothing."""
+    """A context that reports a failure to read a checkpoint's file.
+
+    A lost file is damage. A lack of permission or of memory is not, and must skip nothing.
+    """
     try:
         yield
     except OSError as error:

@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 
 
 def agreed_entries(directory: Directory, world: World, step: int | None = None) -> list[Entry]:
-    """What rank 0 finds, since another process may be saving here meanwhile."""
+    """The checkpoints that rank 0 finds. Another process may be saving here meanwhile."""
     with on_all_ranks(world, "the search for a checkpoint") as search:
         step = None if step is None else operator.index(step)
         search.local = step, directory.entries(step)

@@ -26,7 +26,10 @@ class Wanted(NamedTuple):
 
 
 def read_leaves(folder: Path, wanted: Mapping[str, Wanted]) -> dict[str, Tensor]:
-    """A piece is read only if it has rows of this rank's, but then whole, to be checked."""
+    """Read this rank's rows of the wanted leaves.
+
+    A piece is read only if it has rows of this rank's, but then whole, to be checked.
+    """
     parts = {name: blank_like(local_part(request.like)) for name, request in wanted.items()}
     for shard, pieces in _batches(wanted):
         arrays = orbax_io.read(folder / shard, [wanted[name].source for name in pieces])

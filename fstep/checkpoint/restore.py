@@ -24,7 +24,7 @@ from fstep.distributed.world import World
 
 @dataclass(frozen=True)
 class RestoreReport:
-    """What a partial restore did, by the names of the leaves.
+    """The names of the leaves that a partial restore took, and of those that it left.
 
     Attributes:
         step: The step of the checkpoint.
@@ -67,7 +67,10 @@ def restore_some(
     only: Selector,
     skip: Selector,
 ) -> tuple[TrainState, RestoreReport]:
-    """Only the leaves that are read need be sound, so weights outlive damage elsewhere."""
+    """Restore the selected leaves from one checkpoint.
+
+    Only the leaves that are read need be sound, so weights outlive damage elsewhere.
+    """
     with on_all_ranks(world, f"the choice of leaves from {entry.path.name}"):
         manifest, targets = directory.manifest(entry).seen_by(world), named_tensors(like)
         chosen = _chosen(manifest, targets, only, skip)

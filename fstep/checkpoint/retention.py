@@ -15,6 +15,8 @@ from fstep.core.checks import optional_number, require_choice, whole_number
 
 @dataclass(frozen=True)
 class Retention:
+    """The policy for which checkpoints stay. Its fields are options of `Checkpointer`."""
+
     keep: int | None
     best: str | None
     mode: Literal["min", "max"]
@@ -43,7 +45,9 @@ class Retention:
         return list(islice(in_force(directory, ranked), self.keep_best))
 
     def prune(self, directory: Directory, step: int) -> None:
-        """After a save of `step`. Later steps are left from before a rollback, and all stay."""
+        """Delete what need not stay after a save of `step`. Later steps, from before a rollback,
+        stay.
+        """
         entries = [entry for entry in directory.entries() if entry.step <= step]
         if self.keep is None or len(entries) <= self.keep:
             return

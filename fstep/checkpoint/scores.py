@@ -8,7 +8,7 @@ from fstep.core import Mean, Output, describe
 
 
 def read_scores(metrics: Mapping[str, Any] | None) -> dict[str, float]:
-    """A step's metrics may be given whole: an `Output` among them is passed over."""
+    """The metrics as floats. An `Output` among them is passed over."""
     if metrics is None:
         return {}
     if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):

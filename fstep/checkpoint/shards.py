@@ -29,7 +29,7 @@ from fstep.distributed.world import World
 
 @dataclass(frozen=True)
 class ShardMetadata:
-    """What a rank has to say of its state. `pieces` and `files` are complete once it is written."""
+    """A rank's description of its state. `pieces` and `files` are complete once it is written."""
 
     specs: Mapping[str, Spec]
     rows: Mapping[str, range]
@@ -40,7 +40,7 @@ class ShardMetadata:
 
 
 class SavePlanner:
-    """Chooses what of a state this rank answers for."""
+    """The planner that chooses which leaves and rows this rank writes."""
 
     def __init__(self, world: World, save_frozen: bool) -> None:
         self._world, self._save_frozen, self._frozen = world, save_frozen, FrozenChecksums()

@@ -26,8 +26,11 @@ _lines: WeakKeyDictionary[World, tuple[World, Job[Any]]] = WeakKeyDictionary()
 
 @dataclass(frozen=True)
 class Snapshot:
-    """All that a rank writes. It shares nothing with the loop. `wait` returns once `tensors` have
-    arrived from their devices."""
+    """A copy of a state that is waiting to be written.
+
+    All that a rank writes. It shares nothing with the loop. `wait` returns once `tensors` have
+    arrived from their devices.
+    """
 
     step: int
     tensors: Mapping[str, Tensor]
@@ -37,8 +40,11 @@ class Snapshot:
 
 
 def start_in_order(job: Job[list[str]], world: World, work: Callable[[World], list[str]]) -> None:
-    """Ranks run their saves in the order of the calls, over a connection that the loop leaves
-    alone. One serves every checkpointer, since a process group's sockets stay open for good."""
+    """Start a save's job, after the one before it.
+
+    Ranks run their saves in the order of the calls, over a connection that the loop leaves alone.
+    One serves every checkpointer, since a process group's sockets stay open for good.
+    """
     if world.size == 1:
         job.start(lambda: work(world))
         return

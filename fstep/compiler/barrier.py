@@ -1,4 +1,4 @@
-"""The point in a graph before which nothing is written into a donated state.
+"""The donation barrier: the point in a graph before which nothing is written into the state.
 
 Inductor orders operations by their data alone. So the barrier takes the gradients and the index
 checks, and gives a True on which every write depends. Whatever fails before it costs nothing.
@@ -16,6 +16,8 @@ from fstep.core.operations import define
 
 
 class _Progress(threading.local):
+    """Whether the graph that this thread is running has passed its barrier."""
+
     has_passed = False
 
 

@@ -20,7 +20,7 @@ UNCHANGED = "The state is unchanged, and was not donated."
 
 
 class CompileError(RuntimeError):
-    """Raised under `fullgraph=True` where `fstep.compile` would otherwise fall back."""
+    """The error under `fullgraph=True` for a call that would otherwise take a lower rung."""
 
 
 class Untraceable(Exception):

@@ -1,5 +1,8 @@
-"""Importing Dynamo and tracing make millions of objects that live on, and Python's collector would
-spend a third of the time going over them again and again."""
+"""A pause for Python's garbage collector.
+
+Importing Dynamo and tracing make millions of objects that live on, and Python's collector would
+spend a third of the time going over them again and again.
+"""
 
 import gc
 from collections.abc import Iterator

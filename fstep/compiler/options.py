@@ -13,6 +13,8 @@ SWITCHES = (
 
 @dataclass(frozen=True)
 class Options:
+    """The checked options of one compiled function."""
+
     donate: bool
     fullgraph: bool
     exact_shapes: int

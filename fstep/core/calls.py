@@ -11,6 +11,8 @@ Product = TypeVar("Product")
 
 
 class Call(NamedTuple):
+    """A function's name and the arguments of one call, for printing."""
+
     name: str
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]

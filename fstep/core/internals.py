@@ -145,7 +145,7 @@ def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
 
 
 def is_dtensor(value: Any) -> bool:
-    """Without importing `DTensor`, which takes a second."""
+    """Whether the value is a `DTensor`. Importing that class would take a second."""
     return type(value) is not Tensor and isinstance(value, Tensor) and hasattr(value, "placements")
 
 
@@ -155,7 +155,7 @@ def dtensor_parts(tensor: Any) -> tuple[Tensor, Any]:
 
 
 def dtensor_from_parts(local: Tensor, spec: Any) -> Tensor:
-    """`DTensor.from_local` would leave operations in a trace."""
+    """Make a `DTensor`. `DTensor.from_local` would leave operations in a trace."""
     from torch.distributed.tensor import DTensor
 
     return DTensor(local, spec, requires_grad=False)

@@ -17,7 +17,7 @@ Structures = Mapping[str, optree.PyTreeSpec]
 
 
 class TensorMetadata(NamedTuple):
-    """All that compiled code assumes about a tensor."""
+    """A tensor's dtype, device, shape and strides: all that compiled code assumes about it."""
 
     dtype: torch.dtype
     device: torch.device
@@ -31,7 +31,7 @@ def metadata_of(tensor: Tensor) -> TensorMetadata:
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """The structure of each field and the form of each leaf.
+    """The structure of each field of a state, and the metadata of each leaf.
 
     Equal layouts are one object, so that comparing two takes no longer for a larger model.
     """

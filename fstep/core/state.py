@@ -34,6 +34,8 @@ class DonatedError(RuntimeError):
 
 
 class _Field(Generic[Value]):
+    """The descriptor of one field of a state."""
+
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 

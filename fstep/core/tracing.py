@@ -10,6 +10,8 @@ from torch import Tensor
 
 
 class Tracer(Protocol):
+    """The interface through which a step talks to the compiler that is tracing it."""
+
     def scope(self, *, is_update: bool) -> AbstractContextManager[None]:
         """Label the operations that run inside."""
 
@@ -42,12 +44,12 @@ def changes(new: Mapping[str, Tensor], old: Mapping[str, Tensor]) -> dict[str, T
 
 
 def update_scope() -> AbstractContextManager[None]:
-    """Around work that is done leaf by leaf, which a GPU does for all leaves in one launch."""
+    """A context for work that is done leaf by leaf, which a GPU does for all in one launch."""
     active = current_tracer()
     return nullcontext() if active is None else active.scope(is_update=True)
 
 
 def model_scope() -> AbstractContextManager[None]:
-    """Around the model's forward and backward pass, within an `update_scope`."""
+    """A context for the model's forward and backward pass, within an `update_scope`."""
     active = current_tracer()
     return nullcontext() if active is None else active.scope(is_update=False)

@@ -1,4 +1,4 @@
-"""Many tensors in few collectives. The packing follows from their order and forms alone."""
+"""Many tensors in few collectives. The buckets follow from their order and shapes alone."""
 
 from collections.abc import Callable, Iterator, Sequence
 

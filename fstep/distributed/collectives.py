@@ -38,21 +38,23 @@ class Group(NamedTuple):
 
 
 class EffectToken:
-    """A sequence of collectives. They take contiguous tensors, and change none."""
+    """A token that orders collectives: each of its methods runs after the one called before. They
+    take contiguous tensors, and change none.
+    """
 
     def __init__(self, after: Tensor) -> None:
         self._start = self._token = after
 
     def sum(self, vector: Tensor, group: Group) -> Tensor:
-        """The same bits on every rank."""
+        """All-reduce a vector, to the same bits on every rank."""
         return self._run("sum", vector, group)
 
     def scatter_sums(self, rows: Tensor, group: Group) -> Tensor:
-        """The sum of the row at this rank's position."""
+        """Reduce-scatter: the sum of the row at this rank's position."""
         return self._run("scatter", rows, group)
 
     def gather(self, vector: Tensor, group: Group) -> Tensor:
-        """A row from each rank."""
+        """All-gather a vector, as a row from each rank."""
         return self._run("gather", vector, group)
 
     def broadcast(self, vector: Tensor, group: Group, source: int) -> Tensor:
@@ -63,7 +65,7 @@ class EffectToken:
         self._token = _require(self._token, condition, message)
 
     def end(self) -> Tensor | None:
-        """What a graph cannot have until all the collectives have run, if there were any."""
+        """The value that depends on all the collectives so far, or `None` if there were none."""
         return None if self._token is self._start else self._token
 
     def _run(self, kind: str, tensor: Tensor, group: Group, source: int = 0) -> Tensor:
@@ -93,14 +95,14 @@ def is_collective(node: torch.fx.Node) -> bool:
 
 @contextmanager
 def replaying_collectives(device: torch.device) -> Iterator[None]:
-    """Around the replay of a CUDA graph that holds some, which no Python code sees."""
+    """A context for the replay of a CUDA graph with collectives, which no Python code sees."""
     with among_ranks("a step"):
         yield
     watchdog.watch(device)
 
 
 class CollectiveCounter:
-    """How many collectives this process has begun."""
+    """The number of collectives that this process has begun."""
 
     calls = 0
 

@@ -1,4 +1,4 @@
-"""A split tensor as transforms see it: full-shaped, and good for any of torch's operations.
+"""A sharded tensor as transforms see it: full-shaped, and good for any of torch's operations.
 
 Elementwise operations run on this rank's rows. A reduction waits until its value is needed, and
 all that are waiting then share one collective. Any other operation gets the whole tensor.
@@ -48,7 +48,7 @@ _REDUCTIONS: dict[Any, Any] = {
 
 @dataclass(eq=False)
 class _Reduction:
-    """This rank's `partial` result, and once the ranks have met, the `value`."""
+    """A deferred reduction: this rank's `partial` result, and later all ranks' `value`."""
 
     partial: Tensor
     sharding: Sharding
@@ -59,7 +59,7 @@ class _Reduction:
 
 @dataclass(eq=False)
 class _Content:
-    """What aliases share. Once there is a `whole`, it alone counts: it may be written into."""
+    """The data that aliases of a sharded tensor share. Once there is a `whole`, it alone counts."""
 
     sharding: Sharding | None = None
     part: Tensor | None = None
@@ -69,6 +69,8 @@ class _Content:
 
 
 class ShardedTensor(Tensor):
+    """A tensor with the whole leaf's shape, of which this rank holds only its rows."""
+
     content: _Content
 
     __torch_function__ = torch.nn.Parameter.__torch_function__
@@ -96,7 +98,7 @@ class ShardedTensor(Tensor):
         return first if mutates(op) and result is whole_args[0] else result
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
-        return f"Spread({self.dtype}, shape={list(self.shape)})"
+        return f"ShardedTensor({self.dtype}, shape={list(self.shape)})"
 
 
 _waiting: ContextVar[list[_Reduction]] = ContextVar("waiting")

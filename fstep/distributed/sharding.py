@@ -19,7 +19,7 @@ def default_group() -> Group:
 
 @dataclass(frozen=True)
 class Sharding:
-    """Each rank holds a stretch of dimension 0, which may be empty."""
+    """A division of a leaf's rows among ranks. Each holds a stretch, which may be empty."""
 
     mesh: Any
 
@@ -29,7 +29,7 @@ class Sharding:
         raise NotImplementedError
 
     def rows(self, length: int, position: int | None = None) -> range:
-        """Those of the rank at this position in `group`, by default this one."""
+        """The rows of the rank at this position in `group`, by default of this one."""
         raise NotImplementedError
 
     def sources(self, length: int) -> range:
@@ -64,7 +64,7 @@ class Sharding:
 
 
 class RowSharding(Sharding):
-    """The mesh's last dimension shares the rows out as `torch.chunk` does. Another replicates."""
+    """The sharding in which the mesh's last dimension divides the rows as `torch.chunk` does."""
 
     @property
     def group(self) -> Group:
@@ -113,7 +113,7 @@ class RowSharding(Sharding):
 
 
 class SubmeshSharding(Sharding):
-    """The ranks of a smaller mesh each hold all the rows, and the others none."""
+    """The sharding in which the ranks of a smaller mesh hold all the rows, and the others none."""
 
     @property
     def group(self) -> Group:
@@ -144,14 +144,14 @@ class SubmeshSharding(Sharding):
 
 
 def ranks_of(mesh: Any) -> tuple[int, ...]:
-    """Remembered on the mesh, since a trace could not read its tensor."""
+    """The ranks of a mesh. They are remembered on it, since a trace could not read its tensor."""
     if "fstep_ranks" not in vars(mesh):
         mesh.fstep_ranks = tuple(mesh.mesh.flatten().tolist())
     return mesh.fstep_ranks
 
 
 def sharding_of(leaf: Any) -> Sharding | None:
-    """`None` for a leaf that every rank holds whole."""
+    """The sharding of a leaf, or `None` if every rank holds it whole."""
     if not is_dtensor(leaf):
         return None
     is_sharded = any(placement.is_shard() for placement in leaf.placements)

@@ -21,7 +21,7 @@ _SECONDS_BETWEEN_LOOKS = 0.1
 
 
 class Watchdog:
-    """Watches the work of one default process group, for as long as that exists."""
+    """A thread that aborts the collectives of a process group when one is overdue."""
 
     def __init__(self, group: Any) -> None:
         self.has_aborted = False

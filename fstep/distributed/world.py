@@ -22,7 +22,7 @@ class RankError(RuntimeError):
 
 @contextmanager
 def among_ranks(what: str) -> Iterator[None]:
-    """Around a collective: says what its failure means."""
+    """A context for a collective, which turns its failure into a `RankError`."""
     if watchdog.has_aborted():
         raise _lost("an earlier step")
     try:
@@ -99,7 +99,7 @@ def world() -> World:
 
 
 def initialized_world() -> World | None:
-    """`None` if `world()` may yet change: scripts often make loaders before the process group."""
+    """`world()`, or `None` if that may yet change. Scripts often make loaders before the group."""
     if _is_alone.get():
         return _SOLO
     if not (dist.is_available() and dist.is_initialized()):

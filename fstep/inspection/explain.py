@@ -23,7 +23,7 @@ from fstep.step.train import Step, require_step
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Explanation:
-    """What `explain` found. It prints as a few sentences.
+    """The result of `explain`. It prints as a few sentences.
 
     Attributes:
         place: Where the first harmful NaN or infinity arose: "batch", "state", "forward",
@@ -123,6 +123,8 @@ def rewind(state: TrainState, metrics: Mapping[str, Any]) -> TrainState:
 
 
 class _Replay:
+    """One eager run of a step, in which every value that is not finite is followed."""
+
     def __init__(self, step: Step, state: TrainState) -> None:
         self.step, self.state = step, state
         self.refusal: tuple[str, Flow] | None = None

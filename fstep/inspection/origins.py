@@ -29,7 +29,7 @@ _OVERWRITES = ("copy_", "fill_", "zero_")
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a value stopped being finite.
+    """The place at which a value stopped being finite.
 
     Attributes:
         order: Its place in time.
@@ -72,7 +72,7 @@ def _real_values(tensor: Tensor) -> Tensor:
 
 
 class Origins(TorchDispatchMode):
-    """While this mode is on, `of(tensor)` learns the origin of every value that is not finite."""
+    """A dispatch mode that records the origin of every value that is not finite."""
 
     def __init__(self, locate: Callable[[str], Site]) -> None:
         super().__init__()

@@ -32,7 +32,9 @@ _PREFIX, _TOTAL = "fstep: ", "fstep total"
 
 
 class Cost(NamedTuple):
-    """`peak_bytes` is the most that was allocated above what was in use when the part began."""
+    """The time and the memory of one part. `peak_bytes` is the most that was allocated above what
+    was in use when the part began.
+    """
 
     seconds: float
     peak_bytes: int
@@ -40,7 +42,7 @@ class Cost(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Profile:
-    """What `profile` measured. It prints as a table.
+    """The result of `profile`. It prints as a table.
 
     Attributes:
         parts: "forward", "backward", each transform by its path, "commit", and "other" for copies

@@ -19,7 +19,9 @@ _LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parent
 
 @dataclass(frozen=True)
 class Site:
-    """`name` is that of a leaf, a module or a transform, and `kind` is a module's class."""
+    """The place of an operation or an input. `name` is that of a leaf, a module or a transform, and
+    `kind` is a module's class.
+    """
 
     place: Place
     name: str | None = None
@@ -42,7 +44,8 @@ class Site:
 
 
 class Locator:
-    """Gives each operation its site. One of the backward pass gets its forward's module and line.
+    """A function from a running operation to its `Site`. One of the backward pass gets the module
+    and the line of its forward operation.
 
     Attributes:
         transform: The path of the transform that is running, once the update has begun.

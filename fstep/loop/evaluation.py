@@ -110,7 +110,7 @@ def evaluate(
 
 
 class RankResult(NamedTuple):
-    """What one rank found. `outputs` has each batch's index, and what is to be gathered."""
+    """One rank's result. `outputs` has each batch's index, and what is to be gathered."""
 
     totals: Totals
     outputs: list[tuple[int, dict[str, Any]]]

@@ -17,7 +17,7 @@ from fstep.loop.vote import Vote
 
 
 class Cancelled(BaseException):
-    """Unwinds the work inside `Interrupts.abandoning`."""
+    """The exception that unwinds the work inside `Interrupts.abandoning`."""
 
 
 class Interrupts:

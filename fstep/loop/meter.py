@@ -149,7 +149,7 @@ class Meter:
 
 
 def totals_of(meter: Meter) -> Totals:
-    """On the host."""
+    """A meter's totals, on the host."""
     return fold(meter._totals, meter._tables, on_host=True)
 
 

@@ -20,7 +20,7 @@ Loop = TypeVar("Loop", bound=Callable[..., Any])
 
 
 class Intervals:
-    """Tells when each periodic chore is due: `Intervals(state, log=50, save=None)`.
+    """The record of when each periodic task is due: `Intervals(state, log=50, save=None)`.
 
     A chore stays due until it is marked as done, so one that a signal cut short is made up for
     after the restart, and a run that is over has none left.
@@ -49,7 +49,7 @@ class Intervals:
 
 
 def alone_without_a_mesh(loop: Loop) -> Loop:
-    """A step that has no mesh is one rank's own affair, and so is a loop around it."""
+    """A decorator that runs a loop within `alone()` if its step has no mesh."""
 
     @functools.wraps(loop)
     def wrapped(train_step: Any, state: TrainState, loader: Any, **options: Any) -> Any:

@@ -48,7 +48,7 @@ def require_same_steps(step: Step) -> None:
 
 
 def broadcast_weights(local: Weights, seed: int, group: Group) -> tuple[Weights, int]:
-    """Rank 0's. Weights that this rank has already are not replaced, so frozen ones stay shared."""
+    """Rank 0's weights and seed. Equal weights are not replaced, so frozen ones stay shared."""
 
     def first(tensor: Tensor) -> Tensor:
         tensor = tensor.detach()

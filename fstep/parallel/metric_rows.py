@@ -1,4 +1,4 @@
-"""A rank's report as a row of numbers, and the report of all ranks from their rows."""
+"""A rank's metrics as a row of numbers, and the metrics of all ranks from their rows."""
 
 import zlib
 from collections.abc import Mapping, Sequence
@@ -32,7 +32,7 @@ OutputSpec = tuple[MetricSpec, ...]
 
 
 class MetricRows:
-    """Lays reports out in rows, which all ranks must read alike.
+    """The layout in which the ranks exchange their metrics, a row each.
 
     Args:
         world: Given where ranks report different metrics. They then tell each other once.
@@ -43,7 +43,7 @@ class MetricRows:
         self._specs: list[OutputSpec] = []
 
     def row(self, output: LossOutput, weight: Tensor, state: TrainState) -> Tensor:
-        """In float64, which holds every metric and count exactly."""
+        """This rank's row. It is in float64, which holds every metric and count exactly."""
         spec = _spec_of(output)
         specs = self._of_each_rank(spec)
         witness = sum((value.sum() for value in state.hypers.values()), state.applied.double())
@@ -60,7 +60,7 @@ class MetricRows:
         return torch.cat([values.new_full((1,), _mark(specs)), values, padding])
 
     def merged(self, local: LossOutput, rows: Tensor) -> LossOutput:
-        """The report of all the ranks' batches, with the `Output`s of this rank's."""
+        """The metrics of all the ranks' batches, with the `Output`s of this rank's."""
         is_in_step = (rows[:, : WITNESS + 1] == rows[0, : WITNESS + 1]).all()
         current_token(rows).require(is_in_step, _OUT_OF_STEP)
         specs = self._of_each_rank(_spec_of(local))

@@ -30,7 +30,8 @@ from fstep.distributed.sharding import (
 
 @dataclass(frozen=True, eq=False)
 class Placement:
-    """A leaf of `opt_state` is split as the parameter is that it is named for and has the rows of.
+    """The sharding of each leaf of a state. A leaf of `opt_state` follows the parameter that it is
+    named for, if it has as many rows.
 
     Attributes:
         splits: By the name of the parameter, for its gradient and its leaves of `opt_state`.
@@ -112,7 +113,7 @@ def for_the_model(state: TrainState) -> TrainState:
 
 
 def reshard_like(new: TrainState, like: TrainState) -> TrainState:
-    """What transforms made of `for_transforms(like)`, with each leaf split as it was."""
+    """The state that transforms made, with each leaf sharded as it is in `like`."""
     fields = fields_of(new)
     leaves, structure = tree.flatten([fields.pop("params"), fields.pop("opt_state")])
     pairs = list(zip(leaves, tree.leaves([like.params, like.opt_state]), strict=True))

@@ -16,7 +16,7 @@ from fstep.step.model.binding import BATCH_NORMS
 
 
 def layers_to_sync(model: Any, *, every: bool) -> list[nn.Module]:
-    """An `nn.SyncBatchNorm` asks for it by itself."""
+    """The layers to synchronize: each `nn.SyncBatchNorm`, or with `every` each BatchNorm."""
     modules = model.modules() if isinstance(model, nn.Module) else ()
     return [m for m in modules if isinstance(m, BATCH_NORMS if every else nn.SyncBatchNorm)]
 
@@ -24,7 +24,7 @@ def layers_to_sync(model: Any, *, every: bool) -> list[nn.Module]:
 def synchronize(
     layers: Sequence[Any], token: EffectToken, group: Group, *, is_absent: bool
 ) -> None:
-    """Call this within `Binding.preserved`, which undoes it."""
+    """Make the layers take their statistics over all ranks, until `Binding.preserved` undoes it."""
     mode = _Pooled(token, group, is_absent)
     for layer in layers:
         # torch's own synchronizing needs a GPU, and takes no turn with other collectives.
@@ -34,7 +34,7 @@ def synchronize(
 
 
 class _Pooled(TorchFunctionMode):
-    """Replaces `F.batch_norm`, and leaves the rest of a layer's own `forward` as it is."""
+    """A torch function mode that replaces `F.batch_norm` with one over all ranks."""
 
     def __init__(self, token: EffectToken, group: Group, is_absent: bool) -> None:
         super().__init__()
@@ -87,7 +87,7 @@ class _Pooled(TorchFunctionMode):
 
 
 class _Gathered(torch.autograd.Function):
-    """Each rank's statistics. Every rank's loss depends on them, so their gradients add up."""
+    """An all-gather of the ranks' statistics. Its backward sums all ranks' gradients."""
 
     @staticmethod
     def forward(ctx: Any, local: Tensor, mode: _Pooled, is_absent: bool) -> Tensor:

@@ -16,7 +16,7 @@ STREAMS_OF_A_RANK = 2**32
 
 
 class Key(NamedTuple):
-    """What a sequence of draws depends on."""
+    """The three numbers that a sequence of random draws depends on."""
 
     rng: Tensor | int
     step: Tensor | int
@@ -35,7 +35,7 @@ def stream_of_rank(stream: Tensor | int, rank: int) -> Tensor | int:
 
 
 def seeded(key: Key, state: TrainState) -> AbstractContextManager[None]:
-    """Inside, torch's generators for the state's devices draw from `key`."""
+    """A context in which torch's generators for the state's devices draw from `key`."""
     if torch.compiler.is_dynamo_compiling():
         return nullcontext()  # The step has seeded once, outside Dynamo's graph.
     if (replacement := traced_seeding.get()) is not None:
@@ -57,8 +57,11 @@ def states_for(key: Key, devices: Sequence[torch.device]) -> list[Tensor]:
 
 
 def seed_for(rng: int, step: int, stream: int) -> int:
-    """The CPU generator uses only a seed's low 32 bits. An odd stride in them gives each of
-    2**32 steps its own seed, where hashed steps would collide within some 80,000."""
+    """The seed of one stream of draws in one step.
+
+    The CPU generator uses only a seed's low 32 bits. An odd stride in them gives each of 2**32
+    steps its own seed, where hashed steps would collide within some 80,000.
+    """
     return (_scramble(_scramble(rng) + stream) + step * 0x9E3779B97F4A7C15) % 2**64
 
 

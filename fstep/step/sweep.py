@@ -126,7 +126,7 @@ def sweep(step: Callable[..., Any], *, shared_batch: bool = True) -> "Sweep":
 
 
 class Sweep:
-    """`states, metrics = sweep(states, batch)`. Made by `fstep.sweep`."""
+    """A step that is mapped over the members of a stacked state. `fstep.sweep` makes one."""
 
     def __init__(self, step: Callable[..., Any], shared_batch: bool) -> None:
         self.step = step

@@ -44,7 +44,7 @@ def check(name, args, kwargs=None, *, threads=2, expected=None):
         result[i] if is_many else kwargs.get("out", result) for i in range(len(expected))
     ]
     for value, tensor in zip(recording.outputs, expected, strict=True):
-        value.shape, value.stride, value.has_form = tuple(tensor.shape), tensor.stride(), True
+        value.shape, value.stride, value.has_metadata = tuple(tensor.shape), tensor.stride(), True
     substitute(recording, frozenset(), threads)
     assert all(isinstance(step, Launch) for step in recording.steps)
     script, kernels = write_script(recording)

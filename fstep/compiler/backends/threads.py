@@ -1,4 +1,4 @@
-"""Small graphs run on one thread.
+"""The choice of one thread for small graphs.
 
 Handing a few microseconds of work to a second core gains nothing, and on a busy machine each
 hand-over can stall for longer than the whole step.

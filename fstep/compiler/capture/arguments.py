@@ -15,12 +15,14 @@ from torch import Tensor
 from fstep.core import nest
 
 _IMMUTABLE = (str, bytes, numbers.Number, PurePath, torch.device, range)
-# Code compares these with `is`, which no stand-in can notice.
+# Code compares these with `is`, which no placeholder can notice.
 _SINGLETONS = (type(None), bool, np.bool_, enum.Enum, torch.dtype, type, types.FunctionType)
 
 
 class Kind(enum.Enum):
-    """How a leaf reaches a graph, unless it is pinned: then its value is compiled in."""
+    """The way in which a leaf of a batch reaches a graph, unless it is pinned: compiled in by
+    value.
+    """
 
     TENSOR = enum.auto()
     ARRAY = enum.auto()  # As a tensor, for `torch.as_tensor`.
@@ -78,7 +80,7 @@ Place = tuple[int, int | None]
 
 @dataclass(frozen=True)
 class Plan:
-    """How the leaves of calls with one structure become a graph's inputs.
+    """The plan by which the leaves of calls with one structure become a graph's inputs.
 
     Attributes:
         pinned: The positions of floats and opaque leaves whose values are compiled in.

@@ -31,7 +31,7 @@ _LABELS = {
 
 
 class Bounds:
-    """Collects a 0-d bool for each use of indices: whether all were in range.
+    """The collector of a trace's run-time checks: a 0-d bool for each use of indices or assertion.
 
     Attributes:
         checks: Those on the CPU.

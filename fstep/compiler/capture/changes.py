@@ -12,6 +12,8 @@ from fstep.core.tracing import Changes
 
 @dataclass(frozen=True)
 class _Changes:
+    """A `Changes` in a traced result, with the graph's outputs in place of its tensors."""
+
     new: Mapping[str, Any]
     old: Mapping[str, Any]
 

@@ -45,7 +45,7 @@ class _Attributes:
 
 
 class Link(NamedTuple):
-    """`holder[key]` was `value`."""
+    """A reference that was followed: `holder[key]` was `value`."""
 
     holder: Any
     key: Any
@@ -60,7 +60,7 @@ class Link(NamedTuple):
 
 @dataclass(frozen=True)
 class ClosureGuards:
-    """The tensors that a graph reads from outside its arguments."""
+    """The guards on the tensors that a graph reads from outside its arguments."""
 
     tensors: Sequence[Tensor]
     metadata: Sequence[TensorMetadata]
@@ -83,6 +83,8 @@ class ClosureGuards:
 
 
 class ReachableObjects:
+    """A snapshot of the Python objects that can be reached from one, taken before a trace."""
+
     def __init__(self, root: Any) -> None:
         self._links: dict[int, list[Link]] = defaultdict(list)  # By the id of their value.
         self._parents: dict[int, list[Any]] = defaultdict(list)

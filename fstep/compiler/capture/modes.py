@@ -33,7 +33,8 @@ _SPARSE_OPTIONS = {F.embedding: "sparse", F.embedding_bag: "sparse", torch.gathe
 
 
 class Operations(TorchDispatchMode):
-    """Sees each ATen operation, those of the backward pass too, before it is recorded.
+    """A dispatch mode that sees each ATen operation, of the backward pass too, before it is
+    recorded.
 
     Attributes:
         closed_over: Each real tensor that the function used, by its id, with the fake in its place.
@@ -76,7 +77,7 @@ def fake_like(tensor: Tensor) -> Tensor:
 
 
 class Functions(TorchFunctionMode):
-    """Sees torch's Python functions, some of which leave no trace among the operations.
+    """A function mode that sees torch's Python functions, some of which run no operation.
 
     Attributes:
         gradients: What the last backward pass gave.

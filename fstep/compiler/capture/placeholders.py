@@ -9,7 +9,7 @@ from fstep.compiler.errors import Untraceable
 
 
 class Placeholder:
-    """Stands for a value that the graph must not depend on, such as a file name.
+    """A placeholder for a value that the graph must not depend on, such as a file name.
 
     It may be passed around and returned. Any look at it is recorded, and stops the trace.
     """
@@ -40,7 +40,7 @@ for _name in (
 
 
 class ArrayPlaceholder(Placeholder):
-    """Stands for a NumPy array, which `torch.as_tensor` turns into the graph's input."""
+    """A placeholder for a NumPy array, which `torch.as_tensor` turns into the graph's input."""
 
     def __init__(
         self, value: np.ndarray, position: int, looked_at: set[int], tensor: Tensor
@@ -55,5 +55,5 @@ class ArrayPlaceholder(Placeholder):
 
 
 def position_of(value: Any) -> int | None:
-    """Which leaf a stand-in stands for. `None` if it is no stand-in."""
+    """Which leaf a placeholder stands for. `None` if it is no placeholder."""
     return value._position if type(value) in (Placeholder, ArrayPlaceholder) else None

@@ -1,4 +1,7 @@
-"""torch's traceable versions of its recurrent layers leave out the dropout between layers."""
+"""Recurrent layers in a trace.
+
+torch's traceable versions of its recurrent layers leave out the dropout between layers.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Following torch's generators through a trace.
+"""RNG functionalization: following torch's generators through a trace.
 
 Traced as they are, random operations would draw in whatever order Inductor runs them, and
 activation checkpointing, which rewinds the generator, would get a second dropout mask. So each
@@ -44,8 +44,10 @@ class _Position:
 
 
 class FunctionalRng:
-    """The real CPU generator's seed serves as a bookmark for the traced positions. Code that saves
-    and restores the generator thereby goes back to the right ones.
+    """The tracker that turns each random operation into a pure function of a generator's state.
+
+    The real CPU generator's seed serves as a bookmark for the traced positions. Code that saves and
+    restores the generator thereby goes back to the right ones.
 
     Args:
         inline: Whether to compute draws in the graph where that is possible. If not, each is a

@@ -37,7 +37,7 @@ from fstep.step.rng import AROUND_STEPS, Key, generator_devices, traced_seeding
 
 @dataclass(frozen=True)
 class Arguments:
-    """`function(state, batch, **options)`, with the leaves of `(batch, options)`."""
+    """The arguments of `function(state, batch, **options)`, with the leaves of the last two."""
 
     state: TrainState
     batch: Any
@@ -46,18 +46,18 @@ class Arguments:
 
 
 class FromOutput:
-    """In a result: the graph's output at this position."""
+    """A marker in a traced result, for the graph's output at this position."""
 
     def __init__(self, position: int) -> None:
         self.position = position
 
 
 class FromArgument(FromOutput):
-    """In a result: the call's leaf at this position."""
+    """A marker in a traced result, for the call's leaf at this position."""
 
 
 class StateFromOutputs:
-    """In a result: a state whose leaves are these outputs of the graph."""
+    """A marker in a traced result, for a state whose leaves are these outputs of the graph."""
 
     def __init__(self, positions: range, structures: Structures) -> None:
         self.positions = positions

@@ -17,7 +17,7 @@ Row = Sequence[Tensor]
 
 
 class FxTracer:
-    """Works on the graph that `make_fx` is recording.
+    """The tracer that labels and repeats nodes in the graph that `make_fx` is recording.
 
     Each node gets `meta["is_update"]`, which is false outside of all scopes.
     """

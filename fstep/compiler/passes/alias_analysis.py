@@ -12,7 +12,7 @@ from fstep.compiler.passes.nodes import tensors_of
 
 
 class AliasAnalysis:
-    """Passes replace nodes through this, which keeps its answers true."""
+    """The analysis of which nodes share memory. Passes replace nodes through it to keep it true."""
 
     def __init__(self, graph: fx.Graph) -> None:
         self._graph = graph
@@ -40,7 +40,7 @@ class AliasAnalysis:
 
     def is_final(self, node: fx.Node, reader: fx.Node) -> bool:
         """Whether the value that `reader` sees is the node's last. Donation is not counted."""
-        time = reader.meta.get("time", math.inf)  # The wiring adds its nodes at the end.
+        time = reader.meta.get("time", math.inf)  # Donation adds its nodes at the end.
         return all(self._last_write.get(storage, -1) < time for storage in self.of(node))
 
     def replace(self, node: fx.Node, by: fx.Node) -> None:

@@ -1,5 +1,8 @@
-"""For a statistic of each channel, Inductor walks a whole channels-last tensor once for every few
-channels. Summing each line of pixels first keeps that walk inside the cache."""
+"""Sums by channel that stay in the cache.
+
+For a statistic of each channel, Inductor walks a whole channels-last tensor once for every few
+channels. Summing each line of pixels first keeps that walk inside the cache.
+"""
 
 import math
 

@@ -1,6 +1,9 @@
-"""Inductor convolves channels-last. In that layout, oneDNN gives a wrong gradient for strided
-1 x 1 filters with fewer channels than a vector has lanes, and writes past its buffer:
-github.com/uxlfoundation/oneDNN/issues/6035. These stay in the layout that is safe."""
+"""A workaround for narrow 1 x 1 convolutions.
+
+Inductor convolves channels-last. In that layout, oneDNN gives a wrong gradient for strided 1 x 1
+filters with fewer channels than a vector has lanes, and writes past its buffer:
+github.com/uxlfoundation/oneDNN/issues/6035. These stay in the layout that is safe.
+"""
 
 from typing import Any
 

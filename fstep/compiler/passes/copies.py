@@ -1,5 +1,8 @@
-"""A step copies its weights, buffers and batch in case the model writes into them. Here it is
-known whether it does."""
+"""Dropping defensive copies.
+
+A step copies its weights, buffers and batch in case the model writes into them. Here it is known
+whether it does.
+"""
 
 import torch
 from torch import fx

@@ -1,5 +1,8 @@
-"""The gradient of a cross-entropy is traced as a table that is zero but for one entry a row, and
-then the sum of each of its rows. Over a large vocabulary that is a needless pass."""
+"""A shorter gradient for cross-entropy.
+
+The gradient of a cross-entropy is traced as a table that is zero but for one entry a row, and then
+the sum of each of its rows. Over a large vocabulary that is a needless pass.
+"""
 
 import functools
 

@@ -1,5 +1,8 @@
-"""Transforms know nothing of each other, so a guard and a clip both take the gradients' norm.
-And for a buffer that the model left alone, commit chooses between a value and itself."""
+"""Common subexpression elimination.
+
+Transforms know nothing of each other, so a guard and a clip both take the gradients' norm. And for
+a buffer that the model left alone, commit chooses between a value and itself.
+"""
 
 from typing import Any
 

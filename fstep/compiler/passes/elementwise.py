@@ -37,7 +37,7 @@ class Chain:
 
 
 def final_chains(graph: fx.Graph, aliases: AliasAnalysis) -> Iterator[Chain]:
-    """Chains that may run after all the rest, in any order. `aliases` is from before the wiring,
+    """Chains that may run after all the rest, in any order. `aliases` is from before donation,
     so the inputs that it calls constant are written only by donation, at the very end."""
     order = {node: time for time, node in enumerate(graph.nodes)}
     donated = {n.args[0]: n for n in graph.nodes if is_donation(n, aliases)}

@@ -1,5 +1,8 @@
-"""Inductor sums an embedding's gradient with atomic additions, in an order that differs from run
-to run. ATen's own kernel gives the same bits every time."""
+"""Repeatable gradients for embeddings.
+
+Inductor sums an embedding's gradient with atomic additions, in an order that differs from run to
+run. ATen's own kernel gives the same bits every time.
+"""
 
 from typing import Any
 

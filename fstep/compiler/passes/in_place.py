@@ -1,5 +1,8 @@
-"""An update may work in place on its own copies, as `torch.optim` does. Where nothing else sees
-those, each step can give a new tensor, and the update is elementwise arithmetic like any other."""
+"""Functionalizing in-place updates.
+
+An update may work in place on its own copies, as `torch.optim` does. Where nothing else sees those,
+each step can give a new tensor, and the update is elementwise arithmetic like any other.
+"""
 
 from collections import defaultdict
 from typing import Any

@@ -1,5 +1,7 @@
-"""oneDNN and cuDNN convolve channels-last tensors as they are, and rearrange any other at every
-call. Inductor lays the forward pass out that way, but converts to and fro around the backward pass.
+"""Keeping the backward pass of convolutions channels-last.
+
+oneDNN and cuDNN convolve channels-last tensors as they are, and rearrange any other at every call.
+Inductor lays the forward pass out that way, but converts to and fro around the backward pass.
 """
 
 from typing import Any

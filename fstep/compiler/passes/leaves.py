@@ -1,6 +1,8 @@
-"""The update is the same arithmetic for every leaf. Left in the graph, it is traced, fused and
-compiled once for each, which takes longer than the model does. This takes it out, as one loop
-body for leaves of any size, to be run after the rest of the graph.
+"""Rolling the update into one loop over the leaves.
+
+The update is the same arithmetic for every leaf. Left in the graph, it is traced, fused and
+compiled once for each, which takes longer than the model does. This takes it out, as one loop body
+for leaves of any size, to be run after the rest of the graph.
 """
 
 from collections import defaultdict

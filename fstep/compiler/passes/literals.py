@@ -1,4 +1,7 @@
-"""`torch.tensor(0.0)` is traced as a copy of a stored tensor. As a number, it can be inlined."""
+"""Inlining scalar literals.
+
+`torch.tensor(0.0)` is traced as a copy of a stored tensor. As a number, it can be inlined.
+"""
 
 import torch
 from torch import Tensor, fx

@@ -1,5 +1,8 @@
-"""Inductor inlines cheap operations into their users, so it would compute a rate, a clip factor and
-two powers again for every few elements of every leaf. This has each computed once."""
+"""Hoisting scalar arithmetic out of loops.
+
+Inductor inlines cheap operations into their users, so it would compute a rate, a clip factor and
+two powers again for every few elements of every leaf. This has each computed once.
+"""
 
 import torch
 from torch import Tensor, fx
@@ -35,5 +38,5 @@ def _is_scalar(node: fx.Node) -> bool:
     return all(type(size) is int and size == 1 for size in value.shape[1:])
 
 
-# `inductor.py` lowers it to a store.
+# The Inductor back end lowers it to a store.
 stored = define("stored(Tensor(a) self) -> Tensor(a)", aten.alias.default, aten.alias.default)

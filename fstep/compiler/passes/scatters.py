@@ -1,5 +1,8 @@
-"""The same fault as in `embeddings`, for every other sum by index: the backward pass of indexing,
-pooling, padding and resizing. Most of these appear only once Inductor has decomposed the graph."""
+"""Repeatable sums by index.
+
+The same fault as in `embeddings`, for every other sum by index: the backward pass of indexing,
+pooling, padding and resizing. Most of these appear only once Inductor has decomposed the graph.
+"""
 
 import threading
 

@@ -1,4 +1,7 @@
-"""A step stacks a scalar of each leaf, such as its norm. Inductor would write code for each."""
+"""One operation for a stack of scalars.
+
+A step stacks a scalar of each leaf, such as its norm. Inductor would write code for each.
+"""
 
 import functools
 

@@ -1,5 +1,8 @@
-"""Where eager code reshapes, a trace records a view if the strides allow one. Inductor decomposes
-some operations into others with different strides, and the view is then impossible."""
+"""Turning views into reshapes.
+
+Where eager code reshapes, a trace records a view if the strides allow one. Inductor decomposes some
+operations into others with different strides, and the view is then impossible.
+"""
 
 import torch
 from torch import fx

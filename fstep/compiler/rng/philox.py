@@ -84,7 +84,7 @@ def _real(
     return values(index, seed, offset, skip, threads, run=run, is_normal=is_normal)
 
 
-# `inductor.py` and the multi-tensor kernels each compute it inline, from `values`.
+# Inductor and the multi-tensor kernels each compute it inline, from `values`.
 draw = define(
     "philox(Tensor seed, Tensor offset, int[] size, int skip, int threads, int run, "
     "bool is_normal) -> Tensor",

@@ -19,7 +19,9 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class InputOutputAliasing:
-    """Positions count through all of a trace's inputs, and then on through the graph's outputs.
+    """The inputs that a graph reads and overwrites, and the places of its results.
+
+    Positions count through all of a trace's inputs, and then on through the graph's outputs.
 
     Attributes:
         reads: The inputs that the graph takes.

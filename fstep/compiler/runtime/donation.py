@@ -11,7 +11,7 @@ from fstep.core.state import DonatedError
 
 
 class DonatedTensor(Tensor):
-    """What a tensor turns into once its memory belongs to a later state."""
+    """The class that a tensor takes on once its memory belongs to a later state."""
 
     @classmethod
     def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:

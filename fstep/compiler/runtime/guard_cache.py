@@ -16,7 +16,7 @@ Ready = tuple[Executable, list[Any]]
 
 
 class GuardCache:
-    """Looks a call's graph up by its shapes, and knows which of them have varied.
+    """The graphs for one structure of call, by shape, with a record of the sizes that have varied.
 
     Attributes:
         plan: The plan without symbols. It pins more leaves as traces turn out to need them.

@@ -50,8 +50,10 @@ def move(batch: Any, device: torch.device, send: Callable[[Tensor], Tensor]) -> 
 
 
 class Sender:
-    """Sends batches to a device. On CUDA they go through pinned memory and a side stream, and so
-    travel while the device computes. `send` may run in any thread, `receive` in the consumer's."""
+    """A mover of batches to a device. On CUDA they go through pinned memory and a side stream, and
+    so travel while the device computes. `send` may run in any thread, and `receive` in the
+    consumer's.
+    """
 
     def __init__(self, device: Device | None) -> None:
         self._device = None if device is None else torch.device(device)

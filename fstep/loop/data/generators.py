@@ -28,7 +28,7 @@ def seed_generators(*key: int | str) -> None:
 
 @contextmanager
 def seeded_generators(*key: int | str) -> Iterator[None]:
-    """Inside, all three draw from `key`. Afterwards they are as they were."""
+    """A context in which all three global generators draw from `key`."""
     torch.rand(0)  # Seeding is invisible to `BeforeDraws`. This empty draw is not.
     of_torch, of_numpy, of_python = _states()
     try:
@@ -41,7 +41,7 @@ def seeded_generators(*key: int | str) -> Iterator[None]:
 
 
 def fingerprint() -> str:
-    """Changes whenever one of the three is drawn from or seeded."""
+    """A text that changes whenever one of the global generators is drawn from or seeded."""
     of_torch, of_numpy, of_python = _states()
     with np.printoptions(threshold=10_000):
         return repr((of_torch.numpy().tobytes(), of_numpy, of_python))
@@ -52,7 +52,7 @@ def _states() -> tuple[torch.Tensor, Any, Any]:
 
 
 class BeforeDraws(TorchFunctionMode):
-    """Inside, `callback` runs whenever this thread is about to draw from a default generator."""
+    """A function mode that calls `callback` before this thread draws from a default generator."""
 
     def __init__(self, callback: Callable[[], None]) -> None:
         super().__init__()

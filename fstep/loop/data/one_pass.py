@@ -12,7 +12,7 @@ from fstep.loop.data.stream import check_empty_shares, sampler_of, source_of
 
 
 def one_pass(loader: Any, most: int | None, *, is_share: bool) -> Iterator[Any]:
-    """Of a dict of loaders by task, each one's batches in turn, as `{task: batch}`."""
+    """A loader's batches once through. A dict of loaders gives each one's as `{task: batch}`."""
     if are_loaders(loader):
         for task, of_task in loader.items():
             yield from ({task: batch} for batch in one_pass(of_task, most, is_share=is_share))
@@ -27,7 +27,7 @@ def one_pass(loader: Any, most: int | None, *, is_share: bool) -> Iterator[Any]:
 
 
 def refuse_share(loader: Any, factory: str) -> None:
-    """For a step that takes no notice of other ranks, whose result would pass for the whole's."""
+    """Raise if a loader gives only this rank's share to a step that knows of no other ranks."""
     samplers = map(sampler_of, loader.values() if are_loaders(loader) else [loader])
     if any(sampler and sampler.is_shared for sampler in samplers):
         raise ValueError(

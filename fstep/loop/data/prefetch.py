@@ -59,7 +59,7 @@ def is_stateful(thing: Any) -> bool:
 
 
 class Prefetch:
-    """Made by `prefetch`. Each `iter` begins a new pass over the source, and ends the last."""
+    """The iterable that `prefetch` makes. Each `iter` begins a new pass, and ends the last."""
 
     def __init__(self, source: Any, sender: Sender, size: int) -> None:
         self.source = source
@@ -119,7 +119,7 @@ class Prefetch:
 
 
 class StatefulPrefetch(Prefetch):
-    """Made by `prefetch`, of a source that can save its position."""
+    """The iterable that `prefetch` makes of a source that can save its position."""
 
     def state_dict(self) -> Any:
         """The source's state just after the last batch that the loop was given."""
@@ -142,7 +142,7 @@ def _next_watched(batches: Iterator[Any]) -> tuple[Any, bool]:
 
 
 class _Ahead(threading.Thread):
-    """Calls `fetch` up to `lead` times ahead of `take`. The first draw takes that lead away."""
+    """A thread that calls `fetch` up to `lead` times ahead of `take`. A draw ends that lead."""
 
     def __init__(self, fetch: Callable[[], Any], lead: int) -> None:
         super().__init__(name="fstep-prefetch", daemon=True)

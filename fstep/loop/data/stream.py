@@ -22,7 +22,7 @@ _NOT_LOADERS = Tensor, np.ndarray, Mapping, str, StepSampler
 
 
 class Stream:
-    """What `Feed` does for each of its loaders. Its methods are described there."""
+    """One loader's batches, epoch after epoch. Its methods are those of `Feed`."""
 
     def __init__(self, loader: Any, state: TrainState, epochs: int | None, ranks: World) -> None:
         if not is_loader(loader):

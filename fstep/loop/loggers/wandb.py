@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fstep.loop.loggers.base import Logger
-from fstep.loop.loggers.bursts import CallBatcher
+from fstep.loop.loggers.call_batcher import CallBatcher
 from fstep.loop.loggers.values import Histogram, Image
 
 # The client holds rows back from its file for 15 seconds, which a killed job would lose.

@@ -21,7 +21,7 @@ PROBE = "<probe>"  # Among the parameters: a tensor that the backward pass must 
 
 
 def with_autograd() -> AbstractContextManager[Any]:
-    """A step means the same under a caller's `no_grad` or `inference_mode`."""
+    """A context with autograd on, so that a step works under a caller's `inference_mode` too."""
     if not torch.compiler.is_dynamo_compiling() and torch.is_inference_mode_enabled():
         return torch.inference_mode(False)  # This turns gradients on as well.
     return torch.enable_grad()

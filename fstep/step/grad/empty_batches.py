@@ -1,4 +1,4 @@
-"""A rank that has no example runs the loss on a stand-in, and counts nothing of the result.
+"""The dummy batch on which a rank with no example runs the loss, counting nothing of it.
 
 It needs the result's form, and must join the collectives. Few models take an empty batch.
 """
@@ -20,7 +20,7 @@ is_dummy_batch = ContextVar("is_standing_in", default=False)
 
 
 def dummy_batch(batch: Any) -> Any:
-    """Two rows of ones where there are none. A one is a valid label, length and mask."""
+    """The batch with two rows of ones where it has none. One is a valid label, length and mask."""
 
     def filled(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor | np.ndarray) or 0 not in leaf.shape:
@@ -33,7 +33,7 @@ def dummy_batch(batch: Any) -> Any:
 
 @contextmanager
 def keeping_buffers(model: Any) -> Iterator[None]:
-    """For one stand-in among real batches: the model's statistics take no notice of it."""
+    """A context for a dummy batch among real ones, in which the model's statistics do not move."""
     modules = model.modules() if isinstance(model, nn.Module) else ()
     tables = [(table, dict(table)) for table in (tensor_tables(module)[1] for module in modules)]
     token = is_dummy_batch.set(True)
@@ -48,7 +48,7 @@ def keeping_buffers(model: Any) -> Iterator[None]:
 
 
 def with_zero_weight(output: LossOutput) -> LossOutput:
-    """A report that adds nothing to others. Its bare scalars weigh 0 examples already."""
+    """The output, changed so that it adds nothing to others. Bare scalars weigh 0 already."""
     return LossOutput(_each_muted(output.terms), _each_muted(output.aux), output.examples)
 
 

@@ -20,7 +20,7 @@ Terms = Mapping[str, Tensor | Mean]
 
 @dataclass(frozen=True)
 class LossOutput:
-    """What the loss function said about a batch.
+    """The result of a loss function for one batch: its loss terms and its other metrics.
 
     Attributes:
         terms: The losses whose sum is differentiated, by the names they are reported under.
@@ -111,7 +111,7 @@ def takes_state(loss_fn: LossFunction) -> bool:
 def read_result(
     result: Any, examples: Tensor, *, needs_loss: bool
 ) -> tuple[LossOutput, dict[str, Any]]:
-    """The report, and `{"carry": ...}` if the loss function returned one."""
+    """Check a loss function's result. Returns its output, and `{"carry": ...}` if it has one."""
     loss, aux = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
     if not isinstance(aux, Mapping):
         raise TypeError(

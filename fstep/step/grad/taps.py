@@ -22,6 +22,8 @@ ModuleSelector = str | Sequence[str] | Callable[[str, nn.Module], bool]
 
 @dataclass(frozen=True, eq=False)
 class Tap:
+    """A request to report a measure of some modules' outputs. `fstep.tap` makes one."""
+
     modules: ModuleSelector
     measure: Callable[[Tensor], Any]
     of_gradients: bool
@@ -95,7 +97,7 @@ class Taps:
 
 
 class TapRecorder:
-    """What the taps see during one forward and backward pass.
+    """The recorder of what the taps see during one forward and backward pass.
 
     `probe` is a zero that is differentiated by. It is added to each output whose gradient is
     wanted, so that the backward pass gets there even if nothing before it is trained.
@@ -121,7 +123,7 @@ class TapRecorder:
             yield
 
     def begin_backward(self, finish: Callable[[Tensor], Tensor]) -> None:
-        """The backward pass begins. `finish` turns what flows in it into true gradients."""
+        """Note that the backward pass begins. `finish` turns its gradients into unscaled ones."""
         self._finish = finish
 
     def added_to(self, aux: Mapping[str, Any]) -> dict[str, Any]:

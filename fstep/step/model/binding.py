@@ -19,6 +19,8 @@ BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 class Weights(NamedTuple):
+    """A model's tensors by name: the trainable parameters, the frozen ones and the buffers."""
+
     params: FrozenDict[Tensor]
     frozen: FrozenDict[Tensor]
     buffers: FrozenDict[Tensor]
@@ -59,18 +61,21 @@ class Binding:
         return function(self.lend(tensors)), dict(tensors)
 
     def preserved(self, *, set_modes: bool = True) -> AbstractContextManager[None]:
-        """Inside, the model is in the binding's modes. Afterwards it is as it was."""
+        """A context that puts the model into the binding's modes, and restores them after."""
         return nullcontext()
 
 
 def binding_for(model: Any, *, training: bool | None = None) -> Binding:
-    """`training` is the mode of all submodules, or `None` for those that they have now."""
+    """The binding of a module or a pytree. `training` sets the mode of all submodules."""
     return ModuleBinding(model, training) if isinstance(model, nn.Module) else TreeBinding(model)
 
 
 class ModuleBinding(Binding):
-    """This swaps a module's tensors as `torch.func.functional_call` does. That function cannot
-    span a `with` block, and it leaves a submodule that is registered twice corrupted."""
+    """The binding of an `nn.Module`.
+
+    This swaps a module's tensors as `torch.func.functional_call` does. That function cannot span a
+    `with` block, and it leaves a submodule that is registered twice corrupted.
+    """
 
     def __init__(self, model: nn.Module, training: bool | None) -> None:
         super().__init__(model)
@@ -170,8 +175,11 @@ class ModuleBinding(Binding):
 
 
 class TreeBinding(Binding):
-    """Leaves are named by their paths. Integers are buffers, and only an `nn.Parameter` can be
-    frozen, since a plain tensor has `requires_grad=False` without anyone having meant it."""
+    """The binding of a model that is a pytree of tensors.
+
+    Leaves are named by their paths. Integers are buffers, and only an `nn.Parameter` can be frozen,
+    since a plain tensor has `requires_grad=False` without anyone having meant it.
+    """
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)

@@ -19,7 +19,7 @@ Place = tuple[str, int | None]  # An option, and a position in it if it is a tup
 
 
 class OptimizerBuilder:
-    """A class and its options.
+    """A torch optimizer's class and options, from which each update builds an instance.
 
     Attributes:
         changing: The hypers and schedules among the options.

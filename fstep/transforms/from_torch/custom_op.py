@@ -17,7 +17,7 @@ _KNOWN: "weakref.WeakValueDictionary[str, CustomOp]" = weakref.WeakValueDictiona
 
 
 class CustomOp:
-    """`functional.with_numbers`, under a name that a graph can hold."""
+    """An optimizer's update as a custom operation, under a name that a graph can hold."""
 
     def __init__(self, functional: FunctionalOptimizer, params: Tensors, reason: str) -> None:
         self.functional, self.reason, self.has_warned = functional, reason, False

@@ -29,7 +29,7 @@ _MOST_LENGTH = 16
 
 
 class Findings(NamedTuple):
-    """`obstacle` says why `functional.with_tensors` cannot be used, if it cannot."""
+    """What dry runs have shown. `obstacle` says why `with_tensors` cannot be used, if it cannot."""
 
     functional: FunctionalOptimizer
     obstacle: str | None
@@ -45,7 +45,10 @@ class DryRun(NamedTuple):
 
 
 def examine(builder: OptimizerBuilder, params: Tensors) -> Findings:
-    """Only the parameters' shapes and dtypes count."""
+    """Find out what state a class keeps, and whether it can be traced.
+
+    Only the parameters' shapes and dtypes count.
+    """
     if sum(p.numel() for p in params.values()) > _MOST_VALUES:
         small = {k: p[(slice(_MOST_LENGTH),) * p.ndim] for k, p in params.items()}
         with contextlib.suppress(Exception):  # Its options may need the true shapes.

@@ -26,6 +26,8 @@ OptState = dict[str, Any]
 
 
 class Inputs(NamedTuple):
+    """The arguments of one update. `numbers` are the present values of hypers and schedules."""
+
     params: Tensors
     grads: Tensors
     opt_state: Any
@@ -45,7 +47,7 @@ Route = Callable[[Inputs], tuple[Tensors, OptState]]
 
 
 class Result(NamedTuple):
-    """`state` lacks the parameters for which the optimizer has no memory yet."""
+    """The result of one update. `state` lacks the parameters that have none yet."""
 
     params: dict[str, Tensor]
     state: dict[str, Tensors]
@@ -54,7 +56,7 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class FunctionalOptimizer:
-    """A recipe, and the forms of its memory for one set of parameters."""
+    """A torch optimizer as pure functions, for one set of parameters."""
 
     builder: OptimizerBuilder
     specs: dict[str, StateSpec]

@@ -18,7 +18,7 @@ class Obstacle(Exception):
 
 
 class TensorsOnly(TorchFunctionMode):
-    """Keeps an optimizer's arithmetic in tensors, so that it can be traced, mapped and derived.
+    """A function mode that keeps an optimizer's arithmetic in tensors, so that it can be traced.
 
     `.item()` gives a 0-d tensor, and the operations that take a factor accept one. Where the
     update is `differentiated`, the means by which optimizers hide from autograd are undone.

@@ -13,7 +13,7 @@ from fstep.core import Number, Selector, Transform, factory
 from fstep.core.checks import check_non_negative, check_range
 from fstep.core.numerics import lerp, root
 
-from .base import Hyperparams, Start, Update, decay_rule, optimizer, require_real
+from .base import Hyperparams, Start, UpdateRule, decay_rule, optimizer, require_real
 from .layerwise_decay import Rate
 
 
@@ -68,7 +68,7 @@ def adafactor(
     check_range(name, lambda value: value <= 0, "0 or less", beta2_decay=beta2_decay)
     check_range(name, lambda value: value >= 1, "1 or more", d=d)
 
-    def prepare(hp: Hyperparams, t: Tensor) -> Update:
+    def prepare(hp: Hyperparams, t: Tensor) -> UpdateRule:
         decayed = decay_rule(hp, decoupled=True)
 
         def rule(p: Tensor, g: Tensor, old: Sequence[Tensor], share: Tensor, rate: Tensor) -> Any:
@@ -87,7 +87,7 @@ def adafactor(
             return p - size / (_rms(u) / hp["d"]).clamp_min(1) * u, new
 
         coefficients = [t ** hp["beta2_decay"], t.rsqrt().clamp_max(hp["lr"])]
-        return Update(rule, coefficients, is_elementwise=False)
+        return UpdateRule(rule, coefficients, is_elementwise=False)
 
     moments: dict[str, Start] = {
         "row_var": lambda p: p.new_zeros(*p.shape[:-1], 1) if p.ndim > 1 else None,

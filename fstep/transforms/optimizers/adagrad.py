@@ -9,7 +9,7 @@ from fstep.core import Number, Selector, Transform, factory
 from fstep.core.checks import check_fraction, check_non_negative
 from fstep.core.numerics import lerp, root
 from fstep.transforms.common import is_zero
-from fstep.transforms.optimizers.base import Hyperparams, Update, decay_rule, optimizer, zeros
+from fstep.transforms.optimizers.base import Hyperparams, UpdateRule, decay_rule, optimizer, zeros
 from fstep.transforms.optimizers.layerwise_decay import Rate
 
 
@@ -66,7 +66,7 @@ def rmsprop(
     if not is_zero(momentum):
         moments |= zeros("momentum_buffer")
 
-    def prepare(hp: Hyperparams, t: Tensor) -> Update:
+    def prepare(hp: Hyperparams, t: Tensor) -> UpdateRule:
         decayed, rest = decay_rule(hp, decoupled=False), 1 - hp["alpha"]
 
         def rule(p: Tensor, g: Tensor, old: Sequence[Tensor]) -> Any:
@@ -81,7 +81,7 @@ def rmsprop(
                 new.append(b := hp["momentum"] * old[-1] + b)
             return p - hp["lr"] * b, new
 
-        return Update(rule)
+        return UpdateRule(rule)
 
     numbers = {"alpha": alpha, "eps": eps, "momentum": momentum}
     return optimizer(name, prepare, lr, weight_decay, weight_decay_on, maximize, numbers, moments)
@@ -131,7 +131,7 @@ def adagrad(
     numbers["eps"] = eps
     check_non_negative(name, **numbers)
 
-    def prepare(hp: Hyperparams, t: Tensor) -> Update:
+    def prepare(hp: Hyperparams, t: Tensor) -> UpdateRule:
         decayed = decay_rule(hp, decoupled=False)
 
         def rule(p: Tensor, g: Tensor, old: Sequence[Tensor], size: Tensor, start: Tensor) -> Any:
@@ -141,7 +141,7 @@ def adagrad(
 
         # The sum gets its start at the first update, since `init` cannot read a hyper.
         start = hp["initial_accumulator_value"] * (t == 1).to(t.dtype)
-        return Update(rule, [hp["lr"] / (1 + (t - 1) * hp["lr_decay"]), start])
+        return UpdateRule(rule, [hp["lr"] / (1 + (t - 1) * hp["lr_decay"]), start])
 
     moments = zeros("sum")
     return optimizer(name, prepare, lr, weight_decay, weight_decay_on, maximize, numbers, moments)

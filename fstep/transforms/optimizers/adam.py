@@ -10,7 +10,7 @@ from fstep.core import Number, Selector, Transform, factory
 from fstep.core.checks import check_non_negative
 from fstep.core.numerics import lerp, root, scalar
 from fstep.transforms.common import beta_pair
-from fstep.transforms.optimizers.base import Hyperparams, Update, decay_rule, optimizer, zeros
+from fstep.transforms.optimizers.base import Hyperparams, UpdateRule, decay_rule, optimizer, zeros
 from fstep.transforms.optimizers.layerwise_decay import Rate
 
 
@@ -62,7 +62,7 @@ def adam(
     """
     check_non_negative(name, eps=eps)
 
-    def prepare(hp: Hyperparams, t: Tensor) -> Update:
+    def prepare(hp: Hyperparams, t: Tensor) -> UpdateRule:
         lr, beta1, beta2, eps = hp["lr"], hp["beta1"], hp["beta2"], hp["eps"]
         decayed = decay_rule(hp, decoupled=decoupled_weight_decay)
         rest1, rest2 = 1 - beta1, 1 - beta2
@@ -73,7 +73,7 @@ def adam(
             new = (m, v, torch.maximum(old[2], v)) if amsgrad else (m, v)
             return torch.addcmul(p, m / (root(new[-1]) * unbias + eps), size), new
 
-        return Update(rule, [-lr / (1 - beta1**t), (1 - beta2**t).rsqrt()])
+        return UpdateRule(rule, [-lr / (1 - beta1**t), (1 - beta2**t).rsqrt()])
 
     numbers = {**beta_pair(name, betas), "eps": eps}
     moments = zeros("exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if amsgrad else []))
@@ -176,7 +176,7 @@ def radam(
     """
     check_non_negative(name, eps=eps)
 
-    def prepare(hp: Hyperparams, t: Tensor) -> Update:
+    def prepare(hp: Hyperparams, t: Tensor) -> UpdateRule:
         beta1, beta2, eps = hp["beta1"], hp["beta2"], hp["eps"]
         decayed = decay_rule(hp, decoupled=decoupled_weight_decay)
         rest1, rest2 = 1 - beta1, 1 - beta2
@@ -192,7 +192,7 @@ def radam(
         # The floors matter only where r is not used, and keep it and its derivative finite there.
         r = (_rectifier(rho.clamp_min(5)) / _rectifier(limit.clamp_min(5))).sqrt()
         size = hp["lr"] / (1 - beta1**t)
-        return Update(rule, [size * adapts * r * (1 - beta2**t).sqrt(), size * (1 - adapts)])
+        return UpdateRule(rule, [size * adapts * r * (1 - beta2**t).sqrt(), size * (1 - adapts)])
 
     numbers = {**beta_pair(name, betas), "eps": eps}
     moments = zeros("exp_avg", "exp_avg_sq")
@@ -245,7 +245,7 @@ def nadam(
     """
     check_non_negative(name, eps=eps, momentum_decay=momentum_decay)
 
-    def prepare(hp: Hyperparams, t: Tensor) -> Update:
+    def prepare(hp: Hyperparams, t: Tensor) -> UpdateRule:
         lr, beta1, beta2, eps = hp["lr"], hp["beta1"], hp["beta2"], hp["eps"]
         decayed = decay_rule(hp, decoupled=decoupled_weight_decay)
         rest1, rest2 = 1 - beta1, 1 - beta2
@@ -259,7 +259,7 @@ def nadam(
         mu, next_mu = (beta1 * (1 - 0.96 ** (n * hp["momentum_decay"]) / 2) for n in (t, t + 1))
         product = hp["mu_product"] * mu
         of_m, of_g = lr * next_mu / (1 - product * next_mu), lr * (1 - mu) / (1 - product)
-        return Update(rule, [of_m, of_g, (1 - beta2**t).rsqrt()], [product])
+        return UpdateRule(rule, [of_m, of_g, (1 - beta2**t).rsqrt()], [product])
 
     numbers = {**beta_pair(name, betas), "eps": eps, "momentum_decay": momentum_decay}
     moments = zeros("exp_avg", "exp_avg_sq")

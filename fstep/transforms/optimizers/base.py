@@ -22,7 +22,7 @@ _RULE_DTYPES = dict.fromkeys([torch.float64, torch.complex128], torch.float64)
 Start = Callable[[Tensor], Tensor | None]
 
 
-class Update(NamedTuple):
+class UpdateRule(NamedTuple):
     """One update of some parameters. Vectors have an entry for each of them.
 
     Attributes:
@@ -40,7 +40,7 @@ class Update(NamedTuple):
 
 def optimizer(
     name: str,
-    prepare: Callable[[Hyperparams, Tensor], Update],
+    prepare: Callable[[Hyperparams, Tensor], UpdateRule],
     lr: Rate,
     weight_decay: Number,
     weight_decay_on: Selector | None,

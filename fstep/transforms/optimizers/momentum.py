@@ -9,7 +9,7 @@ from fstep.core import Number, Selector, Transform, factory
 from fstep.core.checks import check_fraction, check_non_negative
 from fstep.core.numerics import lerp
 from fstep.transforms.common import beta_pair, is_zero
-from fstep.transforms.optimizers.base import Hyperparams, Update, decay_rule, optimizer, zeros
+from fstep.transforms.optimizers.base import Hyperparams, UpdateRule, decay_rule, optimizer, zeros
 from fstep.transforms.optimizers.layerwise_decay import Rate
 
 
@@ -60,7 +60,7 @@ def sgd(
         raise ValueError(f"{name}: nesterov=True needs a momentum and no dampening.")
     moments = {} if is_zero(momentum) else zeros("momentum_buffer")
 
-    def prepare(hp: Hyperparams, t: Tensor) -> Update:
+    def prepare(hp: Hyperparams, t: Tensor) -> UpdateRule:
         decayed = decay_rule(hp, decoupled=False)
 
         def rule(p: Tensor, g: Tensor, old: Sequence[Tensor], *share: Tensor) -> Any:
@@ -71,8 +71,8 @@ def sgd(
             return p - hp["lr"] * (g + hp["momentum"] * b if nesterov else b), (b,)
 
         if is_zero(dampening):
-            return Update(rule)
-        return Update(rule, [1 - hp["dampening"] * (t > 1).to(t.dtype)])
+            return UpdateRule(rule)
+        return UpdateRule(rule, [1 - hp["dampening"] * (t > 1).to(t.dtype)])
 
     numbers = {"momentum": momentum, "dampening": dampening}
     return optimizer(name, prepare, lr, weight_decay, weight_decay_on, maximize, numbers, moments)
@@ -114,7 +114,7 @@ def lion(
     tensor(0.9000)
     """
 
-    def prepare(hp: Hyperparams, t: Tensor) -> Update:
+    def prepare(hp: Hyperparams, t: Tensor) -> UpdateRule:
         decayed = decay_rule(hp, decoupled=True)
         rest1, rest2 = 1 - hp["beta1"], 1 - hp["beta2"]
 
@@ -123,7 +123,7 @@ def lion(
             direction = lerp(old[0], g, rest1).sign()
             return p - hp["lr"] * direction, (lerp(old[0], g, rest2),)
 
-        return Update(rule)
+        return UpdateRule(rule)
 
     numbers = beta_pair(name, betas)
     moments = zeros("exp_avg")

@@ -18,7 +18,7 @@ from fstep.core.checks import (
 )
 from fstep.core.numerics import cast, lerp
 
-from .base import Hyperparams, Update, decay_rule, optimizer, require_real, zeros
+from .base import Hyperparams, UpdateRule, decay_rule, optimizer, require_real, zeros
 from .layerwise_decay import Rate
 
 
@@ -97,7 +97,7 @@ def muon(
                 'rest=("*", adamw())).'
             )
 
-    def prepare(hp: Hyperparams, t: Tensor) -> Update:
+    def prepare(hp: Hyperparams, t: Tensor) -> UpdateRule:
         decayed, rest = decay_rule(hp, decoupled=True), 1 - hp["momentum"]
 
         def rule(p: Tensor, g: Tensor, old: Sequence[Tensor]) -> Any:
@@ -113,7 +113,7 @@ def muon(
                 ratio = math.sqrt(max(1, rows / max(1, columns)))
             return p - hp["lr"] * ratio * cast(x, p.dtype), (m,)
 
-        return Update(rule, is_elementwise=False)
+        return UpdateRule(rule, is_elementwise=False)
 
     numbers = {"momentum": momentum, "eps": eps, **polynomial}
     moments = zeros("momentum_buffer")

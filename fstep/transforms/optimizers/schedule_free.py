@@ -10,7 +10,7 @@ from fstep.core import Number, Selector, Transform, factory
 from fstep.core.checks import check_non_negative
 from fstep.core.numerics import lerp, root
 from fstep.transforms.common import beta_pair
-from fstep.transforms.optimizers.base import Hyperparams, Update, decay_rule, optimizer, zeros
+from fstep.transforms.optimizers.base import Hyperparams, UpdateRule, decay_rule, optimizer, zeros
 from fstep.transforms.optimizers.layerwise_decay import Rate
 
 
@@ -68,7 +68,7 @@ def schedule_free_adamw(
     """
     check_non_negative(name, eps=eps, warmup_steps=warmup_steps)
 
-    def prepare(hp: Hyperparams, t: Tensor) -> Update:
+    def prepare(hp: Hyperparams, t: Tensor) -> UpdateRule:
         beta1, beta2, eps = hp["beta1"], hp["beta2"], hp["eps"]
         decayed, rest2 = decay_rule(hp, decoupled=False), 1 - beta2
 
@@ -87,7 +87,7 @@ def schedule_free_adamw(
         weight = torch.where(rate * rate >= hp["weight"], rate * rate, hp["weight"])
         total = hp["weight_sum"] + weight
         share = weight / torch.where(total == 0, 1.0, total)
-        return Update(rule, [t == 1, rate, share, (1 - beta2**t).rsqrt()], [weight, total])
+        return UpdateRule(rule, [t == 1, rate, share, (1 - beta2**t).rsqrt()], [weight, total])
 
     numbers = {**beta_pair(name, betas), "eps": eps, "warmup_steps": warmup_steps}
     moments = {"params": torch.clone, "z": torch.clone, **zeros("exp_avg_sq")}

@@ -11,7 +11,7 @@ from fstep.core import Number, Selector, Transform, factory
 from fstep.core.checks import check_non_negative
 from fstep.core.numerics import lerp, root
 from fstep.transforms.common import beta_pair
-from fstep.transforms.optimizers.base import Hyperparams, Update, decay_rule, optimizer, zeros
+from fstep.transforms.optimizers.base import Hyperparams, UpdateRule, decay_rule, optimizer, zeros
 from fstep.transforms.optimizers.layerwise_decay import Rate
 
 
@@ -56,7 +56,7 @@ def lars(
     numbers = {"momentum": momentum, "trust_coefficient": trust_coefficient}
     check_non_negative(name, **numbers)
 
-    def prepare(hp: Hyperparams, t: Tensor) -> Update:
+    def prepare(hp: Hyperparams, t: Tensor) -> UpdateRule:
         decayed = decay_rule(hp, decoupled=False)
 
         def rule(p: Tensor, g: Tensor, old: Sequence[Tensor]) -> Any:
@@ -67,7 +67,7 @@ def lars(
             b = hp["momentum"] * old[0] + hp["lr"] * trust * g
             return p - b, (b,)
 
-        return Update(rule, is_elementwise=False)
+        return UpdateRule(rule, is_elementwise=False)
 
     moments = zeros("velocity")
     return optimizer(name, prepare, lr, weight_decay, weight_decay_on, maximize, numbers, moments)
@@ -112,7 +112,7 @@ def lamb(
     """
     check_non_negative(name, eps=eps)
 
-    def prepare(hp: Hyperparams, t: Tensor) -> Update:
+    def prepare(hp: Hyperparams, t: Tensor) -> UpdateRule:
         beta1, beta2, eps = hp["beta1"], hp["beta2"], hp["eps"]
         decayed = decay_rule(hp, decoupled=False)
         rest1, rest2 = 1 - beta1, 1 - beta2
@@ -122,7 +122,7 @@ def lamb(
             p, u = decayed(p, m * unbias[0] / (root(v) * unbias[1] + eps))
             return p - hp["lr"] * _trust(vector_norm(p), vector_norm(u), 1.0) * u, (m, v)
 
-        return Update(rule, [1 / (1 - beta1**t), (1 - beta2**t).rsqrt()], is_elementwise=False)
+        return UpdateRule(rule, [1 / (1 - beta1**t), (1 - beta2**t).rsqrt()], is_elementwise=False)
 
     numbers = {**beta_pair(name, betas), "eps": eps}
     moments = zeros("exp_avg", "exp_avg_sq")

@@ -87,7 +87,7 @@ def reduce_on_plateau(
     >>> float(step(state, None)[1]["lr"])
     0.1
     """
-    _check_wiring(name, inner, hyper, metric, every)
+    _check_arguments(name, inner, hyper, metric, every)
     require_choice(f"{name}: mode", mode, ("min", "max"))
     require_choice(f"{name}: threshold_mode", threshold_mode, ("rel", "abs"))
     check_range(name, lambda value: 0 <= value < 1, "at least 0 and below 1", factor=factor)
@@ -158,7 +158,7 @@ def reduce_on_plateau(
     return Plateau(None, both.init, update, parts=both.parts, observe=observe)
 
 
-def _check_wiring(name: str, inner: Transform, hyper: str, metric: Any, every: Any) -> None:
+def _check_arguments(name: str, inner: Transform, hyper: str, metric: Any, every: Any) -> None:
     require_transform(inner, f"{name}: inner")
     if hyper not in {declared.name for part in walk(inner) for declared in part.hypers}:
         raise ValueError(

@@ -83,7 +83,7 @@ def test_a_killed_job_loses_no_row_and_goes_on_as_the_same_run(tmp_path):
 
 
 def test_rows_that_wait_for_a_burst_are_sent_before_a_checkpoint(monkeypatch):
-    monkeypatch.setattr("fstep.loop.loggers.bursts.SECONDS", 30)
+    monkeypatch.setattr("fstep.loop.loggers.call_batcher.SECONDS", 30)
     with offline() as logger:
         sent = []
         monkeypatch.setattr(logger.run, "log", lambda row: sent.append(row["step"]))

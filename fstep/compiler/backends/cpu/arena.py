@@ -35,7 +35,7 @@ def place(sizes: Mapping[Key, int], lifetimes: Mapping[Key, range]) -> tuple[dic
 
 
 class Arena:
-    """`views` holds each user's tensors in it."""
+    """A block of memory for temporaries. `views` holds each user's tensors in it."""
 
     def __init__(self, size: int) -> None:
         self.size = size

@@ -12,6 +12,8 @@ _DESCRIBING = ("vendor_id", "cpu family", "model", "flags", "CPU part", "Feature
 
 
 class Processor(NamedTuple):
+    """A description of this CPU."""
+
     machine: str
     vectors: str
     details: tuple[str, ...]

@@ -1,4 +1,4 @@
-"""Running Inductor's generated function on stand-ins, to learn what it does.
+"""Running Inductor's generated function on placeholders, to learn what it does.
 
 That function allocates buffers, makes views of them, and calls kernels and torch's operations.
 With fixed shapes it does the same every time.
@@ -40,6 +40,8 @@ class Generated:
 
 
 class Recording:
+    """The steps that some generated functions take, in order."""
+
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         self.inputs = [_value_like(tensor) for tensor in inputs]
         self.constants: dict[Value, Tensor] = {}
@@ -66,7 +68,7 @@ class Recording:
         try:
             results = types.FunctionType(code, scope)(*unused_self, list(args))
         except (AttributeError, TypeError, ValueError) as error:
-            raise Unsupported(f"it needs more than a stand-in has: {error}") from error
+            raise Unsupported(f"it needs more than a placeholder has: {error}") from error
         if not all(isinstance(result, Value) for result in results):
             raise Unsupported("it returns something other than tensors")
         return results
@@ -138,8 +140,8 @@ class _Torch:
 
 def _note_metadata(value: Value, shape: Sequence[int], stride: Sequence[int], *_: Any) -> None:
     """The generated function states the form of each input and of each operation's result."""
-    if not value.has_form:
-        value.shape, value.stride, value.has_form = tuple(shape), tuple(stride), True
+    if not value.has_metadata:
+        value.shape, value.stride, value.has_metadata = tuple(shape), tuple(stride), True
     elif value.shape != tuple(shape) or not (value.size == 0 or value.has_strides(stride)):
         raise Unsupported("a tensor has another form than it expects")
 

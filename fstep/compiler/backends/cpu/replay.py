@@ -29,7 +29,7 @@ class Linked:
 
 
 class Replay:
-    """Takes a list of the graph's inputs, which it uses up, and gives the outputs."""
+    """A linked script, loaded and ready to call. It uses up the list of inputs that it is given."""
 
     def __init__(self, linked: Linked) -> None:
         script = linked.script

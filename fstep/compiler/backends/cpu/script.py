@@ -24,7 +24,8 @@ View = tuple[int, int, torch.dtype, int, tuple[int, ...], tuple[int, ...]]
 
 @dataclass(frozen=True)
 class Script:
-    """`source` defines `call(values, views, arena)`, in which `values` starts as the inputs.
+    """A recording as data. `source` defines `call(values, views, arena)`, where `values` starts as
+    the inputs.
 
     Attributes:
         tables: A stretch of launches each, in the form that `kernels/replay.h` describes.
@@ -114,7 +115,7 @@ class _Writer:
             yield from self._unpack(part, f"{expression}[{index}]")
         if not value.parts:
             yield f"{self._text(value)} = {expression}"
-        if value.has_form:  # Kernels read it by its address, and trust these.
+        if value.has_metadata:  # Kernels read it by its address, and trust these.
             yield f"assert_metadata({expression}, {value.shape}, {value.stride})"
 
     def _text(self, node: Any) -> str:

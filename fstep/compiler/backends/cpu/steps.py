@@ -11,7 +11,7 @@ from fstep.compiler.errors import Unsupported
 
 
 class Value:
-    """Stands for a tensor: one with memory of its own, or a view of such a `root`.
+    """A placeholder for a tensor: one with memory of its own, or a view of such a `root`.
 
     Attributes:
         is_placed: Its memory is ours to provide. If not, it is an input or an operation's result.
@@ -29,7 +29,7 @@ class Value:
         is_placed: bool = False,
     ) -> None:
         self.shape, self.stride, self.offset = tuple(shape), tuple(stride), 0
-        self.has_form = dtype is not None
+        self.has_metadata = dtype is not None
         self.root = self
         self.dtype = dtype
         self.is_placed = is_placed
@@ -39,11 +39,11 @@ class Value:
 
     def view(self, shape: Sequence[int], stride: Sequence[int], offset: int = 0) -> "Value":
         view = Value(shape, stride)
-        view.root, view.offset, view.has_form = self.root, self.offset + offset, True
+        view.root, view.offset, view.has_metadata = self.root, self.offset + offset, True
         return view
 
     def __getitem__(self, index: int) -> "Value":
-        if self.has_form:
+        if self.has_metadata:
             raise Unsupported("it indexes a tensor")
         part = self.parts.setdefault(index, Value())
         part.may_view = self.may_view

@@ -25,8 +25,10 @@ class Uncapturable(Exception):
 
 
 class Graphed:
-    """A capture is tied to addresses. The state's leaves stay where donation keeps them, and all
-    else is staged: copied into a buffer of the graph's own, and back if the graph writes it.
+    """A device's graph that is captured as a CUDA graph, and replayed.
+
+    A capture is tied to addresses. The state's leaves stay where donation keeps them, and all else
+    is staged: copied into a buffer of the graph's own, and back if the graph writes it.
 
     If a leaf moves, as all do on a restore, the graph is captured again. If it keeps moving, as
     a hyper does that the loop sets, it is staged from then on.

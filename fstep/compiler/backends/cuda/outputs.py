@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 
 class Outputs:
-    """Packs and unpacks the outputs of one graph."""
+    """The packing of one graph's outputs."""
 
     def __init__(self, graph: fx.Graph) -> None:
         nodes: Any = graph.output_node().args[0]

@@ -47,7 +47,10 @@ def partition(graph: fx.Graph, aliases: AliasAnalysis, device: torch.device | No
 
 
 class _Partition:
-    """Parts are numbered in the order in which they run. Inductor's have the odd numbers."""
+    """The assignment of a graph's nodes to parts.
+
+    Parts are numbered in the order in which they run. Inductor's have the odd numbers.
+    """
 
     def __init__(
         self, graph: fx.Graph, aliases: AliasAnalysis, device: torch.device | None

@@ -27,7 +27,10 @@ class _PartCall(NamedTuple):
 
 
 class Parts:
-    """Called like compiled code. Inputs are overwritten only after all else has been allocated."""
+    """A device's graph, compiled part by part.
+
+    Called like compiled code. Inputs are overwritten only after all else has been allocated.
+    """
 
     def __init__(
         self,

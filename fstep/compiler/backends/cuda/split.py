@@ -30,7 +30,9 @@ _TAKE_CPU_TENSORS = {
 
 @dataclass(frozen=True)
 class HostDeviceSplit:
-    """Positions count through the inputs, the host's results, and the device's.
+    """A graph as two: the host's and the device's.
+
+    Positions count through the inputs, the host's results, and the device's.
 
     Attributes:
         host: Takes all of the inputs, and overwrites none.

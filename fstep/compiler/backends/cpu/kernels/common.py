@@ -11,7 +11,7 @@ _SUFFIXES = {torch.float32: "float32", torch.float64: "float64"}
 
 
 class CallSite(NamedTuple):
-    """Where in a recording a call is."""
+    """The position of a call in a recording, and the threads that it may use."""
 
     threads: int
     time: int
@@ -28,7 +28,7 @@ def float_dtype(*operands: Any) -> torch.dtype | None:
     dtypes = {value.root.dtype for value in values} - {None}
     if len(dtypes) != 1 or not dtypes <= _SUFFIXES.keys():
         return None
-    if not all(value.has_form and value.size for value in values):
+    if not all(value.has_metadata and value.size for value in values):
         return None
     (dtype,) = dtypes
     for value in values:
@@ -72,7 +72,7 @@ def result_at(call: Invoke, position: int, shape: Sequence[int]) -> Value:
     if position in call.result.parts:
         return call.result.parts[position]
     unused = Value(shape, torch.empty(shape, device="meta").stride())
-    unused.has_form = True
+    unused.has_metadata = True
     return unused
 
 

@@ -40,7 +40,7 @@ def norms(call: Invoke, place: CallSite) -> Sequence[Step] | None:
 def stack(call: Invoke, place: CallSite) -> Sequence[Step] | None:
     scalars, out = call.args[0], call.result
     dtypes = {scalar.root.dtype for scalar in scalars}
-    if len(dtypes) != 1 or (dtype := dtypes.pop()) is None or not out.has_form:
+    if len(dtypes) != 1 or (dtype := dtypes.pop()) is None or not out.has_metadata:
         return None
     provide(out, dtype)
     return [Launch(Kernel("stack"), [len(scalars), dtype.itemsize, out, *scalars])]

@@ -85,7 +85,7 @@ _FORMULAS = {torch.bool: _BOOLS, torch.float32: _FLOATS, torch.float64: _DOUBLES
 
 
 class OperandType(NamedTuple):
-    """All that type promotion looks at in a tensor."""
+    """The properties of a tensor that type promotion looks at."""
 
     dtype: torch.dtype
     is_0d: bool = False

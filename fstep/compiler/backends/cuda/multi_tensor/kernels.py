@@ -72,7 +72,10 @@ def multi_tensor(table, records):
 
 
 class TritonKernel(NamedTuple):
-    """`records` has, for each program, where its task's record begins among the `words`."""
+    """The source and the table of one launch.
+
+    `records` has, for each program, where its task's record begins among the `words`.
+    """
 
     source: str
     words: Sequence[Address | int]

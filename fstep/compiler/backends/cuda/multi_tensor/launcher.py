@@ -21,7 +21,8 @@ _ALIGNMENT = 128  # Bytes.
 
 
 class MultiTensor:
-    """Called like compiled code: with a list of the graph's inputs, for its outputs.
+    """A graph that is compiled to multi-tensor kernels. It takes a list of inputs, and gives the
+    outputs.
 
     A word of the table is the address of one of the call's tensors plus an offset. Those tensors
     are the inputs, the results, and one buffer for all that passes from one launch to a later one.

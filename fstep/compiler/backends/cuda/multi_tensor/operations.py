@@ -49,7 +49,10 @@ class Fill:
 
 @dataclass(frozen=True)
 class Elementwise:
-    """Each tensor among the operands is laid out as the result is, or has one value throughout."""
+    """An elementwise operation.
+
+    Each tensor among the operands is laid out as the result is, or has one value throughout.
+    """
 
     function: Function
     operands: Sequence[fx.Node | int | str]
@@ -57,7 +60,9 @@ class Elementwise:
 
 @dataclass(frozen=True)
 class Reduction:
-    """`after(kind(before(operand)))` over all entries. `kind` is "sum", "max" or "min".
+    """A reduction to one number.
+
+    `after(kind(before(operand)))` over all entries. `kind` is "sum", "max" or "min".
 
     Attributes:
         dtype: That of the terms.

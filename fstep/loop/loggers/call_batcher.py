@@ -10,7 +10,7 @@ SECONDS = 0.25
 
 
 class CallBatcher:
-    """Runs jobs in order: at once if they are rare, and every `SECONDS` if they come fast."""
+    """A queue that runs jobs in order: at once if they are rare, and every `SECONDS` if not."""
 
     def __init__(self) -> None:
         self._jobs: deque[Callable[[], object]] = deque()
