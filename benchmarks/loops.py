@@ -36,7 +36,7 @@ def fstep_loop(work: Workload, *, compiled: bool, **options: bool) -> Losses:
     step = make_step(work.model, work.lr, precision=work.precision, microbatches=work.microbatches)
     state = step.init()
     if compiled:
-        step = fstep.compile(step, fullgraph=True, **options)
+        step = fstep.compile(step, **{"fullgraph": True} | options)
     for batch in cycle(work.batches):
         state, metrics = step(state, batch)
         yield metrics["loss"]

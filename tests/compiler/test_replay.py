@@ -13,7 +13,6 @@ from torch import nn
 
 import fstep
 from fstep.compiler.backends.cpu import arena, backend, cache, link, processor
-from fstep.compiler.options import SWITCHES
 from tests.support import assert_close, assert_same, batches, classify, full_chain, mlp, train
 
 
@@ -87,13 +86,6 @@ def test_each_switch_turns_its_optimization_off_and_changes_no_result(without, e
     assert [own_kernels(linked) for linked in scripts] == ([] if expected is None else [expected])
 
 
-@pytest.mark.parametrize("switch", SWITCHES)
-def test_the_graph_is_right_without_any_one_pass(switch, without_inductor):
-    eager, data = everything()
-    step = fstep.compile(eager, donate=True, fullgraph=True, without=switch)
-    assert_close(train(step, data), train(eager, data), 1e-6)
-
-
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("labels", [[0, 2, 1, 1, 0, 2], [0, -100, 1, 2, -100, 2], [-100] * 6])
 def test_the_short_cross_entropy_has_the_same_gradient(reduction, labels, without_inductor):
@@ -133,11 +125,6 @@ def test_labels_may_be_bytes(without_inductor):
     eager = fstep.make_step(mlp(), classify, fstep.sgd(0.1))
     data = [batch | {"y": batch["y"].byte()} for batch in batches(2)]
     assert_close(train(fstep.compile(eager, fullgraph=True), data), train(eager, data))
-
-
-def test_an_unknown_switch_is_refused():
-    with pytest.raises(ValueError, match=r"'atention'.*attention"):
-        fstep.compile(everything()[0], without=["atention"])
 
 
 def test_a_cpu_without_those_instructions_calls_torch(monkeypatch, scripts, links):

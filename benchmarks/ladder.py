@@ -1,0 +1,94 @@
+"""Time the rungs of `fstep.compile` beside torch loops: `python -m benchmarks.ladder`.
+
+The models are the workloads of `benchmarks.speed`, with one line added to the forward pass.
+"""
+
+import argparse
+import dataclasses
+import math
+import time
+import warnings
+from collections.abc import Callable
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import fstep
+from benchmarks.comparison import CHECKED_STEPS, TOLERANCE, same_loss
+from benchmarks.loops import Losses, fstep_loop, torch_loop
+from benchmarks.workloads import WORKLOADS, Workload
+
+SECONDS_A_TURN = 0.5
+
+
+def check(x: Tensor) -> Tensor:
+    if x.isnan().any():
+        raise ValueError("The input has a NaN.")
+    return x
+
+
+def branch(x: Tensor) -> Tensor:
+    if x.abs().max() > 1000:
+        return x // 100
+    return x
+
+
+class Preceded(nn.Module):
+    def __init__(self, line: Callable[[Tensor], Tensor], model: nn.Module) -> None:
+        super().__init__()
+        self.line, self.model = line, model
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(self.line(x))
+
+
+def workload(name: str, line: Callable[[Tensor], Tensor]) -> Workload:
+    torch.manual_seed(0)
+    work = WORKLOADS[name]()
+    return dataclasses.replace(work, model=Preceded(line, work.model))
+
+
+def seconds(loop: Losses, steps: int) -> float:
+    start = time.perf_counter()
+    for _ in islice(loop, steps):
+        pass
+    return (time.perf_counter() - start) / steps
+
+
+def compare(name: str, line: Callable[[Tensor], Tensor], rounds: int) -> None:
+    loops = [
+        torch_loop(workload(name, line), fused=True),
+        torch_loop(workload(name, line), fused=False),
+        fstep_loop(workload(name, line), compiled=True, donate=True, fullgraph=False),
+    ]
+    expected, *others = ([float(loss) for loss in islice(loop, CHECKED_STEPS)] for loop in loops)
+    if not all(same_loss(losses, expected, TOLERANCE[None]) for losses in others):
+        raise SystemExit(f"{name}: the loops reached different losses.")
+    steps = math.ceil(SECONDS_A_TURN / min(seconds(loop, 3) for loop in loops[:2]))
+    fused, plain, ours = np.array([[seconds(x, steps) for x in loops] for _ in range(rounds)]).T
+    cells = [
+        "{1:.2f} ({0:.2f}, {2:.2f})".format(*np.quantile(theirs / ours, [0.25, 0.5, 0.75]))
+        for theirs in (fused, plain)
+    ]
+    print(f"| {name} | {line.__name__} | {' | '.join(cells)} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=["small", "deep", "gpt", "conv"])
+    parser.add_argument("--rounds", type=int, default=11)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.workloads) - set(WORKLOADS):
+        parser.error(f"no workload called {', '.join(unknown)}; there are {', '.join(WORKLOADS)}")
+    warnings.simplefilter("ignore", fstep.FallbackWarning)
+    print("| workload | line | over the fused loop (quartiles) | over the plain loop |")
+    print("| --- | --- | --- | --- |")
+    for name in arguments.workloads:
+        for line in (check, branch):
+            compare(name, line, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

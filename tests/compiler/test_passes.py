@@ -1,0 +1,247 @@
+"""Each graph rewrite: the graph before and after it, and a graph that it must leave alone."""
+
+import copy
+from collections import Counter
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from fstep.compiler import passes
+from fstep.compiler.passes.alias_analysis import AliasAnalysis
+from fstep.compiler.passes.leaves import roll_leaves
+from fstep.compiler.passes.scatters import keep_indexing_kernels
+
+aten = torch.ops.aten
+
+LOWERED = {rewrite for _, rewrite in passes.LOWERED_PASSES}
+ALL = LOWERED | {rewrite for _, rewrite in (*passes.PASSES, *passes.CUDA_PASSES)}
+
+
+def traced(function, *inputs):
+    module = make_fx(function, tracing_mode="fake")(*inputs)
+    for node in module.graph.nodes:
+        node.meta["is_update"] = True
+    return module
+
+
+def operations(module):
+    targets = [node.target for node in module.graph.nodes if node.op == "call_function"]
+    return [target.__name__.split(".")[0] for target in targets]
+
+
+def rewritten(rewrites, function, *inputs):
+    """The operations that the rewrites remove, and those that they add. The result must stay."""
+    module = traced(function, *inputs)
+    before, aliases = Counter(operations(module)), AliasAnalysis(module.graph)
+    for rewrite in rewrites:
+        rewrite(module.graph) if rewrite in LOWERED else rewrite(module.graph, aliases)
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    expected = function(*copy.deepcopy(inputs))
+    torch.testing.assert_close(module(*inputs), expected, rtol=1e-4, atol=1e-4)
+    after = Counter(operations(module))
+    return " ".join(sorted((before - after).elements())), set(after - before)
+
+
+def table_gradient(rows, indices):
+    return aten.embedding_dense_backward(rows, indices, 5, 1, False)
+
+
+def convolution_gradients(stride):
+    options = [None, [stride] * 2, [0, 0], [1, 1], False, [0, 0], 1, [True, True, False]]
+    return lambda grad, x, w: aten.convolution_backward(grad, x, w, *options)[:2]
+
+
+def cross_entropy_gradient(weights):
+    def gradient(logits, labels):
+        logs = aten._log_softmax(logits, 1, False)
+        options = [labels, weights and logits[0].abs(), 1, -100]
+        loss, total = aten.nll_loss_forward(logs, *options)
+        table = aten.nll_loss_backward(torch.ones_like(loss), logs, *options, total)
+        return aten._log_softmax_backward_data(table, logs, 1, logits.dtype)
+
+    return gradient
+
+
+def channel_statistics(x, w):
+    y = F.conv2d(x, w)
+    return y.sum([0, 2, 3]), *torch.var_mean(y, [0, 2, 3], correction=0, keepdim=True)
+
+
+def read_around_a_write(x):
+    y = x * 2
+    first = y.sum()
+    y.add_(1)
+    return first, y.sum()
+
+
+def read_through_an_early_view(x):
+    y = x * 2
+    view = y[0]
+    y.add_(1)
+    return view + 1
+
+
+def norms(*tensors, order=2):
+    return torch.stack([torch.linalg.vector_norm(x, order) for x in tensors])
+
+
+def matrix():
+    return [torch.randn(4, 3)]
+
+
+def rows():
+    return [torch.randn(4, 3), torch.tensor([0, 1, 4, 4])]
+
+
+def convolved(stride, dtype=torch.float32):
+    shapes = [(2, 8, 8 // stride, 8 // stride), (2, 3, 8, 8), (8, 3, 1, 1)]
+    return [torch.randn(shape, dtype=dtype) for shape in shapes]
+
+
+def images(side):
+    return [torch.randn(4, 3, side, side), torch.randn(16, 3, 1, 1) / 100]
+
+
+def labelled():
+    return [torch.randn(4, 3), torch.tensor([0, -100, 2, 2])]
+
+
+# Rewrites, a function and its inputs, then the operations that go and those that come.
+CHANGED = [
+    ([passes.drop_needless_copies], lambda x: x.clone() * 2, matrix, "clone", set()),
+    ([passes.merge_duplicates], lambda x: x.sum() * x.sum(), matrix, "sum", set()),
+    ([passes.merge_duplicates], lambda x: torch.where(x > 0, x, x) + 1, matrix, "gt where", set()),
+    (
+        [passes.keep_embedding_backward],
+        table_gradient,
+        rows,
+        "embedding_dense_backward",
+        {"embedding_backward"},
+    ),
+    (
+        [passes.keep_embedding_backward, passes.add_rows_in_place],
+        lambda x, indices: table_gradient(x, indices) + torch.ones(5, 3),
+        rows,
+        "add embedding_dense_backward",
+        {"add_rows"},
+    ),
+    (
+        [passes.keep_narrow_convolutions],
+        convolution_gradients(2),
+        lambda: convolved(2),
+        "convolution_backward getitem",
+        {"contiguous_convolution_backward"},
+    ),
+    (
+        [passes.shorten_cross_entropy],
+        cross_entropy_gradient(None),
+        labelled,
+        "_log_softmax_backward_data nll_loss_backward",
+        {"div", "eq", "where", "unsqueeze", "_to_copy", "arange", "exp", "sub", "mul"},
+    ),
+    (
+        [passes.gather_stacks],
+        norms,
+        lambda: matrix() + matrix() + matrix() + matrix(),
+        "linalg_vector_norm " * 4 + "stack",
+        {"norms"},
+    ),
+    ([passes.relax_views], lambda x: (x * 2).view(-1), matrix, "view", {"reshape"}),
+    (
+        [passes.inline_literals],
+        lambda x: x * torch.tensor(3.0),
+        matrix,
+        "lift_fresh_copy",
+        {"full"},
+    ),
+    (
+        [passes.undo_in_place],
+        lambda x: x.exp().mul_(2).add_(x),
+        matrix,
+        "add_ mul_",
+        {"add", "mul"},
+    ),
+    (
+        [passes.order_scatters],
+        lambda x, indices: torch.ones(5, 3).index_put([indices], x, accumulate=True),
+        rows,
+        "index_put",
+        {"add_at"},
+    ),
+    (
+        [passes.differentiate_channels_last],
+        convolution_gradients(1),
+        lambda: convolved(1),
+        "getitem",
+        {"inductor_force_stride_order"},
+    ),
+    (
+        [passes.sum_channels_by_line],
+        channel_statistics,
+        lambda: images(32),
+        "getitem getitem var_mean",
+        {"sum", "div", "sub", "mul"},
+    ),
+    ([passes.hoist_scalars], lambda x: x * x.sum().exp(), matrix, "", {"stored"}),
+]
+
+UNCHANGED = [
+    (passes.drop_needless_copies, lambda x: x.clone().add_(1) * x, matrix),
+    (passes.merge_duplicates, lambda x: (x * 0.0, x * -0.0), matrix),
+    (passes.merge_duplicates, read_around_a_write, matrix),
+    (passes.keep_narrow_convolutions, convolution_gradients(1), lambda: convolved(1)),
+    (passes.shorten_cross_entropy, cross_entropy_gradient(True), labelled),
+    (passes.gather_stacks, lambda x: norms(x, x, x, x, order=1), matrix),
+    (passes.relax_views, lambda x: (x * 2).view(-1).add_(1), matrix),
+    (passes.inline_literals, lambda x: x * torch.tensor([1.0, 2.0, 3.0]), matrix),
+    (passes.undo_in_place, lambda x: x.add_(1) * 2, matrix),
+    (passes.undo_in_place, read_through_an_early_view, matrix),
+    (passes.order_scatters, lambda x, i: torch.ones(5, 3).index_put([i[:3]], x[:3]), rows),
+    (
+        passes.differentiate_channels_last,
+        convolution_gradients(1),
+        lambda: convolved(1, torch.float64),
+    ),
+    (passes.sum_channels_by_line, channel_statistics, lambda: images(8)),
+    (passes.hoist_scalars, lambda x: x * x.sum(0), matrix),
+]
+
+
+def name(value):
+    return getattr(value[-1] if isinstance(value, list) else value, "__name__", "")
+
+
+@pytest.mark.parametrize(("rewrites", "function", "inputs", "gone", "new"), CHANGED, ids=name)
+def test_the_graph_before_and_after(rewrites, function, inputs, gone, new):
+    assert rewritten(rewrites, function, *inputs()) == (gone, new)
+
+
+@pytest.mark.parametrize(("rewrite", "function", "inputs"), UNCHANGED, ids=name)
+def test_a_graph_that_must_stay(rewrite, function, inputs):
+    assert rewritten([rewrite], function, *inputs()) == rewritten([], function, *inputs())
+
+
+def test_every_pass_has_a_case():
+    assert {rewrites[-1] for rewrites, *_ in CHANGED} == ALL
+
+
+def test_indexing_is_left_to_torchs_kernels():
+    graph = traced(lambda x, indices: x[indices - 1].exp(), *rows()).graph
+    keep_indexing_kernels(graph)
+    assert [node.name for node in graph.nodes if node.meta.get("should_fallback")] == ["index"]
+
+
+def test_the_same_arithmetic_on_three_leaves_becomes_one_loop_body():
+    def update(*leaves):
+        scale = norms(*leaves).sum()
+        return [(leaf * scale).tanh() for leaf in leaves]
+
+    module = traced(update, torch.randn(3), torch.randn(2, 4), torch.randn(5))
+    rolled = roll_leaves(module, AliasAnalysis(module.graph), 1, enabled=True)
+    assert operations(module).count("tanh") == 3
+    assert "tanh" not in operations(rolled.main)
+    assert [operations(body.module) for body in rolled.bodies] == [["mul", "tanh"]]
+    assert [loop.size for loop in rolled.loops] == [3, 8, 5]
