@@ -39,6 +39,7 @@ nav:
       - Coming from elsewhere: coming-from.md
       - sharp-edges.md
       - examples.md
+      - glossary.md
   - The step:
       - step.md
       - transforms.md
@@ -63,4 +64,6 @@ nav:
       - api/loop.md
   - About:
       - performance.md
+      - mesh-costs.md
+      - checkpoint-format.md
       - architecture.md

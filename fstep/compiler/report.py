@@ -46,7 +46,7 @@ class Report:
 
     @property
     def rows(self) -> list[Row]:
-        return list(self._rows.values())
+        return sorted(self._rows.values(), key=lambda row: row.stage != "step")
 
     def note(self, stage: str, batch: Any, *, seconds: float = 0.0, **fields: Any) -> None:
         """Add to what is known of a stage and this kind of batch."""
