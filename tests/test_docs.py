@@ -63,4 +63,6 @@ def test_the_commands_name_what_exists():
 
 def test_the_reference_has_every_public_name():
     reference = "".join(path.read_text() for path in ROOT.glob("docs/api/*.md"))
-    assert set(re.findall(r"::: fstep\.(\w+)", reference)) - {"step", "compiler"} == set(fstep.__all__)
+    assert set(re.findall(r"::: fstep\.(\w+)", reference)) - {"step", "compiler"} == set(
+        fstep.__all__
+    )

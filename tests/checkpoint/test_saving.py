@@ -203,8 +203,8 @@ def test_a_state_may_be_donated_at_once_but_not_before(tmp_path, slow_disk):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"keep": 0}, "keep must be 1 or more"),
-        ({"keep": True}, "keep must be 1 or more"),
+        ({"keep": 0}, "keep must be a whole number, 1 or more"),
+        ({"keep": True}, "keep must be a whole number, 1 or more"),
         ({"best": "loss", "keep_best": 1.5}, "keep_best must be"),
         ({"best": "loss", "mode": "maximum"}, "mode must be"),
         ({"best": min}, "name of a metric"),

@@ -173,7 +173,7 @@ def test_a_spent_generator_is_an_error(eval_step, state):
         ({"max_batches": 0}, ValueError, "max_batches"),
         ({"max_batches": 0.5}, ValueError, "max_batches"),
         ({"on_batch": []}, TypeError, "on_batch"),
-        ({"nonfinite": "ignore"}, ValueError, "'warn' or 'raise'"),
+        ({"nonfinite": "ignore"}, ValueError, '"warn" or "raise"'),
     ],
 )
 def test_bad_arguments(eval_step, state, changes, error, message):

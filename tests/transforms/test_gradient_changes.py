@@ -134,7 +134,7 @@ def test_an_unreached_parameter_is_monitored_as_zeros():
     ("make", "message"),
     [
         (lambda: fstep.chain(fstep.monitor("updates"), fstep.sgd()), "sgd comes after updates"),
-        (lambda: fstep.monitor("gradients"), 'of must be "grads" or'),
+        (lambda: fstep.monitor("gradients"), 'of must be "grads", "updates" or "params"'),
         (lambda: fstep.monitor("grads", select="head.*"), "matches nothing"),
         (lambda: fstep.scale_grads(2, select="head.*"), "scale_grads: 'head.*' matches nothing"),
         (lambda: fstep.scale_grads(math.nan), "factor must be finite"),

@@ -41,7 +41,8 @@ class Binding:
         self.weights = self.read()
         self.transient: set[str] = set()
         self.flattened: set[str] = set()
-        self.hooks = {k: h for k, p in self.weights.params.items() if (h := gradient_hooks(p))}
+        params = self.weights.params
+        self.hooks = {k: gradient_hooks(p) for k, p in params.items() if gradient_hooks(p)}
 
     def read(self) -> Weights:
         """The tensors that the model has now."""
