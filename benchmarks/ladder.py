@@ -78,7 +78,7 @@ def compare(name: str, line: Callable[[Tensor], Tensor], rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=["small", "deep", "gpt", "conv"])
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"no workload called {', '.join(unknown)}; there are {', '.join(WORKLOADS)}")

@@ -41,6 +41,20 @@ def fp16_casts_kept(cpp_kernel: type) -> Patch:
     return _replaced(cpp_kernel, "cache_dtype_convert", lambda *args, **kwargs: None)
 
 
+def reductions_tiled_safely(tiling_select: Any) -> Patch:
+    """Inductor may vectorize a CPU loop that has another between it and a reduction. It then stores
+    a whole vector for the loop's tail, and past the buffer: pytorch/pytorch#196681."""
+    select = tiling_select._select_tiling_indices
+
+    def safe(self: Any, functions: Any, sizes: Any, factor: int) -> list[int]:
+        kept, reduced = max(sizes, key=lambda groups: len(groups[1]))
+        loops = select(self, functions, sizes, factor)
+        is_unsafe = reduced and loops[0] < len(kept) - 1 and kept[loops[0]] % factor != 0
+        return [len(kept) + len(reduced) - 1] if is_unsafe else loops
+
+    return _replaced(tiling_select, "_select_tiling_indices", safe)
+
+
 def cpp_compilation_replaced(async_compile: type, function: Callable[..., Any]) -> Patch:
     """Inductor compiles each kernel as it writes it, and the replay compiles them together."""
     return _replaced(async_compile, "cpp_pybinding", function)

@@ -185,6 +185,7 @@ CHANGED = [
         "getitem getitem var_mean",
         {"sum", "div", "sub", "mul"},
     ),
+    ([passes.multiply_by_alpha], lambda x: x.add(x @ x[:3], alpha=0.1), matrix, "", {"mul"}),
     ([passes.hoist_scalars], lambda x: x * x.sum().exp(), matrix, "", {"stored"}),
 ]
 
@@ -207,11 +208,32 @@ UNCHANGED = [
     ),
     (passes.sum_channels_by_line, channel_statistics, lambda: images(8)),
     (passes.hoist_scalars, lambda x: x * x.sum(0), matrix),
+    (passes.multiply_by_alpha, lambda x: x.add(x.exp(), alpha=0.1), matrix),
+]
+
+
+def pooled(x, _, ceil_mode):
+    options = [[2, 2], [2, 2], [0, 0], ceil_mode, True, None]
+    return aten.avg_pool2d_backward(aten.avg_pool2d(x[None], *options), x[None], *options)
+
+
+def is_greatest(x, _):
+    y = x.exp().T
+    return y == y.amax(0)
+
+
+# A rewrite and a function of `rows()`, then the nodes that are left to torch's kernels.
+MARKED = [
+    (keep_indexing_kernels, lambda x, indices: x[indices - 1].exp(), ["index"]),
+    (passes.store_compared_values, is_greatest, ["exp"]),
+    (passes.store_compared_values, lambda x, _: x.exp() == x.sin(), []),
+    (passes.keep_pooling_kernels, lambda *x: pooled(*x, True), ["avg_pool2d_backward"]),
+    (passes.keep_pooling_kernels, lambda *x: pooled(*x, False), []),
 ]
 
 
 def name(value):
-    return getattr(value[-1] if isinstance(value, list) else value, "__name__", "")
+    return getattr(value[-1] if value and isinstance(value, list) else value, "__name__", "")
 
 
 @pytest.mark.parametrize(("rewrites", "function", "inputs", "gone", "new"), CHANGED, ids=name)
@@ -225,13 +247,14 @@ def test_a_graph_that_must_stay(rewrite, function, inputs):
 
 
 def test_every_pass_has_a_case():
-    assert {rewrites[-1] for rewrites, *_ in CHANGED} == ALL
+    assert {rewrites[-1] for rewrites, *_ in CHANGED} | {case[0] for case in MARKED} >= ALL
 
 
-def test_indexing_is_left_to_torchs_kernels():
-    graph = traced(lambda x, indices: x[indices - 1].exp(), *rows()).graph
-    keep_indexing_kernels(graph)
-    assert [node.name for node in graph.nodes if node.meta.get("should_fallback")] == ["index"]
+@pytest.mark.parametrize(("rewrite", "function", "expected"), MARKED, ids=name)
+def test_what_is_left_to_torchs_kernels(rewrite, function, expected):
+    graph = traced(function, *rows()).graph
+    rewrite(graph)
+    assert [node.name for node in graph.nodes if node.meta.get("should_fallback")] == expected
 
 
 def test_the_same_arithmetic_on_three_leaves_becomes_one_loop_body():

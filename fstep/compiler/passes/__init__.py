@@ -13,6 +13,11 @@ from fstep.compiler.passes.cross_entropy import shorten_cross_entropy
 from fstep.compiler.passes.duplicates import merge_duplicates
 from fstep.compiler.passes.embeddings import add_rows_in_place, keep_embedding_backward
 from fstep.compiler.passes.in_place import undo_in_place
+from fstep.compiler.passes.inductor_faults import (
+    keep_pooling_kernels,
+    multiply_by_alpha,
+    store_compared_values,
+)
 from fstep.compiler.passes.layouts import differentiate_channels_last
 from fstep.compiler.passes.literals import inline_literals
 from fstep.compiler.passes.scalars import hoist_scalars
@@ -43,6 +48,9 @@ CUDA_PASSES: Passes = (
 # These run inside Inductor, on the graph without in-place operations that it has decomposed.
 LOWERED_PASSES: Passes = (
     (None, order_scatters),
+    (None, multiply_by_alpha),
+    (None, store_compared_values),
+    (None, keep_pooling_kernels),
     ("channels_last", differentiate_channels_last),
     ("channel_sums", sum_channels_by_line),
     ("scalars", hoist_scalars),

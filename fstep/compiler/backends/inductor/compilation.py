@@ -12,16 +12,18 @@ import torch._functorch.config
 import torch._inductor.config
 from torch import Tensor, fx
 from torch._guards import TracingContext, detect_fake_mode, tracing
-from torch._inductor.codegen.cpp import CppKernel
+from torch._inductor.codegen.cpp import CppKernel, TilingSelect
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.virtualized import V
 
 from fstep.compiler.backends.inductor.lowerings import Choices
 from fstep.compiler.ops import Kernels
+from fstep.compiler.options import SWITCHES
 from fstep.compiler.passes import LOWERED_PASSES, chosen
+from fstep.compiler.passes.inductor_faults import rounds_to_bf16
 from fstep.compiler.passes.layouts import wants_channels_last
-from fstep.compiler.passes.scatters import keep_indexing_kernels, order_scatters
+from fstep.compiler.passes.scatters import keep_indexing_kernels
 from fstep.core import patches
 
 
@@ -38,8 +40,9 @@ def compile_stock(module: fx.GraphModule, off: frozenset[str], threads: int) -> 
 
 def compile_for_dynamo(module: fx.GraphModule, inputs: list[Any]) -> Any:
     """A back end for `torch.compile` that draws, indexes and rounds as eager code does."""
+    fixes = [*chosen(LOWERED_PASSES, frozenset(SWITCHES)), keep_indexing_kernels]
     settings = {
-        "post_grad_custom_pre_pass": _LoweredPasses([order_scatters, keep_indexing_kernels]),
+        "post_grad_custom_pre_pass": _LoweredPasses(fixes),
         "fallback_random": True,
         "emulate_precision_casts": True,
         "deterministic": True,
@@ -47,7 +50,11 @@ def compile_for_dynamo(module: fx.GraphModule, inputs: list[Any]) -> Any:
         "layout_optimization": False,  # See `passes/convolutions.py`.
         "cpp.min_chunk_size": 4096,
     }
-    with warnings.catch_warnings(action="ignore"):
+    with (
+        warnings.catch_warnings(action="ignore"),
+        patches.reductions_tiled_safely(TilingSelect),
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),  # Within the patch.
+    ):
         return compile_fx(module, inputs, config_patches=settings)
 
 
@@ -62,11 +69,12 @@ def prepared(
     values = [node.meta.get("val") for node in module.graph.nodes]
     tensors = [value for value in values if isinstance(value, Tensor)]
     has_fp16 = any(tensor.dtype == torch.float16 for tensor in tensors)
+    keeps_casts = has_fp16 or any(map(rounds_to_bf16, module.graph.nodes))
     settings |= {
         "post_grad_custom_pre_pass": _LoweredPasses(chosen(LOWERED_PASSES, off)),
         "cpp.min_chunk_size": 4096,  # Shorter loops are done before a second thread has begun.
         # A fused kernel would keep fp32 between operations, and so hide an overflow of fp16.
-        "emulate_precision_casts": has_fp16,
+        "emulate_precision_casts": keeps_casts,
     }
     if not all(tensor.is_cpu for tensor in tensors):
         # Either would choose by timing, and a resumed run might choose otherwise.
@@ -82,7 +90,8 @@ def prepared(
         tracing(TracingContext(detect_fake_mode(values))),
         V.set_choices_handler(Choices()),
         torch._C._DisableAutocast(),  # The graph has its casts already.
-        patches.fp16_casts_kept(CppKernel) if has_fp16 else nullcontext(),
+        patches.fp16_casts_kept(CppKernel) if keeps_casts else nullcontext(),
+        patches.reductions_tiled_safely(TilingSelect),
         torch.no_grad(),
         warnings.catch_warnings(action="ignore"),
     ):
@@ -105,6 +114,6 @@ class _LoweredPasses(CustomGraphPass):
         """Part of the disk cache's key, so that a changed pass is never served stale."""
         here = Path(__file__).parents[2]
         sources = [*sorted(here.glob("passes/*.py")), here / "rng/philox.py"]
-        sources.append(Path(__file__).with_name("lowerings.py"))
+        sources += [Path(__file__).with_name("lowerings.py"), Path(patches.__file__)]
         names = [rewrite.__name__.encode() for rewrite in self._rewrites]
         return hashlib.sha256(b"".join([*names, *map(Path.read_bytes, sources)])).hexdigest()

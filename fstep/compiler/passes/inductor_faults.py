@@ -1,0 +1,68 @@
+"""Rewrites of what Inductor is known to compile wrongly."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from fstep.compiler.ops import argument
+from fstep.compiler.passes.nodes import insert
+
+aten = torch.ops.aten
+
+_PRODUCTS = (aten.mm.default, aten.bmm.default)
+_EXTREMES = (aten.amax.default, aten.amin.default, aten.max.default, aten.min.default)
+_CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+_EXACT = (aten.clone.default, aten.abs.default, aten.neg.default)
+
+
+def multiply_by_alpha(graph: fx.Graph) -> None:
+    """Inductor joins a sum with a matrix product into `addmm`, and forgets the sum's `alpha`."""
+    for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
+        alpha, (left, right) = node.kwargs.get("alpha", 1), node.args
+        has_product = any(_origin(source).target in _PRODUCTS for source in node.all_input_nodes)
+        if has_product and alpha != 1 and isinstance(right, fx.Node):
+            with graph.inserting_before(node):
+                node.args, node.kwargs = (left, insert(graph, aten.mul.Tensor, right, alpha)), {}
+
+
+def store_compared_values(graph: fx.Graph) -> None:
+    """The gradient of a maximum goes to the entries that equal it. Inductor may compute those twice
+    with different rounding, and then none does. torch's own kernel computes them once."""
+    for node in graph.find_nodes(op="call_function", target=aten.eq.Tensor):
+        origins = [_origin(source) for source in node.all_input_nodes]
+        if any(origin.target in _EXTREMES for origin in origins):
+            for origin in filter(_is_pointwise, origins):
+                origin.meta["should_fallback"] = True
+
+
+def keep_pooling_kernels(graph: fx.Graph) -> None:
+    """With `ceil_mode`, Inductor's backward pass takes a window at the edge for a whole one."""
+    for op in (aten.avg_pool2d_backward.default, aten.avg_pool3d_backward.default):
+        for node in graph.find_nodes(op="call_function", target=op):
+            if argument(op, node.args, node.kwargs, "ceil_mode"):
+                node.meta["should_fallback"] = True
+
+
+def rounds_to_bf16(node: fx.Node) -> bool:
+    """Whether it casts to bf16 for a reader of a wider dtype. Inductor would skip the rounding."""
+    if node.target is not aten._to_copy.default or node.kwargs.get("dtype") != torch.bfloat16:
+        return False
+    return any(map(_reads_wider, node.users))
+
+
+def _reads_wider(node: fx.Node) -> bool:
+    if getattr(node.target, "is_view", False):
+        return any(map(_reads_wider, node.users))
+    dtype = getattr(node.meta.get("val"), "dtype", node.kwargs.get("dtype"))
+    return _is_pointwise(node) and dtype not in (torch.bfloat16, None)
+
+
+def _origin(node: Any) -> Any:
+    """The node that has computed these values, before any views, copies and changes of sign."""
+    is_exact = getattr(node.target, "is_view", False) or node.target in _EXACT
+    return _origin(node.args[0]) if is_exact else node
+
+
+def _is_pointwise(node: fx.Node) -> bool:
+    return node.target in _CASTS or torch.Tag.pointwise in getattr(node.target, "tags", ())
