@@ -34,6 +34,7 @@ def pooling(w, x):
 
 def rounding(w, x):
     errors = [w - w.detach().bfloat16().float(), w * x - (w * x).detach().bfloat16()]
+    errors.append(8 * (w - w.detach().half().float()))
     return sum((error * 100).square().sum() for error in errors)
 
 

@@ -7,6 +7,7 @@ from torch import fx
 
 from fstep.compiler.ops import argument
 from fstep.compiler.passes.nodes import insert
+from fstep.compiler.passes.scalars import stored
 
 aten = torch.ops.aten
 
@@ -42,6 +43,14 @@ def keep_pooling_kernels(graph: fx.Graph) -> None:
         for node in graph.find_nodes(op="call_function", target=op):
             if argument(op, node.args, node.kwargs, "ceil_mode"):
                 node.meta["should_fallback"] = True
+
+
+def separate_casts(graph: fx.Graph) -> None:
+    """torch 2.11 joins a cast to half precision and the cast back into none at all."""
+    for node in graph.find_nodes(op="call_function", target=_CASTS[1]):
+        if node.args[0].target is node.target and node.args[0].args[1].itemsize == 2:
+            with graph.inserting_before(node):
+                node.update_arg(0, insert(graph, stored, node.args[0]))
 
 
 def rounds_to_bf16(node: fx.Node) -> bool:

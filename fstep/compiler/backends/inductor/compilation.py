@@ -21,7 +21,7 @@ from fstep.compiler.backends.inductor.lowerings import Choices
 from fstep.compiler.ops import Kernels
 from fstep.compiler.options import SWITCHES
 from fstep.compiler.passes import LOWERED_PASSES, chosen
-from fstep.compiler.passes.inductor_faults import rounds_to_bf16
+from fstep.compiler.passes.inductor_faults import rounds_to_bf16, separate_casts
 from fstep.compiler.passes.layouts import wants_channels_last
 from fstep.compiler.passes.scatters import keep_indexing_kernels
 from fstep.core import patches
@@ -76,6 +76,8 @@ def prepared(
         # A fused kernel would keep fp32 between operations, and so hide an overflow of fp16.
         "emulate_precision_casts": keeps_casts,
     }
+    if keeps_casts and torch.__version__ < "2.13":
+        settings |= {"joint_custom_pre_pass": _LoweredPasses([separate_casts])}
     if not all(tensor.is_cpu for tensor in tensors):
         # Either would choose by timing, and a resumed run might choose otherwise.
         settings |= {"deterministic": True, "shape_padding": False}
