@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 
 from fstep.compiler.passes.alias_analysis import AliasAnalysis, is_operation
-from fstep.compiler.passes.nodes import layout_of
+from fstep.compiler.passes.nodes import is_pointwise, layout_of
 
 aten = torch.ops.aten
 
@@ -89,8 +89,9 @@ def entry_of(scalar: fx.Node) -> tuple[fx.Node, int]:
 
 def _would_fuse(operand: fx.Node, members: set[fx.Node]) -> bool:
     """Whether the chain is only the end of a loop, which cutting would turn into two."""
-    is_pointwise = torch.Tag.pointwise in getattr(operand.target, "tags", ())
-    return is_pointwise and operand.meta["val"].ndim > 0 and operand.users.keys() <= members
+    return (
+        is_pointwise(operand) and operand.meta["val"].ndim > 0 and operand.users.keys() <= members
+    )
 
 
 def is_donation(node: fx.Node, aliases: AliasAnalysis) -> bool:
@@ -103,7 +104,7 @@ def _is_elementwise(node: fx.Node, aliases: AliasAnalysis) -> bool:
     value = node.meta.get("val")
     if not (is_operation(node) and isinstance(value, Tensor) and value.numel() > 1):
         return False
-    is_pure = torch.Tag.pointwise in op.tags or op is aten._to_copy.default
+    is_pure = is_pointwise(node) or op is aten._to_copy.default
     if not (is_donation(node, aliases) or (is_pure and not op._schema.is_mutable)):
         return False
     if node.kwargs.get("memory_format") not in (None, torch.preserve_format):

@@ -6,14 +6,14 @@ import torch
 from torch import fx
 
 from fstep.compiler.ops import argument
-from fstep.compiler.passes.nodes import insert
+from fstep.compiler.passes.nodes import insert, is_pointwise
 from fstep.compiler.passes.scalars import stored
 
 aten = torch.ops.aten
 
 _PRODUCTS = (aten.mm.default, aten.bmm.default)
 _EXTREMES = (aten.amax.default, aten.amin.default, aten.max.default, aten.min.default)
-_CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+_LOWERED_CAST = torch.ops.prims.convert_element_type.default
 _EXACT = (aten.clone.default, aten.abs.default, aten.neg.default)
 
 
@@ -33,7 +33,7 @@ def store_compared_values(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.eq.Tensor):
         origins = [_origin(source) for source in node.all_input_nodes]
         if any(origin.target in _EXTREMES for origin in origins):
-            for origin in filter(_is_pointwise, origins):
+            for origin in filter(_is_pointwise_or_cast, origins):
                 origin.meta["should_fallback"] = True
 
 
@@ -47,7 +47,7 @@ def keep_pooling_kernels(graph: fx.Graph) -> None:
 
 def separate_casts(graph: fx.Graph) -> None:
     """torch 2.11 joins a cast to half precision and the cast back into none at all."""
-    for node in graph.find_nodes(op="call_function", target=_CASTS[1]):
+    for node in graph.find_nodes(op="call_function", target=_LOWERED_CAST):
         if node.args[0].target is node.target and node.args[0].args[1].itemsize == 2:
             with graph.inserting_before(node):
                 node.update_arg(0, insert(graph, stored, node.args[0]))
@@ -64,7 +64,7 @@ def _reads_wider(node: fx.Node) -> bool:
     if getattr(node.target, "is_view", False):
         return any(map(_reads_wider, node.users))
     dtype = getattr(node.meta.get("val"), "dtype", node.kwargs.get("dtype"))
-    return _is_pointwise(node) and dtype not in (torch.bfloat16, None)
+    return _is_pointwise_or_cast(node) and dtype not in (torch.bfloat16, None)
 
 
 def _origin(node: Any) -> Any:
@@ -73,5 +73,5 @@ def _origin(node: Any) -> Any:
     return _origin(node.args[0]) if is_exact else node
 
 
-def _is_pointwise(node: fx.Node) -> bool:
-    return node.target in _CASTS or torch.Tag.pointwise in getattr(node.target, "tags", ())
+def _is_pointwise_or_cast(node: fx.Node) -> bool:
+    return is_pointwise(node) or node.target in (aten._to_copy.default, _LOWERED_CAST)

@@ -52,6 +52,11 @@ def tensors_of(node: fx.Node) -> list[Tensor]:
     return [x for x in _values(node) if isinstance(x, Tensor)]
 
 
+def is_pointwise(node: fx.Node) -> bool:
+    """Whether torch tags the node's operation as elementwise. Casts have no such tag."""
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
 def is_symbolic(node: fx.Node) -> bool:
     """Whether it gives a number, or a tensor of a size, that is not known until the graph runs."""
     return any(

@@ -7,6 +7,7 @@ two powers again for every few elements of every leaf. This has each computed on
 import torch
 from torch import Tensor, fx
 
+from fstep.compiler.passes.nodes import is_pointwise
 from fstep.core.operations import define
 
 aten = torch.ops.aten
@@ -15,7 +16,7 @@ aten = torch.ops.aten
 def hoist_scalars(graph: fx.Graph) -> None:
     hoisted: dict[fx.Node, fx.Node] = {}
     for node in list(graph.nodes):
-        if _is_scalar(node) or torch.Tag.pointwise not in getattr(node.target, "tags", ()):
+        if _is_scalar(node) or not is_pointwise(node):
             continue
         for scalar in filter(_is_scalar, node.all_input_nodes):
             # One of a vector of coefficients: store the vector, which takes a single loop.

@@ -15,7 +15,7 @@ from torch import fx
 from fstep.compiler.ops import written_arguments
 from fstep.compiler.passes.alias_analysis import AliasAnalysis, is_operation
 from fstep.compiler.passes.elementwise import is_donation
-from fstep.compiler.passes.nodes import is_symbolic
+from fstep.compiler.passes.nodes import is_pointwise, is_symbolic
 from fstep.distributed.collectives import is_collective
 
 from .multi_tensor.operations import Elementwise, Fill, is_plain, is_view, lines_up, operation_of
@@ -215,8 +215,7 @@ class _Partition:
 
 
 def _is_arithmetic(node: fx.Node) -> bool:
-    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    return is_pointwise and node.target is not aten.clone.default
+    return is_pointwise(node) and node.target is not aten.clone.default
 
 
 def _is_end(node: fx.Node, aliases: AliasAnalysis) -> bool:

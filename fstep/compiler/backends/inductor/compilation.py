@@ -26,6 +26,10 @@ from fstep.compiler.passes.layouts import wants_channels_last
 from fstep.compiler.passes.scatters import keep_indexing_kernels
 from fstep.core import patches
 
+_SHORTEST_THREADED_LOOP = 4096  # Shorter loops are done before a second thread has begun.
+# Either would choose by timing, and a resumed run might choose otherwise.
+_REPEATABLE = {"deterministic": True, "shape_padding": False}
+
 
 def compile_stock(module: fx.GraphModule, off: frozenset[str], threads: int) -> Kernels:
     """The graph as Inductor runs it, from Inductor's disk cache if it is there."""
@@ -45,10 +49,9 @@ def compile_for_dynamo(module: fx.GraphModule, inputs: list[Any]) -> Any:
         "post_grad_custom_pre_pass": _LoweredPasses(fixes),
         "fallback_random": True,
         "emulate_precision_casts": True,
-        "deterministic": True,
-        "shape_padding": False,
+        **_REPEATABLE,
         "layout_optimization": False,  # See `passes/convolutions.py`.
-        "cpp.min_chunk_size": 4096,
+        "cpp.min_chunk_size": _SHORTEST_THREADED_LOOP,
     }
     with (
         warnings.catch_warnings(action="ignore"),
@@ -72,15 +75,14 @@ def prepared(
     keeps_casts = has_fp16 or any(map(rounds_to_bf16, module.graph.nodes))
     settings |= {
         "post_grad_custom_pre_pass": _LoweredPasses(chosen(LOWERED_PASSES, off)),
-        "cpp.min_chunk_size": 4096,  # Shorter loops are done before a second thread has begun.
+        "cpp.min_chunk_size": _SHORTEST_THREADED_LOOP,
         # A fused kernel would keep fp32 between operations, and so hide an overflow of fp16.
         "emulate_precision_casts": keeps_casts,
     }
     if keeps_casts and torch.__version__ < "2.13":
         settings |= {"joint_custom_pre_pass": _LoweredPasses([separate_casts])}
     if not all(tensor.is_cpu for tensor in tensors):
-        # Either would choose by timing, and a resumed run might choose otherwise.
-        settings |= {"deterministic": True, "shape_padding": False}
+        settings |= _REPEATABLE
     settings |= {"cpp.threads": 1} if threads == 1 else {}
     if "channels_last" in off:
         settings |= {"layout_optimization": False}
