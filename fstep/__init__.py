@@ -8,6 +8,8 @@ from fstep.checkpoint.checkpointer import Checkpointer as Checkpointer
 from fstep.checkpoint.errors import CheckpointError as CheckpointError
 from fstep.compiler.api import compile as compile
 from fstep.compiler.errors import CompileError as CompileError
+from fstep.compiler.verification.api import verify as verify
+from fstep.compiler.verification.result import Verification as Verification
 from fstep.core.flow import Flow as Flow
 from fstep.core.hyper import hyper as hyper
 from fstep.core.messages import FallbackWarning as FallbackWarning

@@ -21,11 +21,13 @@ def compile(
     exact_shapes: int = 4,
     cuda_graphs: bool = False,
     without: str | Iterable[str] = (),
+    verify: bool = True,
+    verify_every: int | None = None,
 ) -> Wrapper:
     """Compile forward, backward and every transform as one graph.
 
-    Python values outside the state and the batch, such as a module's attributes, are read when
-    it compiles. Tensors that the loss closes over are read at every call.
+    Each new graph is checked against eager code. Tensors that the loss closes over are read at
+    every call. If a Python value that it reads changes, such as an attribute, it compiles again.
 
     Args:
         step: A training step, an evaluation step, or any pure function of `(state, batch)`.
@@ -37,13 +39,16 @@ def compile(
         cuda_graphs: On a GPU, replay each call with fixed shapes as one CUDA graph. Any function
             but an evaluation step must donate.
         without: Optimizations to leave out, by name, such as "attention". The manual lists them.
+        verify: Compare each new graph with eager code, on its first batch. One that differs is
+            not used, and a warning says where it differs.
+        verify_every: Also compare at every so many calls.
 
     Returns:
         A function that is called like `step`, has its attributes, and compiles at its first call.
 
     Raises:
         ValueError: An option is out of range, or `cuda_graphs` comes without `donate`.
-        TypeError: `step` is a module, or cannot be called.
+        TypeError: `step` is a module or cannot be called, or a flag is not a bool.
         CompileError: With `fullgraph=True`, this installation cannot compile.
     """
     if isinstance(step, Wrapper):
@@ -59,7 +64,7 @@ def compile(
             "old one was."
         )
     off = frozenset([without] if isinstance(without, str) else without)
-    options = Options(donate, fullgraph, exact_shapes, cuda_graphs, off)
+    options = Options(donate, fullgraph, exact_shapes, cuda_graphs, off, verify, verify_every)
     if problem := obstacle():
         if fullgraph:
             raise CompileError(problem)

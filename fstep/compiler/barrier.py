@@ -2,26 +2,62 @@
 
 Inductor orders operations by their data alone. So the barrier takes the gradients and the index
 checks, and gives a True on which every write depends. Whatever fails before it costs nothing.
+It is also where a check against eager code gets to see a graph's gradients.
 """
 
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from fstep.compiler.errors import CheckFailed
+from fstep.core.internals import write_count
 from fstep.core.operations import define
 
 
 class _Progress(threading.local):
-    """Whether the graph that this thread is running has passed its barrier."""
+    """Whether the graph that this thread is running has passed its barrier, and who is to be shown
+    its gradients there."""
 
     has_passed = False
+    observer: Callable[[Sequence[Tensor]], None] | None = None
 
 
 progress = _Progress()
+
+
+@contextmanager
+def observed_by(observer: Callable[[Sequence[Tensor]], None]) -> Iterator[None]:
+    """A context in which graphs show their gradients to `observer`, which must copy them."""
+    progress.observer = observer
+    try:
+        yield
+    finally:
+        progress.observer = None
+
+
+class LastGradients:
+    """The gradients of the last backward pass in a trace, and the `count` of those passes."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.names: list[str] = []
+        self._noted: dict[str, tuple[Tensor, int]] = {}
+
+    def note(self, gradients: dict[str, Tensor]) -> dict[str, Tensor]:
+        self.count += 1
+        plain = {name: torch.func.debug_unwrap(grad) for name, grad in gradients.items()}
+        self._noted = {name: (grad, write_count(grad)) for name, grad in plain.items()}
+        return gradients
+
+    def before(self, others: Sequence[Tensor]) -> list[Tensor]:
+        """Those that nothing has written into since, which `names` then lists, and the others."""
+        kept = {k: grad for k, (grad, count) in self._noted.items() if write_count(grad) == count}
+        self.names, taken = list(kept), set(map(id, kept.values()))
+        return [*kept.values(), *(grad for grad in others if id(grad) not in taken)]
 
 
 def mark(gradients: Sequence[Tensor], checks: Sequence[Tensor]) -> None:
@@ -30,14 +66,16 @@ def mark(gradients: Sequence[Tensor], checks: Sequence[Tensor]) -> None:
     barrier(list(gradients), in_range, torch.device("cpu"))
 
 
-def pass_barrier(in_range: Tensor | None) -> None:
+def pass_barrier(gradients: Sequence[Tensor], in_range: Tensor | None) -> None:
     if in_range is not None and not in_range.item():
         raise CheckFailed
+    if progress.observer is not None:
+        progress.observer(gradients)
     progress.has_passed = True
 
 
 def _open(gradients: list[Tensor], in_range: Tensor | None, device: torch.device) -> Tensor:
-    pass_barrier(in_range)
+    pass_barrier(gradients, in_range)
     return torch.ones((), dtype=torch.bool, device=device)
 
 

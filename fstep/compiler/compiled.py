@@ -88,7 +88,8 @@ class Compiled(Wrapper):
         fused = above.graph if above else None
         graph = Jitted(eager, self._source, options, note, fused=fused, **more)
         self._graphs.append(graph)
-        return Ladder(graph, note, self._warn_once, options.fullgraph, rungs=[Rung("eager", eager)])
+        warn = self._warn_once, self._warn_of_mismatch
+        return Ladder(graph, note, *warn, options.fullgraph, rungs=[Rung("eager", eager)])
 
 
 def _with_tensor(name: str, function: Function, /, *args: Any, **options: Any) -> Any:

@@ -3,6 +3,8 @@
 import logging
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +13,11 @@ from torch import fx
 from fstep.compiler.errors import NotCompiled, summary
 from fstep.compiler.ladder import Rung
 from fstep.compiler.options import Options
+from fstep.compiler.verification.requests import current_request
+from fstep.compiler.verification.schedule import Schedule
+from fstep.compiler.verification.subgraphs import SubgraphCheck
 from fstep.core import TrainState
+from fstep.core.contexts import set_variable
 
 
 class DynamoRung(Rung):
@@ -26,7 +32,7 @@ class DynamoRung(Rung):
         self._stage, self._eager_loss, self._note = stage, loss, note
         self._compiled_loss: Callable[..., Any] | None = None
         self._failure = "Dynamo is off for this step" if "dynamo" in options.without else None
-        self._has_run = False
+        self._has_run, self._verifies = False, options.verify
         self._settings = {
             "recompile_limit": max(8, 2 * options.exact_shapes),
             "fail_on_recompile_limit_hit": True,
@@ -51,7 +57,11 @@ class DynamoRung(Rung):
     def _run(self, state: TrainState, batch: Any, **options: Any) -> Any:
         began, graphs = time.perf_counter(), DynamoRung.graphs
         try:
-            result = self._stage(self._loss, state, batch, **options)
+            with set_variable(_verifies, self._verifies):
+                result = self._stage(self._loss, state, batch, **options)
+        except NotCompiled as mismatch:
+            self._failure = f"with Dynamo, {mismatch}"
+            raise replace(mismatch, reason=self._failure) from None
         except Exception as error:
             self._failure = f"Dynamo failed with {summary(error)}"
             raise NotCompiled(self._failure) from None
@@ -71,7 +81,19 @@ def _compile(module: fx.GraphModule, inputs: list[Any]) -> Any:
     from fstep.compiler.backends.inductor.compilation import compile_for_dynamo  # A slow import.
 
     DynamoRung.graphs += 1
-    return compile_for_dynamo(module, inputs)
+    check, schedule = SubgraphCheck(module), Schedule(verify=True)
+    compiled = compile_for_dynamo(module, inputs)
+
+    def run(*args: Any) -> Any:
+        # Dynamo shares a graph among all functions, whatever their options.
+        if schedule.is_due() and (_verifies.get() or current_request.get() is not None):
+            schedule.run(lambda: check.run(compiled, args))
+        return compiled(*args)
+
+    return run
+
+
+_verifies: ContextVar[bool] = ContextVar("verifies", default=False)
 
 
 _GIVEN_UP = (

@@ -27,18 +27,24 @@ class Untraceable(Exception):
     """The function does something that a graph would get wrong."""
 
 
+class UntraceableOnce(Untraceable):
+    """The function does such a thing in this call, and not in the next."""
+
+
 @dataclass(eq=False)
 class NotCompiled(Exception):
     """A rung of the ladder cannot run this call. Nothing has been run or donated.
 
     Attributes:
         is_branch: Whether the cause is that Python branches on a tensor's value.
+        is_mismatch: Whether the cause is that the graph's results are not eager code's.
         may_be_mistake: Whether the cause is an exception that eager code may raise too.
         is_new: Whether this kind of batch has not failed before.
     """
 
     reason: str
     is_branch: bool = False
+    is_mismatch: bool = False
     may_be_mistake: bool = False
     is_new: bool = True
 

@@ -31,6 +31,7 @@ class Ladder:
     Attributes:
         note: Is told which rung a new kind of batch takes, and why.
         warn: Is told why too, once a rung has run the call.
+        warn_of_mismatch: Is told of a graph that has failed its check, before another rung runs.
         fullgraph: Raise `CompileError` and take no rung.
         checks_eagerly: Before any rung, see whether eager code raises what the trace did.
     """
@@ -38,6 +39,7 @@ class Ladder:
     graph: Jitted
     note: Callable[..., None]
     warn: Callable[[str], None] | None
+    warn_of_mismatch: Callable[[NotCompiled], None]
     fullgraph: bool
     checks_eagerly: bool = False
     rungs: Sequence[Rung] = ()
@@ -47,6 +49,10 @@ class Ladder:
             return self.graph(state, batch, **options)
         except (NotCompiled, CheckFailed) as error:
             failure = error.with_traceback(None)
+        if isinstance(failure, NotCompiled) and failure.is_mismatch:
+            if self.fullgraph:
+                raise CompileError(f"fstep.compile has found a wrong graph: {failure}.")
+            self.warn_of_mismatch(failure)
         try:
             if isinstance(failure, CheckFailed):  # Eager code has the right error for it.
                 return self.graph.function(state, batch, **options)
@@ -76,6 +82,8 @@ class Ladder:
                 result = rung.run(state, batch, **options)
                 break
             except NotCompiled as error:
+                if error.is_mismatch:
+                    self.warn_of_mismatch(error)
                 reasons.append(str(error))
                 failed.append(rung)
             except BaseException:

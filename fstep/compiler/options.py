@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fstep.core.checks import whole_number
+from fstep.core.checks import optional_number, whole_number
 
 SWITCHES = (
     *("copies", "duplicates", "scalars", "stacks", "rows", "cross_entropy", "channels_last"),
@@ -20,8 +20,14 @@ class Options:
     exact_shapes: int
     cuda_graphs: bool
     without: frozenset[str]
+    verify: bool = True
+    verify_every: int | None = None
 
     def __post_init__(self) -> None:
+        for name in ("donate", "fullgraph", "cuda_graphs", "verify"):
+            if getattr(self, name) not in (True, False, None):
+                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+        optional_number("verify_every", self.verify_every, 1)
         whole_number("exact_shapes", self.exact_shapes, 1)
         if unknown := self.without.difference(SWITCHES):
             raise ValueError(

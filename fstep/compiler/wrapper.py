@@ -8,11 +8,13 @@ import torch
 
 from fstep.compiler.options import Options
 from fstep.compiler.report import Report
+from fstep.compiler.verification.requests import Request, current_request
 from fstep.core import nest
+from fstep.core.contexts import set_variable
 from fstep.core.internals import in_func_transform
 from fstep.core.messages import FallbackWarning
 from fstep.core.state import TrainState, require_state, store_of
-from fstep.step.rng import traced_seeding
+from fstep.core.tracing import gradient_observer
 
 
 class Wrapper:
@@ -26,7 +28,8 @@ class Wrapper:
         self.donate = options.donate
         self._options, self._obstacle = options, obstacle
         self._report = Report()
-        self._has_warned = False
+        self._has_warned = self._has_differed = False
+        self._calls, self._every = 0, options.verify_every
         self._call: Callable[..., Any] = self._run_eagerly
 
     def __call__(self, state: TrainState, batch: Any, **options: Any) -> Any:
@@ -45,9 +48,14 @@ class Wrapper:
             DonatedError: The state has been donated before.
         """
         require_state(state)
-        if torch.compiler.is_dynamo_compiling() or in_func_transform() or traced_seeding.get():
+        if torch.compiler.is_dynamo_compiling() or in_func_transform() or gradient_observer.get():
             return self.__wrapped__(state, batch, **options)  # Part of a larger function.
-        result = self._call(state, batch, **options)
+        self._calls += 1
+        if self._every and self._calls % self._every == 0 and current_request.get() is None:
+            with set_variable(current_request, Request(only_reports=False)):
+                result = self._call(state, batch, **options)
+        else:
+            result = self._call(state, batch, **options)
         if self.donate and not store_of(state).donated:
             # The state is gone on every rung, so that no program comes to rely on a slow one.
             states = [x for _, x in nest.named_leaves(result) if isinstance(x, TrainState)]
@@ -98,5 +106,14 @@ class Wrapper:
             self._has_warned = True
             warnings.warn(f"{problem} {_SLOWER}", FallbackWarning, stacklevel=1)
 
+    def _warn_of_mismatch(self, failure: Exception) -> None:
+        if not self._has_differed:
+            self._has_warned = self._has_differed = True
+            warnings.warn(_MISMATCH.format(failure), FallbackWarning, stacklevel=1)
 
+
+_MISMATCH = (
+    "fstep.compile has found a wrong graph: {}. That graph has not been used for this call, and a "
+    "slower way that agrees with eager code takes its place. `.report()` says which."
+)
 _SLOWER = "That part runs more slowly, with the same results. `.report()` says how."

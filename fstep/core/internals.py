@@ -110,6 +110,11 @@ def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._buffers
 
 
+def submodule_table(module: nn.Module) -> dict[str, Any]:
+    """The dict in which a module keeps its children."""
+    return module._modules
+
+
 def transient_buffers(module: nn.Module) -> set[str]:
     """The module's own buffers that its `state_dict` leaves out."""
     return module._non_persistent_buffers_set
@@ -139,9 +144,18 @@ def dynamo_traces_autograd() -> Iterator[None]:
         yield
 
 
-def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
-    """What was given to the tensor's `register_hook`."""
-    return list((tensor._backward_hooks or {}).values())
+def gradient_hooks(tensor: Tensor) -> list[tuple[Callable[..., Any], ...]]:
+    """What was given to the tensor's `register_hook`, and to its post-accumulate counterpart."""
+    tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return [tuple((table or {}).values()) for table in tables]
+
+
+def remove_hooks_since(module: nn.Module, first_id: int) -> None:
+    """Remove the module's hooks whose handles have this id or a later one."""
+    for name, table in vars(module).items():
+        if name.startswith(("_forward_", "_backward_")) and "hooks" in name:
+            for number in [number for number in table if number >= first_id]:
+                del table[number]
 
 
 def is_dtensor(value: Any) -> bool:

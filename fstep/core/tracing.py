@@ -1,6 +1,6 @@
 """What a step tells the compiler while it is being traced. In eager code it has no effect."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import Any, Protocol
@@ -18,12 +18,41 @@ class Tracer(Protocol):
     def map(self, function: Callable[..., Any], rows: Sequence[Sequence[Tensor]]) -> list[Any]:
         """`[function(*row) for row in rows]`, for a function that does not look at shapes."""
 
+    def written_among(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Those of the tensors whose memory an operation has written into."""
+
+    def watch(self, read: Callable[[], Any], overridden: Iterable[tuple[Any, Any]]) -> None:
+        """See the function of this name."""
+
 
 tracer: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
 
 
 def current_tracer() -> Tracer | None:
     return None if torch.compiler.is_dynamo_compiling() else tracer.get()
+
+
+def watch(read: Callable[[], Any], overridden: Iterable[tuple[Any, Any]] = ()) -> None:
+    """Use the graph that is being traced only while `read()` gives what it does now.
+
+    Args:
+        overridden: Dicts and keys that the step sets itself, so that their values do not matter.
+    """
+    if (active := current_tracer()) is not None:
+        active.watch(read, overridden)
+
+
+Gradients = dict[str, Tensor]
+
+gradient_observer: ContextVar[Callable[[Gradients], Gradients] | None] = ContextVar(
+    "gradient_observer", default=None
+)
+
+
+def observed(gradients: Gradients) -> Gradients:
+    """Show a backward pass's gradients to a check of a graph, which may give others back."""
+    observer = None if torch.compiler.is_dynamo_compiling() else gradient_observer.get()
+    return gradients if observer is None else observer(gradients)
 
 
 class Changes(dict[str, Tensor]):

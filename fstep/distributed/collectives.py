@@ -85,6 +85,18 @@ def current_token(otherwise_after: Tensor) -> EffectToken:
     return _current.get(None) or EffectToken(otherwise_after)
 
 
+_is_simulated: ContextVar[bool] = ContextVar("is_simulated", default=False)
+
+
+def simulated_collectives() -> AbstractContextManager[None]:
+    """A context in which one rank can run a step with no word to the others.
+
+    Its results mean nothing, but they are the same each time: the others add zeros to a sum, and
+    give this rank's own values to a gather.
+    """
+    return set_variable(_is_simulated, True)
+
+
 def has_collectives(graph: torch.fx.Graph) -> bool:
     return bool(graph.find_nodes(op="call_function", target=_collective))
 
@@ -160,9 +172,9 @@ def _from_others(vector: Tensor, group: Group) -> list[Tensor]:
 def _real(
     after: Tensor, tensor: Tensor, kind: str, name: str, size: int, position: int, source: int
 ) -> tuple[Tensor, Tensor]:
-    if (size == 1 and tensor.is_cpu) or not tensor.numel():
+    if (size == 1 and tensor.is_cpu) or not tensor.numel() or _is_simulated.get():
         token, result = _fake(after, tensor, kind, name, size, position, source)
-        return token, result.copy_(tensor[0] if kind == "scatter" else tensor)
+        return token, result.copy_(tensor[position] if kind == "scatter" else tensor)
     CollectiveCounter.calls += 1
     group, tensor = Group(name, size, position), tensor.contiguous()
     with among_ranks("a step"):
@@ -182,6 +194,8 @@ def _fake(
 
 
 def _check(after: Tensor, condition: Tensor, message: str) -> Tensor:
+    if _is_simulated.get():
+        return _token(condition)
     if not condition.is_cpu:
         assert_on_device(condition, message)
     elif not condition:

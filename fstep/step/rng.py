@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fstep.core import TrainState
+from fstep.core.contexts import exclusive
 
 # Microbatches are streams 0, 1, 2 and so on.
 TRANSFORMS, EVALUATION, INIT, AROUND_STEPS, NOISE = -1, -2, -3, -4, -5
@@ -68,12 +69,13 @@ def seed_for(rng: int, step: int, stream: int) -> int:
 @contextmanager
 def generators_at(states: Sequence[Tensor], devices: Sequence[torch.device]) -> Iterator[None]:
     """Put the devices' default generators into these states, and back afterwards."""
-    before = current_states(devices)
-    try:
-        _set_states(states, devices)
-        yield
-    finally:
-        _set_states(before, devices)
+    with exclusive():
+        before = current_states(devices)
+        try:
+            _set_states(states, devices)
+            yield
+        finally:
+            _set_states(before, devices)
 
 
 def current_states(devices: Sequence[torch.device]) -> list[Tensor]:

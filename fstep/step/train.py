@@ -81,6 +81,7 @@ class Step(BaseStep):
                 "There is nothing to train: the model has no parameter with requires_grad=True"
                 + (" that `freeze` does not select." if left_alone else ".")
             )
+        self.binding.start_training()
         self.strategy = self.kept_strategy or self.make_strategy(self)
         method = as_method(self.gradients)
         self._hypers = initial.declared_hypers(self.transform, method.hypers)

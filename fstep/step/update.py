@@ -97,6 +97,13 @@ def commit(
     if guarded:
         buffers = select(accept, buffers, state.buffers, "state.buffers")
         carry = select(accept, carry, state.carry, "state.carry")
+    written = {name: p for name, p in params.items() if name in state.frozen}
+    if written:
+        before = {name: state.frozen[name] for name in written}
+        state = evolve(
+            state, frozen=state.frozen | select(condition, written, before, "state.frozen")
+        )
+        params = {name: p for name, p in params.items() if name not in written}
     return evolve(
         state,
         params=select(condition, state.params | params | flow.params, state.params, "state.params"),

@@ -1,227 +1,169 @@
-"""The Python objects that a function can reach, through which it finds closed-over tensors.
+"""Guards on all that a graph has taken from outside its arguments."""
 
-They are walked before a trace for two reasons: to undo what the trace leaves in them, such as a
-fake tensor in a lazy cache, and to learn where to look for those tensors at each later call.
-"""
-
-import copyreg
-import functools
-import gc
-import sys
 import types
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import call, contains, getitem, is_
+from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 
-from fstep.compiler.errors import Untraceable
-from fstep.core.layout import TensorMetadata, metadata_of
+from fstep.compiler.capture.reachable import (
+    LARGEST_CONTAINER,
+    MISSING,
+    PLAIN,
+    Link,
+    ReachableObjects,
+    entries,
+    lookup,
+)
+from fstep.compiler.capture.reads import Read, Reads
 
-_LARGEST_CONTAINER = 10_000  # A larger one is a data set, not part of a model.
-_MISSING = object()
-_STANDARD_HOLDERS = ("Namespace", "SimpleNamespace", "UserDict", "UserList")
-_NOT_DATA = (type, Tensor, types.ModuleType, types.FunctionType, types.FrameType)
-
-
-class _Attributes:
-    """Attributes as items, for what has no dict to write into: a cell, a class, slots."""
-
-    def __init__(self, owner: Any, names: Iterable[str]) -> None:
-        self._owner = owner
-        self._names = list(names)
-
-    def items(self) -> list[tuple[str, Any]]:
-        return [(name, Link(self, name, None).now()) for name in self._names]
-
-    def __getitem__(self, name: str) -> Any:
-        owner = self._owner
-        return vars(owner)[name] if isinstance(owner, type) else getattr(owner, name)
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        setattr(self._owner, name, None if value is _MISSING else value)
+_DEEPEST = 4
+_MOST_COMPARED = 2**16  # Entries of an array. Of a larger one, only a sample is compared.
 
 
-class Link(NamedTuple):
-    """A reference that was followed: `holder[key]` was `value`."""
-
-    holder: Any
-    key: Any
-    value: Any
-
-    def now(self) -> Any:
-        try:
-            return self.holder[self.key]
-        except (LookupError, ValueError, AttributeError):
-            return _MISSING
-
-
-@dataclass(frozen=True)
 class ClosureGuards:
-    """The guards on the tensors that a graph reads from outside its arguments."""
+    """The guards on the tensors that a graph reads, and on the Python values compiled into it.
 
-    tensors: Sequence[Tensor]
-    metadata: Sequence[TensorMetadata]
-    homes: Sequence[Sequence[Link]]
-    paths: Sequence[Link]
+    Each call checks that the same objects are in the same places, in a few loops that run in C.
+    Only if one is not are the values compared, since an equal one may have taken its place.
+
+    Attributes:
+        tensors: The closed-over tensors, which are the graph's last inputs.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor], reachable: ReachableObjects, reads: Reads):
+        self.tensors = tensors
+        self._metadata = list(map(_metadata, tensors))
+        self._homes = [reachable.homes(tensor) for tensor in tensors]
+        loaded = [read for read in reads.places.values() if read.is_loaded]
+        names = {(id(read.link.holder), read.link.key): read.name for read in loaded}
+        paths = {(id(link.holder), link.key): link for link in reachable.paths(tensors)}
+        ways = [Read(link, names.get(place, _HOLDER)) for place, link in paths.items()]
+        self._reads = [*loaded, *ways]
+        self._watched = [(read, read()) for read in reads.watched]
+        self._values = self._take_snapshot()
 
     def now(self) -> list[Tensor] | None:
-        """What the function would find now, or `None` if it must be traced again to know."""
-        if any(link.now() is not link.value for link in self.paths):
+        """The tensors that the function would find now. `None` if anything else has moved."""
+        try:
+            if (
+                list(map(len, self._containers)) != self._lengths
+                or not all(map(is_, map(getitem, self._holders, self._keys), self._objects))
+                or any(map(contains, *self._absent))
+                or list(map(call, self._readers)) != self._readings
+            ):
+                return None
+        except (LookupError, ValueError, AttributeError):
             return None
+        return self.tensors_now() if self.tensors else []
+
+    def change(self) -> str | None:
+        """The name of a value that is not what it was. If all are, their new places are noted."""
+        for read, value in zip(self._reads, self._values, strict=True):
+            if _summary(lookup(*read.link), read.is_whole) != value:
+                return read.name
+        if any(read() != value for read, value in self._watched):
+            return "a parameter's hook"
+        if self.tensors_now() is None:
+            return "a closed-over tensor"
+        self._take_snapshot()
+        return None
+
+    def may_hold_again(self) -> bool:
+        """Whether only plain values have changed, which may change back, as a flag does."""
+        pairs = zip(self._reads, self._values, strict=True)
+        changed = [old for r, old in pairs if _summary(lookup(*r.link), r.is_whole) != old]
+        return bool(changed) and all(old[0] in PLAIN for old in changed)
+
+    def tensors_now(self) -> list[Tensor] | None:
+        """What is in the closed-over tensors' places. `None` if it does not fit the graph."""
         found = []
-        for tensor, meta, homes in zip(self.tensors, self.metadata, self.homes, strict=True):
-            tensor, *others = [link.now() for link in homes] or [tensor]
+        for tensor, metadata, homes in zip(self.tensors, self._metadata, self._homes, strict=True):
+            tensor, *others = [lookup(*link) for link in homes] or [tensor]
             if any(other is not tensor for other in others):
                 return None
-            if not isinstance(tensor, Tensor) or metadata_of(tensor) != meta:
+            if not isinstance(tensor, Tensor) or _metadata(tensor) != metadata:
                 return None
             found.append(tensor)
         return found
 
+    def _take_snapshot(self) -> list[Any]:
+        links: dict[tuple[int, Any], Link] = {}
+        containers: dict[int, Any] = {}
+        readers: list[Callable[[], Any]] = [read for read, _ in self._watched]
 
-class ReachableObjects:
-    """A snapshot of the Python objects that can be reached from one, taken before a trace."""
+        def add(value: Any, depth: int) -> None:
+            if _is_compared_whole(value):
+                readers.append(partial(_summary, value, True))
+            elif depth and issubclass(type(value), _CONTAINERS) and id(value) not in containers:
+                containers[id(value)] = value
+                for key, item in entries(value).items() if _is_small(value) else ():
+                    links[id(value), key] = Link(value, key)
+                    add(item, depth - 1)
 
-    def __init__(self, root: Any) -> None:
-        self._links: dict[int, list[Link]] = defaultdict(list)  # By the id of their value.
-        self._parents: dict[int, list[Any]] = defaultdict(list)
-        self._copies: list[tuple[Any, Any]] = []
-        seen, waiting = {id(root): root}, [root]
-        while waiting:
-            node = waiting.pop()
-            for child in self._visit(node):
-                self._parents[id(child)].append(node)
-                if id(child) not in seen:
-                    seen[id(child)] = child
-                    waiting.append(child)
-        self._alive = seen  # So that no id is used again.
-
-    def reaches(self, value: Any) -> bool:
-        return id(value) in self._alive
-
-    def restore(self, used: Sequence[Tensor]) -> None:
-        """Undo the changes to each container that was left holding a fake tensor."""
-        is_stateful = False
-        ids = {id(tensor) for tensor in used}
-        for holder, before in self._copies:
-            after = _entries(holder)
-            changed = [key for key, x in after.items() if before.get(key, _MISSING) is not x]
-            if any(holds_fake(after[key]) for key in changed):
-                is_stateful |= any(id(before.get(key)) in ids for key in changed)
-                _put_back(holder, before, changed)
-        if is_stateful:
-            raise Untraceable("the loss keeps a tensor from call to call outside the state")
-
-    def closed_over(self, tensors: Sequence[Tensor]) -> ClosureGuards:
-        paths, seen = [], set()
-        waiting = [parent for tensor in tensors for parent in self._parents[id(tensor)]]
-        while waiting:
-            node = waiting.pop()
-            if id(node) not in seen:
-                seen.add(id(node))
-                paths += self._links[id(node)]
-                waiting += self._parents[id(node)]
-        homes = [self._links[id(tensor)] for tensor in tensors]
-        return ClosureGuards(tensors, [metadata_of(tensor) for tensor in tensors], homes, paths)
-
-    def _visit(self, node: Any) -> Iterator[Any]:
-        kind = type(node)
-        if issubclass(kind, dict | list | deque):
-            if len(node) <= _LARGEST_CONTAINER:
-                yield from self._follow(node, _entries(node))
-            if kind.__dictoffset__ and _is_plain_object(kind):
-                yield object.__getattribute__(node, "__dict__")
-        elif kind is types.CellType:
-            yield from self._attributes(node, ["cell_contents"])
-        elif issubclass(kind, tuple):
-            yield from node[:_LARGEST_CONTAINER]
-        elif kind is types.FunctionType:
-            yield from (node.__closure__, node.__defaults__, node.__kwdefaults__)
-            if _is_users(node.__module__):
-                yield from self._named(node.__globals__, _names(node.__code__))
-        elif kind is types.MethodType:
-            yield from (node.__func__, node.__self__)
-        elif kind is functools.partial:
-            yield from (node.func, node.args, node.keywords)
-        elif issubclass(kind, type):
-            if _is_users(node.__module__):
-                yield from (*self._attributes(node, vars(node)), *node.__bases__)
-        elif kind in (staticmethod, classmethod):
-            yield node.__func__
-        elif kind is property:
-            yield node.fget
-        elif _is_plain_object(kind):
-            if kind.__dictoffset__:
-                yield object.__getattribute__(node, "__dict__")
-            else:
-                yield from self._attributes(node, copyreg._slotnames(kind))  # type: ignore[attr-defined]
-            yield kind
-
-    def _attributes(self, owner: Any, names: Iterable[str]) -> Iterator[Any]:
-        holder = _Attributes(owner, names)
-        return self._follow(holder, _entries(holder))
-
-    def _named(self, namespace: dict[str, Any], names: set[str], depth: int = 0) -> Iterator[Any]:
-        """The globals that some code names, and those of the user's modules that it names."""
-        for value in self._follow(namespace, {k: namespace[k] for k in names if k in namespace}):
-            if type(value) is types.ModuleType and depth < 2 and _is_users(value.__name__):
-                yield from self._named(vars(value), names, depth + 1)
-            yield value
-
-    def _follow(self, holder: Any, entries: dict[Any, Any]) -> Iterator[Any]:
-        self._copies.append((holder, _entries(holder)))
-        for key, value in entries.items():
-            if value is not None and type(value) not in (str, int, float, bool):
-                # `items[-1]` finds something else after an append, though `items[0]` does not.
-                keys = [key, key - len(holder)] if isinstance(holder, list | deque) else [key]
-                self._links[id(value)] += [Link(holder, key, value) for key in keys]
-                yield value
+        for read in self._reads:
+            links[id(read.link.holder), read.link.key] = read.link
+            add(lookup(*read.link), _DEEPEST) if read.is_whole else None
+        present = [link for link in links.values() if lookup(*link) is not MISSING]
+        absent = [link for link in links.values() if lookup(*link) is MISSING]
+        present = [link for link in present if not isinstance(link.holder, tuple)]
+        self._holders, self._keys = [x.holder for x in present], [x.key for x in present]
+        self._objects = [lookup(*link) for link in present]
+        self._absent = [link.holder for link in absent], [link.key for link in absent]
+        self._containers = [x for x in containers.values() if not isinstance(x, tuple)]
+        self._lengths = list(map(len, self._containers))
+        self._readers, self._readings = readers, list(map(call, readers))
+        return [_summary(lookup(*read.link), read.is_whole) for read in self._reads]
 
 
-def holds_fake(value: Any, depth: int = 5) -> bool:
-    """Whether a value is a fake tensor, or has one within a few levels."""
-    if type(value) is FakeTensor:
-        return True
-    if not depth or issubclass(type(value), _NOT_DATA):
-        return False
-    return any(holds_fake(child, depth - 1) for child in gc.get_referents(value))
+_CONTAINERS = (dict, list, tuple, deque)
+_HOLDER = "an object that holds a closed-over tensor"
 
 
-def _entries(holder: Any) -> dict[Any, Any]:
-    if isinstance(holder, list | deque):
-        return dict(enumerate(holder))
-    return dict(dict.items(holder) if isinstance(holder, dict) else holder.items())
+class _Identity:
+    """A value that equals only itself, whatever its own `==` does."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __eq__(self, other: Any) -> bool:
+        return type(other) is _Identity and self._value is other._value
 
 
-def _put_back(holder: Any, before: Mapping[Any, Any], changed: Sequence[Any]) -> None:
-    if isinstance(holder, list | deque):
-        holder.clear()
-        holder.extend(before.values())
-    else:
-        for key in changed:
-            if key in before:
-                holder[key] = before[key]
-            else:
-                del holder[key]
+def _summary(value: Any, is_whole: bool, depth: int = _DEEPEST) -> tuple[Any, Any]:
+    """Equal for two values that give the same graph."""
+    kind = type(value)
+    if kind in PLAIN or issubclass(kind, np.generic):
+        return kind, value if value == value else "nan"
+    if issubclass(kind, Tensor):  # One whose entries matter is an input of the graph.
+        return Tensor, _metadata(value)
+    if kind is types.MethodType:
+        return kind, (value.__func__, _Identity(value.__self__))
+    if is_whole and _is_compared_whole(value):
+        if isinstance(value, set):
+            return kind, frozenset(value) if _is_small(value) else len(value)
+        sample = value if value.size <= _MOST_COMPARED else value.flat[:: value.size // 1021]
+        return kind, (value.dtype, value.shape, sample.tobytes())
+    if is_whole and depth and issubclass(kind, _CONTAINERS):
+        if not _is_small(value):
+            return kind, (_Identity(value), len(value))
+        return kind, [(k, _summary(x, True, depth - 1)) for k, x in entries(value).items()]
+    return kind, _Identity(value)
 
 
-def _names(code: types.CodeType) -> set[str]:
-    inner = [_names(const) for const in code.co_consts if isinstance(const, types.CodeType)]
-    return set(code.co_names).union(*inner)
+def _metadata(tensor: Tensor) -> tuple[Any, ...]:
+    strides = tensor.stride() if tensor.layout is torch.strided else None
+    return tensor.dtype, tensor.device, tensor.shape, strides
 
 
-def _is_plain_object(kind: type) -> bool:
-    is_standard = str(kind.__module__).partition(".")[0] in sys.stdlib_module_names
-    is_standard = is_standard and kind.__name__ not in _STANDARD_HOLDERS
-    return not is_standard and not issubclass(kind, _NOT_DATA)
+def _is_compared_whole(value: Any) -> bool:
+    return issubclass(type(value), set | np.ndarray)
 
 
-@functools.cache
-def _is_users(module: str | None) -> bool:
-    package = str(module).partition(".")[0]
-    path = getattr(sys.modules.get(package), "__file__", None) or ""
-    is_installed = "site-packages" in path or "dist-packages" in path
-    return not (is_installed or package == "fstep" or package in sys.stdlib_module_names)
+def _is_small(container: Any) -> bool:
+    return len(container) <= LARGEST_CONTAINER

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import sympy.core.random
 
-from fstep.compiler.capture.closures import holds_fake
+from fstep.compiler.capture.reachable import holds_fake
 from fstep.core import patches
 
 _CACHE = type(functools.cache(len))

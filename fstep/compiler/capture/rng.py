@@ -49,6 +49,9 @@ class FunctionalRng:
     The real CPU generator's seed serves as a bookmark for the traced positions. Code that saves and
     restores the generator thereby goes back to the right ones.
 
+    Attributes:
+        has_drawn_outside_steps: Whether the function has drawn from the outermost key.
+
     Args:
         inline: Whether to compute draws in the graph where that is possible. If not, each is a
             call of torch's own kernel.
@@ -56,6 +59,7 @@ class FunctionalRng:
 
     def __init__(self, devices: Sequence[torch.device], *, inline: bool) -> None:
         self._devices, self._inline = devices, inline
+        self.has_drawn_outside_steps, self._depth = False, 0
         self._bookmarks = itertools.count(_FIRST_BOOKMARK)
         self._positions: dict[int, Key | dict[torch.device, _Position]] = {}
         self._on_device: dict[int, tuple[Tensor, Tensor]] = {}  # By the id of a state.
@@ -63,17 +67,20 @@ class FunctionalRng:
     @contextmanager
     def seeded(self, key: Key) -> Iterator[None]:
         before = torch.default_generator.get_state()
+        self._depth += 1
         try:
             # Under vmap the key has a row for each member, and the first serves all.
             plain = (torch.func.debug_unwrap(n) if isinstance(n, Tensor) else n for n in key)
             self._move_to(Key(*plain))
             yield
         finally:
+            self._depth -= 1
             torch.default_generator.set_state(before)
 
     def draw(self, op: Any, args: Any, kwargs: Any) -> Any:
         positions, device = self._now(), _device_of(args, kwargs)
         is_torchs = op.namespace == "aten"
+        self.has_drawn_outside_steps |= is_torchs and self._depth == 1
         if self._inline and is_torchs and device in positions:
             if device == _CPU and (
                 drawn := mersenne.traced(op, args, kwargs, positions[_CPU].state)

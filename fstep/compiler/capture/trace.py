@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,19 +17,24 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fstep.compiler import barrier
+from fstep.compiler.barrier import LastGradients
 from fstep.compiler.capture.arguments import Kind, Plan, as_input, sizes_of
 from fstep.compiler.capture.bounds import Bounds
 from fstep.compiler.capture.changes import as_outputs
-from fstep.compiler.capture.closures import ClosureGuards, ReachableObjects, holds_fake
+from fstep.compiler.capture.closures import ClosureGuards
 from fstep.compiler.capture.global_state import GlobalState
 from fstep.compiler.capture.modes import Functions, Operations, fake_like
 from fstep.compiler.capture.placeholders import ArrayPlaceholder, Placeholder, position_of
+from fstep.compiler.capture.reachable import ReachableObjects, holds_fake
+from fstep.compiler.capture.reads import Reads
 from fstep.compiler.capture.rng import FunctionalRng
+from fstep.compiler.capture.side_effects import SideEffects, side_effects_of
+from fstep.compiler.capture.sources import Sources
 from fstep.compiler.capture.tracer import FxTracer
-from fstep.compiler.errors import Untraceable
-from fstep.core import nest, patches, tracing
+from fstep.compiler.errors import Untraceable, UntraceableOnce
+from fstep.core import listing, nest, patches, tracing
 from fstep.core.contexts import set_variable
-from fstep.core.layout import Layout, Structures, flatten_fields
+from fstep.core.layout import Layout, Structures, flatten_fields, spans_of
 from fstep.core.state import Store, TrainState, fields_of, store_of
 from fstep.distributed.collectives import EffectToken, has_collectives, ordered_collectives
 from fstep.step.rng import AROUND_STEPS, Key, generator_devices, traced_seeding
@@ -67,16 +72,30 @@ class StateFromOutputs:
 @dataclass
 class Trace:
     """A graph whose inputs are the state's leaves, the call's tensors, the symbolic sizes and the
-    closed-over tensors, in that order. `result` says how its outputs make the function's result."""
+    closed-over tensors, in that order.
+
+    Attributes:
+        result: Says how the graph's outputs make the function's result.
+        gradients: The names of the last backward pass's gradients, which the barrier takes first.
+        backward_passes: How many there are.
+        repeats_draws: Whether it draws outside of any step, and returns no state with a new key.
+        written: The Python containers that the function writes into.
+        warnings: What the user must be told, since the graph does not do it.
+    """
 
     module: fx.GraphModule
     fake_mode: FakeTensorMode
     layout: Layout
     symbols: Sequence[torch.SymInt]
-    closed_over: ClosureGuards
+    guards: ClosureGuards
     result: Any
     states: list[StateFromOutputs]
     assertions: list[str]
+    gradients: list[str]
+    backward_passes: int
+    repeats_draws: bool
+    written: Sequence[Any] = ()
+    warnings: Sequence[str] = ()
 
 
 def capture(
@@ -87,26 +106,55 @@ def capture(
     inline_draws: bool,
 ) -> Trace:
     """Trace `function`, or raise. Opaque leaves that it needs are added to `looked_at`."""
-    process = GlobalState()
+    process, effects = GlobalState(), list[SideEffects]()
 
     def attempt() -> tuple[Trace | Exception, set[int]]:
         with process.watch() as used:
             try:
-                return _trace(function, call, plan, looked_at, inline_draws), used
+                return _trace(function, call, plan, looked_at, inline_draws, effects.append), used
             except Exception as error:
                 return error, used
 
-    outcome, used = attempt()
-    if used:  # It may have been an import or another thread. Those do not repeat.
+    outcome, used = first = attempt()
+    # It may have been an import, a lazy attribute or another thread. Those do not repeat.
+    if used or (isinstance(outcome, Trace) and effects[0].changes):
         outcome, again = attempt()
         process.rewind(used := used & again)
-    if isinstance(outcome, Exception):
-        raise outcome
-    if used:
-        raise Untraceable("the loss draws from Python's or NumPy's random generator")
-    if looked_at:
-        raise Untraceable("the loss reads a value in the batch that is not a tensor")
-    return outcome
+    try:
+        if isinstance(outcome, Exception):
+            raise outcome
+        if used:
+            raise Untraceable("the loss draws from Python's or NumPy's random generator")
+        if looked_at:
+            raise Untraceable("the loss reads a value in the batch that is not a tensor")
+        if effects[0].changes and not _are_equal(first[0], outcome):
+            kind = Untraceable if effects[1].changes else UntraceableOnce
+            raise kind(f"the loss changes {listing(effects[0].changed)}, and depends on that")
+    except Exception:
+        for each in reversed(effects):  # A lower rung runs the function from the start.
+            each.undo()
+        raise
+    warnings = [_STORED.format(name) for name in effects[-1].stored]
+    if effects[-1].changes:
+        warnings.append(_CHANGED.format(listing(effects[-1].changed)))
+    return replace(outcome, written=effects[-1].holders, warnings=warnings)
+
+
+_STORED = (
+    "The loss or a hook leaves a tensor in {}. A compiled call runs no Python code, so none "
+    "will be there. To get one out, return it as a metric, or record it with fstep.tap."
+)
+_CHANGED = (
+    "The loss or a hook changes {} each time it runs. A compiled call runs no Python code, so "
+    "that will not happen again. Keep a value that must last in a buffer or in the carry."
+)
+
+
+def _are_equal(a: Trace | Exception, b: Trace) -> bool:
+    if not isinstance(a, Trace) or a.module.code != b.module.code:
+        return False
+    literals = zip(a.module.buffers(), b.module.buffers(), strict=True)
+    return all(torch.equal(*pair) for pair in literals)
 
 
 def _trace(
@@ -115,6 +163,7 @@ def _trace(
     plan: Plan,
     looked_at: set[int],
     inline_draws: bool,
+    report: Callable[[SideEffects], None],
 ) -> Trace:
     state_leaves, layout = store_of(call.state).flat()
     fake_mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
@@ -128,19 +177,28 @@ def _trace(
     functions = Functions([fakes[i] for i in plan.positions(Kind.FLOAT)], bounds)
     outputs: list[Any] = []
     results: list[Any] = []
+    tracers: list[FxTracer] = []
+    gradients = LastGradients()
+    reachable = ReachableObjects(function)
+    reads = Reads(reachable)
 
     def flat(*_: Any) -> list[Any]:
         state = TrainState(Store({}, (inputs[: len(state_leaves)], layout)))
         batch, options = _traced_arguments(call, plan, fakes, symbols, looked_at)
         key = Key(state.rng, state.step, AROUND_STEPS)
-        token, tracer = EffectToken(state.applied), FxTracer()
+        token = EffectToken(state.applied)
+        tracers.append(tracer := FxTracer(reads))
         with (
             set_variable(tracing.tracer, tracer),
+            set_variable(tracing.gradient_observer, gradients.note),
             set_variable(traced_seeding, rng.seeded),
             rng.seeded(key),
             ordered_collectives(token),
             functions,
             operations,
+            Sources(),
+            torch.autograd.set_multithreading_enabled(False),  # `reads` sees this thread only.
+            reads.recording(),
         ):
             result = function(state, batch, **options)
         results.append(as_outputs(functools.partial(_as_output, outputs), result))
@@ -148,17 +206,20 @@ def _trace(
             outputs.append(end)  # Other ranks may need a collective that this one has no use for.
         with tracer.scope(is_update=True):
             bounds.assert_on_devices()
-            barrier.mark(functions.gradients, [c.all() if c.ndim else c for c in bounds.checks])
+            awaited = gradients.before(functions.gradients)
+            barrier.mark(awaited, [c.all() if c.ndim else c for c in bounds.checks])
         return outputs
 
-    reachable = ReachableObjects(function)
     try:
         attention = _attention_for(state_leaves)
         with fake_mode, enable_python_dispatcher(), _traceable_torch(), attention:
             module = make_fx(flat, _allow_non_fake_inputs=True)(*inputs)
     finally:
         used = [real for real, _ in operations.closed_over.values()]
-        reachable.restore(used)
+        effects = side_effects_of(reachable, reads, used, lambda x: tracers[0].depends_on_inputs(x))
+        report(effects)
+    if effects.is_stateful:
+        raise Untraceable("the loss keeps a tensor from call to call outside the state")
     in_batch = ReachableObjects((call.batch, call.options)).reaches
     if any(in_batch(tensor) and not reachable.reaches(tensor) for tensor in used):
         raise Untraceable("the loss reads a tensor that is an attribute of the batch, not an item")
@@ -166,9 +227,17 @@ def _trace(
         raise Untraceable(f"Python needs the value of a tensor, at {functions.assertions[0]}")
     _lift(module, [fake for _, fake in operations.closed_over.values()])
     states = [x for _, x in nest.named_leaves(results[0]) if isinstance(x, StateFromOutputs)]
-    closed_over = reachable.closed_over(used)
-    assertions = functions.assertions
-    return Trace(module, fake_mode, layout, symbols, closed_over, results[0], states, assertions)
+    old_key = {id(inputs[i]) for name in ("rng", "step") for i in layout.spans[name]}
+    spans = [(state, spans_of(state.structures)) for state in states]
+    keys = [s.positions[i] for s, of in spans for name in ("rng", "step") for i in of[name]]
+    moves_on = any(id(outputs[position]) not in old_key for position in keys)
+    return Trace(
+        *(module, fake_mode, layout, symbols, ClosureGuards(used, reachable, reads)),
+        *(results[0], states, functions.assertions),
+        gradients=gradients.names,
+        backward_passes=gradients.count,
+        repeats_draws=rng.has_drawn_outside_steps and not moves_on,
+    )
 
 
 def _symbols(fake_mode: FakeTensorMode, call: Arguments, plan: Plan) -> list[torch.SymInt]:

@@ -1,7 +1,7 @@
 """The compiler's side of `fstep.core.tracing`."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,6 +11,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental import proxy_tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from fstep.compiler.capture.reads import Reads
+from fstep.compiler.passes.alias_analysis import AliasAnalysis
 from fstep.core.internals import in_func_transform, is_dense
 
 Row = Sequence[Tensor]
@@ -22,7 +24,8 @@ class FxTracer:
     Each node gets `meta["is_update"]`, which is false outside of all scopes.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, reads: Reads) -> None:
+        self.watch = reads.watch
         mode: Any = proxy_tensor.get_proxy_mode()
         self._tracer = mode.tracer
         self._graph: fx.Graph = mode.tracer.graph
@@ -37,6 +40,15 @@ class FxTracer:
         finally:
             self._label()
             self._is_update = before
+
+    def written_among(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        aliases: Any = AliasAnalysis(self._graph)
+        return {k: x for k, x in tensors.items() if not aliases.is_constant(self._node_of(x))}
+
+    def depends_on_inputs(self, tensor: Tensor) -> bool:
+        """Whether the tensor was computed from the traced function's arguments."""
+        node = self._node_of(torch.func.debug_unwrap(tensor))
+        return node is None or any(x.op == "placeholder" for x in ancestors([node]))
 
     def _label(self) -> None:
         for node in itertools.takewhile(lambda n: "is_update" not in n.meta, self._latest()):
@@ -104,6 +116,17 @@ class FxTracer:
             return value
 
         return counterpart(result) if isinstance(result, Tensor) else (*map(counterpart, result),)
+
+
+def ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    """The nodes, and all that they are computed from."""
+    found = set(nodes)
+    waiting = list(found)
+    while waiting:
+        sources = set(waiting.pop().all_input_nodes) - found
+        found |= sources
+        waiting += sources
+    return found
 
 
 def _suits_any_shape(node: fx.Node) -> bool:

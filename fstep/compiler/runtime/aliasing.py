@@ -79,7 +79,11 @@ def alias_outputs(
                     node = insert(graph, aten.clone.default, node) if is_shared else node
                 sources.append(len(inputs) + len(outputs))
                 outputs.append(node)
-        outputs += _write(graph, aliases, mark, {inputs[old]: node for old, node in writes.items()})
+        if writes:
+            _write(graph, aliases, mark, {inputs[old]: node for old, node in writes.items()})
+        else:  # As an output, it stays alive for the index checks and for a check of the gradients.
+            mark.update_arg(0, mark.args[0][: len(trace.gradients)])
+            outputs += [mark] if trace.gradients or mark.args[1] is not None else []
     end.args = (outputs,)
     graph.eliminate_dead_code()
 
@@ -103,12 +107,9 @@ def _successors(trace: Trace) -> dict[int, int]:
 
 def _write(
     graph: fx.Graph, aliases: AliasAnalysis, mark: fx.Node, writes: dict[fx.Node, Any]
-) -> list[fx.Node]:
-    """Add the writes behind the barrier. Returns what must be an output to keep it alive."""
+) -> None:
+    """Add the writes behind the barrier."""
     gradients, in_range, _ = mark.args
-    if not writes:
-        mark.args = ([], *mark.args[1:])
-        return [] if in_range is None else [mark]
 
     @functools.cache
     def opened(device: torch.device, accept: fx.Node | None = None) -> fx.Node:
@@ -127,7 +128,6 @@ def _write(
         values[old] = insert(graph, aten.where.self, condition, new, old)
     for old, value in values.items():
         insert(graph, aten.copy_.default, old, value)
-    return []
 
 
 def _is_tensor(node: Any) -> bool:

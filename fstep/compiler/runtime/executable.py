@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from fstep.compiler import barrier
 from fstep.compiler.backends.base import Backend, Context, lower
@@ -21,6 +21,8 @@ from fstep.compiler.passes import chosen
 from fstep.compiler.passes.alias_analysis import AliasAnalysis
 from fstep.compiler.runtime.aliasing import alias_outputs
 from fstep.compiler.runtime.donation import claim, void
+from fstep.compiler.verification.properties import Properties
+from fstep.compiler.verification.schedule import Schedule
 from fstep.core import nest
 from fstep.core.layout import Layout, layout_of
 from fstep.core.state import Store, TrainState
@@ -30,6 +32,14 @@ Builder = Callable[[list[Any], list[Any]], Any]
 
 
 BACKENDS: list[Backend] = [CudaBackend(), ReplayBackend(), InductorBackend()]
+
+
+def rewrite(graph: fx.Graph, aliases: AliasAnalysis, options: Options) -> list[Backend]:
+    """Run the passes of the first back end that accepts the graph. Returns all that do."""
+    backends = [backend for backend in BACKENDS if backend.accepts(graph, options)]
+    for each in chosen(backends[0].passes, options.without):
+        each(graph, aliases)
+    return backends
 
 
 class Executable:
@@ -44,9 +54,11 @@ class Executable:
     ) -> None:
         graph, donate = trace.module.graph, options.donate
         aliases = AliasAnalysis(graph)
-        backends = [backend for backend in BACKENDS if backend.accepts(graph, options)]
-        for rewrite in chosen(backends[0].passes, options.without):
-            rewrite(graph, aliases)
+        self.properties, self.checks = (
+            Properties.of(trace, aliases),
+            Schedule(verify=options.verify),
+        )
+        backends = rewrite(graph, aliases, options)
         result = without_unchanged(trace.result, graph)
         outputs = list(graph.find_nodes(op="output")[0].args[0])
         self.has_collectives, self.assertions = has_collectives(graph), trace.assertions
@@ -55,7 +67,7 @@ class Executable:
         self.backend, self._code = lower(backends, trace.module, context)
 
         self.plan = plan
-        self.closed_over = trace.closed_over if trace.closed_over.tensors else None
+        self.guards, self.writes = trace.guards, self._aliasing.writes
         self._tensors = plan.positions(Kind.TENSOR, Kind.ARRAY, Kind.FLOAT)
         self._reshaped = plan.reshaped()
         self._read = _picker(self._aliasing.reads)
@@ -64,7 +76,7 @@ class Executable:
         self._build = self._builder(result, outputs)
         # Compiling adds guards of its own, so these are taken last.
         env: Any = trace.fake_mode.shape_env
-        self._guards = env.produce_guards_expression(trace.symbols) if trace.symbols else None
+        self._size_guards = env.produce_guards_expression(trace.symbols) if trace.symbols else None
         self._env: Any = env if trace.symbols else None
 
     def _static_inputs(self, trace: Trace, plan: Plan) -> frozenset[int]:
@@ -75,17 +87,22 @@ class Executable:
 
     def admits(self, sizes: Sequence[int]) -> bool:
         """Whether all that the trace assumed about its symbolic sizes holds for these."""
-        return not self._guards or self._env.evaluate_guards_expression(self._guards, sizes)
+        return not self._size_guards or self._env.evaluate_guards_expression(
+            self._size_guards, sizes
+        )
 
-    def __call__(self, store: Store, leaves: list[Any], extra: Sequence[Any]) -> Any:
-        """`extra` is the symbolic sizes and then the closed-over tensors."""
-        inputs = list(store.flat()[0])
+    def inputs(self, state: Sequence[Tensor], leaves: list[Any], extra: Sequence[Any]) -> list[Any]:
+        """The trace's inputs. `extra` is the symbolic sizes and then the closed-over tensors."""
+        inputs = list(state)
         for position in self._tensors:
             tensor = as_input(leaves[position])
             inputs.append(tensor.contiguous() if position in self._reshaped else tensor)
         inputs += extra
+        return inputs
 
-        writes, claimed = self._aliasing.writes, []
+    def __call__(self, store: Store, leaves: list[Any], extra: Sequence[Any]) -> Any:
+        inputs = self.inputs(store.flat()[0], leaves, extra)
+        writes, claimed = self.writes, []
         if writes is not store.unseen and (seen := writes - store.unseen):
             claimed = claim(inputs, seen)
         barrier.progress.has_passed = False

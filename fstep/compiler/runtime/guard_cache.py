@@ -1,7 +1,7 @@
 """The graphs for calls that differ only in their shapes and in their leaves' values."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,28 +21,46 @@ class GuardCache:
     Attributes:
         plan: The plan without symbols. It pins more leaves as traces turn out to need them.
         failure: Why there will be no more graphs here, if so.
+        changed: The value from outside the arguments that last made a graph useless, if any.
     """
 
     def __init__(self, leaves: Sequence[Any]) -> None:
         self.failure: NotCompiled | None = None
+        self.changed: str | None = None
         self._symbolic: list[tuple[Executable, Any]] = []
         self._met: set[Any] = set()
         self._history: list[dict[Place, int]] = []
         self.plan = Plan([kind_of(leaf) for leaf in leaves])
-        self._found: dict[Any, Ready] = {}
+        self._found: dict[Any, list[Ready]] = {}
         self._tensors = self.plan.positions(Kind.TENSOR)
         self._arrays = self.plan.positions(Kind.ARRAY)
         self._integers = self.plan.positions(Kind.INTEGER)
 
     def find(self, leaves: Sequence[Any]) -> Ready | None:
-        """The graph that has served these shapes before, if the closed-over tensors still fit."""
-        return self._with_closure(self._found.get(self._key(leaves)))
+        """A graph that has served these shapes before, and for which nothing else has moved."""
+        for executable, symbols in self._found.get(self._key(leaves), ()):
+            if (tensors := executable.guards.now()) is not None:
+                return executable, symbols + tensors
+        return None
 
-    def find_symbolic(self, leaves: Sequence[Any]) -> Ready | None:
-        """A graph with symbolic sizes whose guards hold for these shapes."""
-        if not self._symbolic:
-            return None
-        return self._with_closure(self._match_symbolic(self._key(leaves), leaves))
+    def search(self, leaves: Sequence[Any]) -> Ready | None:
+        """Any graph that can serve the call. Those that never will again are dropped."""
+        key, self.changed = self._key(leaves), None
+        known = self._found.get(key, [])
+        for ready in [*known, *self._match_symbolic(leaves)]:
+            executable, symbols = ready
+            if (changed := executable.guards.change()) is None:
+                if ready not in known and len(self._found) < _MOST_REMEMBERED:
+                    self._found[key] = [*known, ready]
+                return executable, symbols + (executable.guards.tensors_now() or [])
+            self.changed = changed
+            if not executable.guards.may_hold_again():
+                self._discard(executable)
+        return None
+
+    def give_up(self, failure: NotCompiled) -> None:
+        """Drop all graphs, since one of them is wrong, and compile no more."""
+        self.failure, self._found, self._symbolic = failure, {}, []
 
     def meet(self, leaves: Sequence[Any]) -> bool:
         """Remember shapes that have no graph, and say whether they are new."""
@@ -50,26 +68,16 @@ class GuardCache:
         self._met |= {self._key(leaves)} if count < _MOST_REMEMBERED else set()
         return len(self._met) > count
 
-    def _with_closure(self, found: Ready | None) -> Ready | None:
-        if found is None or found[0].closed_over is None:
-            return found
-        if (tensors := found[0].closed_over.now()) is None:
-            self._discard(found[0])
-            return None
-        return found[0], [*found[1], *tensors]
-
-    def _match_symbolic(self, key: Any, leaves: Sequence[Any]) -> Ready | None:
-        sizes = sizes_of(leaves, self.plan.kinds)
+    def _match_symbolic(self, leaves: Sequence[Any]) -> Iterator[Ready]:
+        """The graphs with symbolic sizes whose guards hold for these shapes."""
+        sizes = sizes_of(leaves, self.plan.kinds) if self._symbolic else {}
         for executable, fixed in self._symbolic:
             values = [{sizes[place] for place in places} for places in executable.plan.symbols]
             is_ambiguous = any(len(candidates) > 1 for candidates in values)
             if is_ambiguous or self._fixed(leaves, executable.plan) != fixed:
                 continue
             if executable.admits(symbols := [candidates.pop() for candidates in values]):
-                if len(self._found) < _MOST_REMEMBERED:
-                    self._found[key] = executable, symbols
-                return executable, symbols
-        return None
+                yield executable, symbols
 
     def add(self, leaves: Sequence[Any], executable: Executable) -> Ready:
         plan, sizes = executable.plan, sizes_of(leaves, self.plan.kinds)
@@ -79,12 +87,12 @@ class GuardCache:
         if plan.symbols:
             self._symbolic.append((executable, self._fixed(leaves, plan)))
         symbols = [sizes[places[0]] for places in plan.symbols]
-        self._found[self._key(leaves)] = executable, symbols
-        closed_over = executable.closed_over.tensors if executable.closed_over else ()
-        return executable, [*symbols, *closed_over]
+        self._found.setdefault(self._key(leaves), []).insert(0, (executable, symbols))
+        return executable, [*symbols, *executable.guards.tensors]
 
     def _discard(self, executable: Executable) -> None:
-        self._found = {k: found for k, found in self._found.items() if found[0] is not executable}
+        for found in self._found.values():
+            found[:] = [ready for ready in found if ready[0] is not executable]
         self._symbolic = [entry for entry in self._symbolic if entry[0] is not executable]
 
     def symbolic_plan(self, leaves: Sequence[Any]) -> Plan:

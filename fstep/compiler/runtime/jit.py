@@ -3,7 +3,9 @@
 import functools
 import logging
 import time
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,13 +13,25 @@ import torch
 
 from fstep.compiler.backends.cuda.graph_pool import GraphPool
 from fstep.compiler.capture.arguments import Kind, Plan, can_pin, scan
-from fstep.compiler.capture.trace import Arguments, capture
-from fstep.compiler.errors import OUT_OF_RANGE, UNCHANGED, CheckFailed, NotCompiled, explain, where
+from fstep.compiler.capture.trace import Arguments, Trace, capture
+from fstep.compiler.errors import (
+    OUT_OF_RANGE,
+    UNCHANGED,
+    CheckFailed,
+    NotCompiled,
+    UntraceableOnce,
+    explain,
+    where,
+)
 from fstep.compiler.garbage_collection import seldom_collecting
 from fstep.compiler.options import Options
 from fstep.compiler.runtime.donation import DonatedTensor
 from fstep.compiler.runtime.executable import Executable
 from fstep.compiler.runtime.guard_cache import GuardCache, Ready
+from fstep.compiler.verification.causes import likely_cause
+from fstep.compiler.verification.graphs import GraphCheck
+from fstep.compiler.verification.result import Verification
+from fstep.core.contexts import exclusive
 from fstep.core.state import DonatedError, TrainState, store_of
 
 SYMBOLIC_GRAPHS = 4
@@ -50,7 +64,8 @@ class Jitted:
     ) -> None:
         self.compilations = 0
         self.function, self._source, self._note, self._fused = function, source, note, fused
-        self._exact_shapes = options.exact_shapes
+        self._options, self._exact_shapes = options, options.exact_shapes
+        self._warned: set[str] = set()
         self._inlines_draws = "draws" not in options.without
         self._executable = functools.partial(
             Executable, options=options, lend=lend, graph_pool=GraphPool()
@@ -58,6 +73,7 @@ class Jitted:
         self._caches: dict[tuple[Any, ...], GuardCache] = {}
         self._attempts = 0
         self._failed: GuardCache | None = None
+        self._changed: str | None = None
 
     def __call__(self, state: TrainState, batch: Any, **options: Any) -> Any:
         store = store_of(state)
@@ -73,12 +89,14 @@ class Jitted:
 
         cache = self._caches.get(key := tuple(structure))
         if cache is None:
-            self._check_budget()
+            self._check_budget(None)
             cache = self._caches[key] = GuardCache(leaves)
         executable, extra = cache.find(leaves) or self._find_or_compile(
             cache, Arguments(state, batch, options, leaves)
         )
         try:
+            if executable.checks.is_due():
+                self._verify(cache, executable, Arguments(state, batch, options, leaves), extra)
             if autocast:
                 with torch._C._DisableAutocast():
                     return executable(store, leaves, extra)
@@ -94,18 +112,25 @@ class Jitted:
             self._failed.failure, self._failed = None, None
             self._attempts -= 1
 
-    def _check_budget(self) -> None:
+    def _check_budget(self, changed: str | None) -> None:
         self._failed = None
         kinds = self._attempts + (self._fused.compilations if self._fused else 0)
-        if kinds >= self._exact_shapes + SYMBOLIC_GRAPHS:
+        if kinds < self._exact_shapes + SYMBOLIC_GRAPHS:
+            return
+        if changed := changed or self._changed or (self._fused._changed if self._fused else None):
             raise NotCompiled(
-                f"it has met {kinds} kinds of batch already, in {where(self._source)}. "
-                "Keep numbers in tensors and pad them to a few shapes, or raise `exact_shapes`"
+                f"{changed} keeps changing, and {where(self._source)} has been compiled "
+                f"{kinds} times. Keep a value that changes in the batch, a hyper or a tensor"
             )
+        raise NotCompiled(
+            f"it has met {kinds} kinds of batch already, in {where(self._source)}. "
+            "Keep numbers in tensors and pad them to a few shapes, or raise `exact_shapes`"
+        )
 
     def _find_or_compile(self, cache: GuardCache, call: Arguments) -> Ready:
-        began, found = time.perf_counter(), cache.find_symbolic(call.leaves)
-        executable, _ = ready = found or self._compile(cache, call)
+        with exclusive():
+            began, found = time.perf_counter(), cache.search(call.leaves)
+            executable, _ = ready = found or self._compile(cache, call)
         self._note(
             call.batch,
             rung="graph with symbolic sizes" if executable.plan.symbols else "graph",
@@ -116,9 +141,12 @@ class Jitted:
         return ready
 
     def _compile(self, cache: GuardCache, call: Arguments) -> Ready:
-        self._check_budget()
+        self._check_budget(cache.changed)
         if cache.failure is not None:
             raise replace(cache.failure, may_be_mistake=False, is_new=cache.meet(call.leaves))
+        if cache.changed is not None:
+            self._changed = cache.changed
+            logger.warning("fstep.compile compiles again, since %s has changed.", cache.changed)
         is_exact = self.compilations < self._exact_shapes
         plan: Plan | None = cache.plan if is_exact else cache.symbolic_plan(call.leaves)
         self._attempts += 1
@@ -131,16 +159,58 @@ class Jitted:
             except Exception as error:
                 logger.debug("A trace failed.", exc_info=True)
                 failure = explain(error, self._source)
+                if isinstance(error, UntraceableOnce):
+                    raise failure from None
                 plan = _more_specific(plan, call.leaves, looked_at)
             else:
                 self.compilations += 1
                 if plan.symbols:
                     logger.warning(_SYMBOLIC, self._exact_shapes)
-                return cache.add(call.leaves, executable)
+                ready = cache.add(call.leaves, executable)
+                self._warn_of(trace)
+                return ready
         cache.failure, self._failed = replace(failure), cache  # A copy keeps no traceback.
         raise failure
 
+    def _warn_of(self, trace: Trace) -> None:
+        is_stage = self._source is not self.function
+        repeats = [_SAME_DRAWS.format(where(self._source))] * (trace.repeats_draws and not is_stage)
+        for message in [*trace.warnings, *repeats]:
+            if message not in self._warned:
+                self._warned.add(message)
+                warnings.warn(message, stacklevel=1)
 
+    def _verify(
+        self, cache: GuardCache, executable: Executable, call: Arguments, extra: Any
+    ) -> None:
+        def compared() -> Verification:
+            check = GraphCheck(self.function, executable, call, extra)
+            if not (result := check.run()).differences:
+                return result
+            cause = None
+            with suppress(Exception), torch.inference_mode(False):  # It is only a hint.
+                trace = capture(self.function, call, executable.plan, set(), self._inlines_draws)
+                options = replace(self._options, cuda_graphs=False)
+                cause = likely_cause(trace, check, result.differences, options)
+            return replace(result, cause=cause)
+
+        began = time.perf_counter()
+        try:
+            with exclusive():
+                executable.checks.run(compared)
+        except NotCompiled as failure:
+            cache.give_up(replace(failure))
+            self._failed = None
+            raise
+        finally:
+            self._note(call.batch, seconds=time.perf_counter() - began)
+
+
+_SAME_DRAWS = (
+    "{} draws random numbers and returns no later state. A compiled function draws from its "
+    "state's `rng` and `step`, so it gives the same numbers at every call. Return "
+    "state.replace(step=state.step + 1) too, or pass the random numbers in with the batch."
+)
 _SYMBOLIC = (
     "fstep.compile has met more than %d shapes of batch, and compiled a graph for many at once. "
     "Which graph serves a shape now depends on the order of the batches, so a resumed run may "

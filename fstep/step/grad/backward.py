@@ -11,6 +11,7 @@ from torch import Tensor
 from fstep.core import nest
 from fstep.core.foreach import copies
 from fstep.core.internals import in_func_transform, requires_grad_allowed
+from fstep.core.tracing import observed
 
 Result = TypeVar("Result")
 
@@ -71,11 +72,8 @@ def backward(
         grads = torch.autograd.grad(
             loss, list(params.values()), allow_unused=True, create_graph=nested
         )
-    reached = {
-        name: _laid_out(grad, params[name])
-        for name, grad in zip(params, grads, strict=True)
-        if grad is not None and name != PROBE
-    }
+    found = {k: g for k, g in zip(params, grads, strict=True) if g is not None and k != PROBE}
+    reached = {name: _laid_out(grad, params[name]) for name, grad in observed(found).items()}
     if not reached:
         warnings.warn(
             "The loss does not depend on any trainable parameter, so this call trains nothing. "

@@ -70,7 +70,7 @@ class Grad:
 
             with recorder.attached():
                 (grads, output, carry), after = objective.call(live, forward_and_backward)
-            params = {name: without_history(after[name]) for name in state.params}
+            params = {k: without_history(p) for k, p in after.items() if k not in state.buffers}
             buffers = {k: self._next_buffer(k, after[k], old) for k, old in state.buffers.items()}
             return GradResult(self._unscaled(grads, state, output), output, params, buffers, carry)
 
@@ -92,9 +92,7 @@ class Grad:
 
     def _working_copy(self, state: TrainState, tracked: dict[str, Tensor]) -> TrainState:
         """The state with weights and buffers that the model may write into."""
-        for name, hooks in self.objective.binding.hooks.items():
-            for hook in hooks if name in tracked else ():
-                tracked[name].register_hook(hook)
+        self.objective.binding.hooks.register_on(tracked)
         params = tracked | copies({k: p for k, p in state.params.items() if k not in tracked})
         ordered = FrozenDict({name: params[name] for name in state.params})
         return overlay(state, params=ordered, buffers=FrozenDict(copies(state.buffers)))
@@ -104,7 +102,9 @@ class Grad:
     ) -> dict[str, Tensor]:
         with no_autocast(state.applied.device):
             scaled = loss if (scale := self._scale(state)) is None else loss * scale
-            return backward(scaled, tracked, self.objective.binding.weights.params)
+            binding = self.objective.binding
+            grads = backward(scaled, tracked, binding.weights.params)
+            return binding.hooks.after_backward(tracked, grads)
 
     def _unscaled(
         self, grads: dict[str, Tensor], state: TrainState, output: LossOutput

@@ -56,10 +56,8 @@ class Accumulate:
                 result = self._of_this_rank(grad, state, batch)
             else:
                 result = self.method(partial(self._of_all_ranks, grad), state, batch)
-        params, buffers = result.params, result.buffers
-        return replace(
-            result, params=changes(params, state.params), buffers=changes(buffers, state.buffers)
-        )
+        params = changes(result.params, {**state.params, **state.frozen})
+        return replace(result, params=params, buffers=changes(result.buffers, state.buffers))
 
     def _of_all_ranks(self, grad: GradFunction, state: TrainState, batch: Any) -> GradResult:
         """A method such as SAM looks at the gradients, so they are reduced first."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fstep.core import nest
 from fstep.core.checks import require_choice
-from fstep.core.internals import in_func_transform, write_count
+from fstep.core.internals import in_func_transform
 from fstep.core.numerics import scalar
 from fstep.core.state import TrainState, as_leaves, evolve
 from fstep.core.tracing import model_scope
@@ -16,6 +16,7 @@ from fstep.step.grad.losses import LossFunction, LossOutput, read_result, takes_
 from fstep.step.model.batches import fresh_copy
 from fstep.step.model.binding import Binding
 from fstep.step.model.precision import Precision, autocast
+from fstep.step.model.shared import lent, refusal
 
 Result = TypeVar("Result")
 
@@ -35,26 +36,27 @@ class Objective:
     def call(
         self, state: TrainState, function: Callable[[Any], Result]
     ) -> tuple[Result, dict[str, Tensor]]:
-        """`function` of the model with the state's tensors, and the model's tensors after it."""
-        if torch.compiler.is_dynamo_compiling() or in_func_transform():
-            tensors = {**state.frozen, **state.params, **state.buffers}
+        """`function` of the model with the state's tensors, and the model's tensors after it.
+
+        Of the frozen ones, those are only the ones that it has changed.
+        """
+        own = {**state.params, **state.buffers}
+        frozen = {name: p for name, p in state.frozen.items() if name not in own}
+        if not frozen or torch.compiler.is_dynamo_compiling() or in_func_transform():
             with model_scope():
-                return self.binding.call(tensors, function)
+                result, after = self.binding.call(frozen | own, function)
+            return result, {name: after[name] for name in own}
         flattened = self.binding.flattened
-        shared = {k: p for k, p in state.frozen.items() if not (k in flattened and p.is_cuda)}
-        lent = {k: p.detach() if k in shared else p.clone() for k, p in state.frozen.items()}
-        writes = [write_count(p) for p in shared.values()]
-        with model_scope():
-            result, after = self.binding.call({**lent, **state.params, **state.buffers}, function)
-        for (name, p), count in zip(shared.items(), writes, strict=True):
-            has_moved = type(p) is Tensor and after[name].data_ptr() != p.data_ptr()
-            if has_moved or write_count(p) != count:
-                raise ValueError(
-                    f"The model wrote into {name}, which has requires_grad=False and is therefore "
-                    "shared with the module and never updated. To let the forward pass change it, "
-                    "leave requires_grad on and select it with make_step(freeze=...)."
-                )
-        return result, after
+        moved = {k: p.clone() for k, p in frozen.items() if k in flattened and p.is_cuda}
+        with (
+            model_scope(),
+            lent({k: p for k, p in frozen.items() if k not in moved}) as (loans, written),
+        ):
+            result, after = self.binding.call(loans | moved | own, function)
+        for name, loan in loans.items():
+            if after[name] is not loan:
+                raise refusal(name)
+        return result, {name: after[name] for name in own} | written
 
     def forward(
         self, loss_fn: LossFunction, model: Any, state: TrainState, batch: Any, examples: int

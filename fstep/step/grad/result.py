@@ -14,7 +14,8 @@ class GradResult:
     """The gradients of a batch, with all else that its forward pass gave.
 
     Attributes:
-        params: The parameters as the forward pass left them. Likewise `buffers` and `carry`.
+        params: The parameters as the forward pass left them, with any frozen one that it has
+            changed. Likewise `buffers` and `carry`.
         count: What the gradients are a mean over, where that is not the loss's own count.
         is_share: Whether the gradients are already divided by the counts of all ranks.
     """

@@ -1,17 +1,29 @@
 """Running a model, module or pytree, on weights that are not its own."""
 
-import logging
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
-from fstep.core import FrozenDict, describe, listing, tree
-from fstep.core.internals import gradient_hooks, tensor_tables, transient_buffers
+from fstep.core import FrozenDict, describe, tree
+from fstep.core.internals import remove_hooks_since, tensor_tables, transient_buffers, write_count
 from fstep.core.numerics import is_inexact
+from fstep.core.tracing import watch
+from fstep.step.model.aliases import overlapping
+from fstep.step.model.changes import (
+    ADDED,
+    ALIASED,
+    UNDONE,
+    WRITTEN,
+    Notices,
+    Settings,
+    undone_state,
+)
+from fstep.step.model.hooks import ParameterHooks
+from fstep.step.model.snapshot import Snapshot
 
 Result = TypeVar("Result")
 
@@ -41,8 +53,7 @@ class Binding:
         self.weights = self.read()
         self.transient: set[str] = set()
         self.flattened: set[str] = set()
-        params = self.weights.params
-        self.hooks = {k: gradient_hooks(p) for k, p in params.items() if gradient_hooks(p)}
+        self.hooks = ParameterHooks(self.weights.params)
 
     def read(self) -> Weights:
         """The tensors that the model has now."""
@@ -59,7 +70,18 @@ class Binding:
 
         The backward pass belongs inside `function`: activation checkpointing runs the model again.
         """
+        if not torch.compiler.is_dynamo_compiling():
+            self.refresh()
+            watch(self.refresh)
         return function(self.lend(tensors)), dict(tensors)
+
+    def start_training(self) -> None:
+        """Note the model as a training step finds it, and warn of what that cannot follow."""
+        self.hooks.read()
+
+    def refresh(self) -> Any:
+        """Look at what the user may have changed between calls. Returns the hooks."""
+        return self.hooks.read()
 
     def preserved(self, *, set_modes: bool = True) -> AbstractContextManager[None]:
         """A context that puts the model into the binding's modes, and restores them after."""
@@ -81,9 +103,11 @@ class ModuleBinding(Binding):
     def __init__(self, model: nn.Module, training: bool | None) -> None:
         super().__init__(model)
         self._modules = dict(model.named_modules())
-        self._trains = training is not False
-        self._reported: set[str] = set()
+        self._training, self._notices = training, Notices()
         self._modes = [m.training if training is None else training for m in model.modules()]
+        self._settings: Settings | None = None
+        self._outline: Any = None
+        self._attributes: dict[str, Tensor] = {}
         names = {id(tensor): name for group in self.weights for name, tensor in group.items()}
         self._slots = [
             (module, kind, key, names[id(tensor)])
@@ -130,41 +154,81 @@ class ModuleBinding(Binding):
             return nullcontext()  # The step has done this once, outside Dynamo's graph.
         return self._preserved(set_modes)
 
+    def start_training(self) -> None:
+        if self._settings is None:
+            self._settings = Settings(self.model, self._notices)
+            params, frozen, buffers = self.weights
+            pairs = overlapping(params | frozen | buffers | self._tensor_attributes(), params)
+            self._notices.give(ALIASED, [f"{a} and {b}" for a, b in pairs])
+
+    def refresh(self) -> Any:
+        if self._settings is not None:
+            self._settings.check()
+        return self.hooks.read()
+
     @contextmanager
     def _preserved(self, set_modes: bool) -> Iterator[None]:
-        saved = [
-            (path, vars(m), dict(vars(m)), [dict(table.items()) for table in tensor_tables(m)])
-            for path, m in self._modules.items()
-        ]
+        saved = {path: Snapshot(module) for path, module in self._modules.items()}
+        if set_modes:
+            if self._outline != [snapshot.outline() for snapshot in saved.values()]:
+                self._take_in_changes()
+                saved = {path: Snapshot(module) for path, module in self._modules.items()}
+                self._outline = [snapshot.outline() for snapshot in saved.values()]
+            self.refresh()
+            watch(self.refresh, ((vars(module), "training") for module in self._modules.values()))
+        writes = {name: write_count(tensor) for name, tensor in self._attributes.items()}
+        first_hook = RemovableHandle.next_id
         try:
             for module, mode in zip(self._modules.values(), self._modes, strict=True):
                 if set_modes and module.training != mode:
                     module.training = mode
             yield
         finally:
-            undone: dict[str, bool] = {}
-            for path, attributes, before, tables in saved:
-                current = tensor_tables(self._modules[path])
-                changes = _undone_state(before, attributes, tables[1], current[1])
-                undone |= {f"{path}.{key}".lstrip("."): sure for key, sure in changes.items()}
-                _restore(attributes, before)
-                for table, entries in zip(current, tables, strict=True):
-                    _restore(table, entries)
-        if set_modes and self._trains:
-            self._report(undone)
+            new = {path: found for path, old in saved.items() if (found := old.restore())}
+            # A library that installs hooks at first use notes that in a flag, which is gone now.
+            values = (value for found in new.values() for value in found.values())
+            if RemovableHandle.next_id != first_hook and any(map(_is_flag, values)):
+                for module in self._modules.values():
+                    remove_hooks_since(module, first_hook)
+        if set_modes and self._training is not False:
+            undone = {
+                _join(path, key): is_sure
+                for path, found in new.items()
+                for key, is_sure in undone_state(found, saved[path].attributes).items()
+            }
+            self._notices.give(UNDONE, undone, is_sure=any(undone.values()))
+            written = [k for k, x in self._attributes.items() if write_count(x) != writes[k]]
+            self._notices.give(WRITTEN, written)
 
-    def _report(self, undone: dict[str, bool]) -> None:
-        if news := [name for name in undone if name not in self._reported]:
-            self._reported.update(news)
-            message = (
-                f"The model changed its attribute {listing(news)} during a step. A step is pure, "
-                "so the change was undone. That does no harm to a cache, but a value that must "
-                "last belongs in a buffer that exists from the start, or in the carry."
-            )
-            if any(undone[name] for name in news):
-                warnings.warn(message, stacklevel=1)
-            else:
-                logging.getLogger("fstep").warning(message)
+    def _take_in_changes(self) -> None:
+        """Set the modes of modules that have been added, and tell of weights that have."""
+        for module, kind, key, name in self._slots:
+            if key not in tensor_tables(module)[kind]:
+                raise ValueError(f"The model has lost {name} since its step was made.")
+        known = set(map(id, self._modules.values()))
+        slots, added = {(id(module), key) for module, _, key, _ in self._slots}, []
+        for path, module in self.model.named_modules():
+            if id(module) not in known:
+                self._modules[f"{path} " if path in self._modules else path] = module
+                self._modes.append(module.training if self._training is None else self._training)
+            held = [key for key, p in tensor_tables(module)[0].items() if p is not None]
+            held += [
+                k
+                for k, _ in module.named_buffers(recurse=False)
+                if k not in transient_buffers(module)
+            ]
+            added += [_join(path, key) for key in held if (id(module), key) not in slots]
+        self._attributes = self._tensor_attributes()
+        self._notices.give(ADDED, added)
+
+    def _tensor_attributes(self) -> dict[str, Tensor]:
+        """The tensors that are neither parameters nor buffers, nor made by a hook at each call."""
+        return {
+            _join(path, key): value
+            for path, module in self._modules.items()
+            for key, value in vars(module).items()
+            if isinstance(value, Tensor) and not hasattr(module, f"{key}_orig")
+        }
 
     def _swap(self, tensors: list[Tensor]) -> list[Tensor]:
         replaced = []
@@ -226,33 +290,9 @@ def _sort(
     )
 
 
-def _restore(table: Any, saved: dict[str, Any]) -> None:
-    if isinstance(table, dict):
-        table.clear()
-        table.update(saved)
-    else:  # A scripted module's tables have fixed keys.
-        for key, value in saved.items():
-            table[key] = value
+def _is_flag(value: Any) -> bool:
+    return not any(isinstance(leaf, Tensor) for leaf in tree.leaves(value))
 
 
-def _undone_state(
-    before: dict[str, Any], after: dict[str, Any], buffers: dict[str, Any], new_buffers: Any
-) -> dict[str, bool]:
-    """The attributes whose change a later call might miss, and whether that is sure.
-
-    A tensor may be a cache, and so may the numbers that change with one. A tensor that requires a
-    gradient is of use to this call only.
-    """
-    changed = {key: value for key, value in after.items() if before.get(key) is not value}
-    changed |= {k: b for k, b in new_buffers.items() if buffers.get(k) is None and b is not None}
-    if not changed:
-        return {}
-    tensors = {
-        key: leaves
-        for key, value in changed.items()
-        if (leaves := [leaf for leaf in tree.leaves(value) if isinstance(leaf, Tensor)])
-    }
-    detached = [key for key, held in tensors.items() if not any(t.requires_grad for t in held)]
-    numbers = [k for k in changed if type(before.get(k)) in (bool, int, float) and k != "training"]
-    numbers = [key for key in numbers if key in tensors or before[key] != changed[key]]
-    return dict.fromkeys(detached, False) | dict.fromkeys(numbers, not tensors)
+def _join(path: str, key: str) -> str:
+    return f"{path}.{key}".lstrip(".")

@@ -1,18 +1,22 @@
 """Getting a state's weights back into a model."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fstep.core import FrozenDict, TrainState, evolve, listing, tree
+from fstep.core.contexts import exclusive
 from fstep.core.foreach import copies
-from fstep.core.internals import is_dtensor
+from fstep.core.internals import in_func_transform, is_dtensor
 from fstep.core.numerics import cast
+from fstep.core.tracing import current_tracer
 from fstep.distributed.gather import unshard
 from fstep.step.model.binding import binding_for
 from fstep.step.model.checks import check_weights
+from fstep.step.model.shared import shared
 
 
 @contextmanager
@@ -50,7 +54,8 @@ def bind(model: Any, state: TrainState, *, weights: str = "params") -> Iterator[
     >>> step = fstep.make_step(nn.Linear(2, 2), loss_fn, fstep.chain(fstep.sgd(), fstep.ema()))
     >>> state, _ = step(step.init(), torch.ones(3, 2))
     """
-    binding = binding_for(model)
+    with nullcontext() if torch.compiler.is_dynamo_compiling() else exclusive():
+        binding = binding_for(model)
     check_weights(state, binding)
     state = with_whole_weights(state, weights)
     constant = evolve(state, params=FrozenDict({k: p.detach() for k, p in state.params.items()}))
@@ -60,17 +65,32 @@ def bind(model: Any, state: TrainState, *, weights: str = "params") -> Iterator[
         yield binding.lend(tensors)
         return
     originals = binding.weights.params | binding.weights.frozen | binding.weights.buffers
+    if not (torch.compiler.is_dynamo_compiling() or in_func_transform()):
+        tensors |= {
+            k: p.clone() if current_tracer() else shared(p) for k, p in state.frozen.items()
+        }
     for name, tensor in originals.items():
-        if isinstance(tensor, nn.Parameter):  # Within a step, it has plain tensors.
+        # Within a step, it has plain tensors.
+        if isinstance(tensor, nn.Parameter) and not isinstance(tensors[name], nn.Parameter):
             tensors[name] = nn.Parameter(tensors[name], requires_grad=False)
-    modes = [(module, module.training) for module in model.modules()]
-    with binding.preserved(set_modes=False):
+    if torch.compiler.is_dynamo_compiling():  # The step preserves the model, but only at its end.
+        modes = [(module, module.training) for module in model.modules()]
         try:
             yield binding.lend(tensors)
-        finally:  # Under Dynamo, `preserved` leaves this to the end of the step.
+        finally:
             binding.lend(originals)
             for module, mode in modes:
                 module.training = mode
+        return
+    # Another thread's step may have the model. It need not wait for the whole block.
+    with ExitStack() as outer, ExitStack() as preserved:
+        with exclusive():
+            preserved.enter_context(binding.preserved(set_modes=False))
+            binding.lend(tensors)
+        try:
+            yield model
+        finally:
+            outer.enter_context(exclusive())
 
 
 def state_dict(model: Any, state: TrainState, *, weights: str = "params") -> dict[str, Any]:
@@ -91,7 +111,7 @@ def state_dict(model: Any, state: TrainState, *, weights: str = "params") -> dic
         ValueError: The state belongs to another model, or has no such weights.
     """
     if isinstance(model, nn.Module):
-        with bind(model, state, weights=weights):
+        with exclusive(), bind(model, state, weights=weights):
             return model.state_dict()
     check_weights(state, binding_for(model))
     params, buffers = copy_of_weights(state, weights)

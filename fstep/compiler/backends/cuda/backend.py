@@ -51,6 +51,7 @@ class CudaCode:
                 halves.device,
                 lambda part: InductorBackend().compile(part, context).run,
                 multi_tensor="multi_tensor" not in options.without,
+                gradients=halves.gradients,
             )
         self.graphed = None
         if options.cuda_graphs and halves.obstacle is None:
@@ -69,7 +70,8 @@ class CudaCode:
         return list(map(values.__getitem__, halves.outputs))
 
     def _run(self, feeds: list[Any]) -> Sequence[Any]:
-        if self.graphed is not None:
+        # A check runs on a copy of the state, and a capture is tied to the state's addresses.
+        if self.graphed is not None and barrier.progress.observer is None:
             try:
                 return self.graphed(feeds)
             except Uncapturable as reason:

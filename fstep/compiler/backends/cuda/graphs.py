@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,7 +52,8 @@ class Graphed:
         self._addresses: list[int] = []
         self._equal_seeds: list[int] = []
         self._replay: ReplayFunction | None = None
-        self._outputs = Outputs(split.remote.graph)
+        outputs: Any = split.remote.graph.output_node().args[0]
+        self._outputs = Outputs(outputs[: len(outputs) - split.gradients])
         self._results: Sequence[Tensor] = ()
         self._is_warm = False
         self._captures = 0

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -11,8 +10,7 @@ from torch import Tensor, fx
 class Outputs:
     """The packing of one graph's outputs."""
 
-    def __init__(self, graph: fx.Graph) -> None:
-        nodes: Any = graph.output_node().args[0]
+    def __init__(self, nodes: Sequence[fx.Node]) -> None:
         self._count = len(nodes)
         self._others = [i for i, node in enumerate(nodes) if node.meta["val"].ndim]
         scalars: dict[torch.dtype, list[int]] = defaultdict(list)

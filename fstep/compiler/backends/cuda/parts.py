@@ -30,6 +30,9 @@ class Parts:
     """A device's graph, compiled part by part.
 
     Called like compiled code. Inputs are overwritten only after all else has been allocated.
+
+    Args:
+        gradients: How many of the graph's last outputs are only for the barrier's observer.
     """
 
     def __init__(
@@ -40,6 +43,7 @@ class Parts:
         compile_model: Callable[[fx.GraphModule], Kernels],
         *,
         multi_tensor: bool,
+        gradients: int = 0,
     ) -> None:
         graph = module.graph
         at = {node: position for position, node in enumerate(graph.find_nodes(op="placeholder"))}
@@ -47,12 +51,18 @@ class Parts:
         parts = partition(graph, aliases, device if multi_tensor else None)
         needs = [_needed_by(part.nodes) for part in parts]
         homes = {node: number for number, part in enumerate(parts) for node in part.nodes}
+        count = len(returned) - gradients
+        observed = set(returned[count:])
         self._calls = []
         self._room = -len(at)
         for number, (kind, nodes) in enumerate(parts):
-            later = {*returned, *itertools.chain(*needs[number + 1 :])}
+            later = {*returned[:count], *itertools.chain(*needs[number + 1 :])}
             inputs = needs[number]
-            outputs = [node for node in nodes if node in later and homes[node] == number]
+            outputs = [
+                node
+                for node in nodes
+                if (node in later or node in observed) and homes[node] == number
+            ]
             submodule = subgraph(module, inputs, nodes, outputs)
             if kind == "multi_tensor":
                 kernels: Kernels = MultiTensor(submodule.graph, aliases, device)
@@ -63,16 +73,21 @@ class Parts:
             frees = [at[node] for node in inputs if node not in later]
             self._calls.append(_PartCall(kernels, reads, gives, frees))
         self._room += len(at)
-        self._outputs = [at[node] for node in returned]
+        ends = [at[node] for node in returned]
+        self._outputs, self._gradients = ends[:count], ends[count:]
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
-        values = [*inputs, *[None] * self._room]
+        values: list[Any] = [*inputs, *[None] * self._room]
+        observer = barrier.progress.observer
+        kept = frozenset(() if observer is None else self._gradients)
         for kernels, reads, gives, frees in self._calls:
             arguments = list(map(values.__getitem__, reads))
-            for position in frees:
+            for position in set(frees) - kept if kept else frees:
                 values[position] = None
             for position, result in zip(gives, kernels(arguments), strict=True):
                 values[position] = result
+        if observer is not None:
+            observer(list(map(values.__getitem__, self._gradients)))
         return list(map(values.__getitem__, self._outputs))
 
     @contextmanager

@@ -40,6 +40,7 @@ class HostDeviceSplit:
         uploads: The feeds that go to the device first, by their places in `feeds`.
         generators: Likewise, those that are states of the device's generator.
         host_writes: Each donated input on the host, and where its new value is.
+        gradients: How many of `remote`'s last outputs are gradients, which only a check looks at.
         obstacle: Why `remote` cannot be a CUDA graph, if so.
     """
 
@@ -52,6 +53,7 @@ class HostDeviceSplit:
     written: frozenset[int]
     host_writes: dict[int, int]
     outputs: Sequence[int]
+    gradients: int
     obstacle: str | None
 
 
@@ -69,10 +71,11 @@ def split(module: fx.GraphModule, aliases: AliasAnalysis) -> HostDeviceSplit:
     """Changes the graph."""
     graph = module.graph
     (device,) = accelerators_in(graph)
-    _remove_barriers(graph, aliases)
+    gradients = _remove_barriers(graph, aliases)
     inputs = graph.find_nodes(op="placeholder")
     returned: Any = graph.output_node().args[0]
     remote = _remote_nodes(graph, aliases)
+    gradients = gradients if remote.issuperset(gradients) else []
     uploads = _add_uploads(graph, remote, device)
 
     copies = [node for node in graph.nodes if is_donation(node, aliases)]
@@ -93,21 +96,26 @@ def split(module: fx.GraphModule, aliases: AliasAnalysis) -> HostDeviceSplit:
     return HostDeviceSplit(
         device,
         subgraph(module, inputs, host_work, on_host),
-        remote_module := subgraph(module, feeds, remote_work, on_device),
+        remote_module := subgraph(module, feeds, remote_work, [*on_device, *gradients]),
         [at[node] for node in sources],
         [place for place, node in enumerate(feeds) if node in uploads],
         [place for place, node in enumerate(feeds) if node in generators],
         frozenset(i for i, n in enumerate(feeds) if n in donated or not aliases.is_constant(n)),
         {at[old]: at[new] for old, new in host_writes.items()},
         [at[node] for node in returned],
+        len(gradients),
         _obstacle(remote_module.graph),
     )
 
 
-def _remove_barriers(graph: fx.Graph, aliases: AliasAnalysis) -> None:
-    """This back end makes the writes after all else by itself."""
+def _remove_barriers(graph: fx.Graph, aliases: AliasAnalysis) -> list[fx.Node]:
+    """This back end makes the writes after all else by itself. Returns the gradients."""
+    gradients: Any = []
     given = {storage for node in graph.find_nodes(op="placeholder") for storage in aliases.of(node)}
     for node in graph.find_nodes(op="call_function", target=barrier):
+        gradients = list(node.args[0])
+        end: Any = graph.output_node()
+        end.update_arg(0, [output for output in end.args[0] if output is not node])
         for user in list(node.users):
             value: Any = user.args[1]  # Of `logical_and(barrier, x)` or `where(barrier, x, old)`.
             if not given.isdisjoint(aliases.of(value)):  # It may be overwritten before it is read.
@@ -116,6 +124,7 @@ def _remove_barriers(graph: fx.Graph, aliases: AliasAnalysis) -> None:
             user.replace_all_uses_with(value)
             graph.erase_node(user)
         graph.erase_node(node)
+    return gradients
 
 
 def _remote_nodes(graph: fx.Graph, aliases: AliasAnalysis) -> set[fx.Node]:

@@ -13,9 +13,8 @@ _LEAST_TO_SUM, _LEAST_TO_ADD = 2**15, 2**16  # The entries that are worth a thre
 
 
 def barrier(call: Invoke, place: CallSite) -> Sequence[Step] | None:
-    """It took the gradients only so as to come after them."""
     provide(call.result, torch.bool)
-    return [Invoke("pass_barrier", [call.args[1]]), Launch(Kernel("affirm"), [call.result])]
+    return [Invoke("pass_barrier", call.args[:2]), Launch(Kernel("affirm"), [call.result])]
 
 
 def bernoulli(call: Invoke, place: CallSite) -> Sequence[Step] | None:

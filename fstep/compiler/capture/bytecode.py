@@ -1,0 +1,112 @@
+"""The variables and attributes that each line of a function names, from its bytecode."""
+
+import dis
+from collections import defaultdict
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any, Literal
+
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+_BY_NAME = {"getattr", "hasattr", "__getattribute__"}
+_ALL_AT_ONCE = {"vars", "asdict", "astuple", "attrgetter"}
+_MAKES_A_STRING = ("FORMAT_", "BUILD_STRING")
+
+Scope = Literal["local", "cell", "global"]
+
+
+@dataclass(frozen=True)
+class Item:
+    """A subscript with a constant, among the attributes' names in a path."""
+
+    key: Any
+
+
+@dataclass
+class Path:
+    """An expression such as `self.config["rate"]`: a variable, and the steps taken from it.
+
+    Attributes:
+        is_store: Whether the last step, or the variable if there is none, is assigned to.
+    """
+
+    scope: Scope
+    variable: str
+    steps: list[str | Item] = field(default_factory=list)
+    is_store: bool = False
+
+
+@dataclass
+class Line:
+    """What one line of code names.
+
+    Attributes:
+        attributes: Those that it reads from something other than a path, such as a call's result.
+        strings: Its string constants.
+        reads_by_name: Whether it has a `getattr` or the like.
+        reads_all: Whether it may read any attribute, as `vars` does.
+    """
+
+    paths: list[Path] = field(default_factory=list)
+    attributes: set[str] = field(default_factory=set)
+    strings: set[str] = field(default_factory=set)
+    reads_by_name: bool = False
+    reads_all: bool = False
+
+
+def lines_of(code: CodeType) -> dict[int | None, Line]:
+    """Each line of a function by its number."""
+    instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
+    lines: dict[int | None, Line] = defaultdict(Line)
+    by_line = defaultdict(list)
+    path: Path | None = None
+    for before, this, following in zip(
+        instructions, instructions[1:], [*instructions[2:], None], strict=False
+    ):
+        number = this.positions.lineno if this.positions else None
+        line, path = lines[number], None if this.is_jump_target else path
+        by_line[number].append(this)
+        if (started := _path_from(this)) is not None:
+            line.paths.append(started)
+            path = None if started.is_store else started
+        elif path and this.opname in (*_ATTRIBUTE_LOADS[:2], "STORE_ATTR"):
+            path.steps.append(this.argval)
+            path.is_store = this.opname == "STORE_ATTR"
+            path = None if path.is_store else path
+        elif path and this.opname == "LOAD_CONST" and _is_subscript(following):
+            path.steps.append(Item(this.argval))
+        elif _is_subscript(this) and before.opname == "LOAD_CONST":
+            continue
+        elif (this.opname, this.arg) != ("COPY", 1):  # As in `self.count += 1`.
+            line.attributes |= {this.argval} if _loads_data(this) else set()
+            path = None
+    for number, line in lines.items():
+        names = {i.argval for i in by_line[number] if isinstance(i.argval, str)}
+        line.strings = {i.argval for i in by_line[number] if i.opname == "LOAD_CONST"} & names
+        line.reads_by_name = not names.isdisjoint(_BY_NAME)
+        is_made = any(i.opname.startswith(_MAKES_A_STRING) for i in by_line[number])
+        is_made |= "format" in names or any(i.argrepr in ("+", "%") for i in by_line[number])
+        line.reads_all = not names.isdisjoint(_ALL_AT_ONCE) or (line.reads_by_name and is_made)
+    return dict(lines)
+
+
+def _path_from(instruction: dis.Instruction) -> Path | None:
+    name, value = instruction.opname, instruction.argval
+    if "LOAD_FAST" in name:  # Python 3.13 loads two variables with one instruction.
+        return Path("local", value[-1] if isinstance(value, tuple) else value)
+    if name in ("LOAD_DEREF", "STORE_DEREF"):
+        return Path("cell", value, is_store=name.startswith("STORE"))
+    if name in ("LOAD_GLOBAL", "STORE_GLOBAL"):
+        return Path("global", value, is_store=name.startswith("STORE"))
+    return None
+
+
+def _is_subscript(instruction: dis.Instruction | None) -> bool:
+    if instruction is None or instruction.is_jump_target:
+        return False
+    return instruction.opname == "BINARY_SUBSCR" or instruction.argrepr == "[]"
+
+
+def _loads_data(instruction: dis.Instruction) -> bool:
+    """Whether it loads an attribute that is not called at once, as most of a tensor's are."""
+    is_method = instruction.opname == "LOAD_METHOD" or "NULL|self" in instruction.argrepr
+    return instruction.opname in _ATTRIBUTE_LOADS and not is_method

@@ -1,0 +1,240 @@
+"""The Python objects that a function can reach.
+
+They are walked before a trace for two reasons: to see what the trace changes in them, and to learn
+where to look for closed-over tensors at each later call.
+"""
+
+import copyreg
+import functools
+import gc
+import sys
+import types
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+
+LARGEST_CONTAINER = 10_000  # A larger one is a data set, not part of a model.
+MISSING = object()
+PLAIN = (type(None), bool, int, float, complex, str, bytes)
+_STANDARD_HOLDERS = ("Namespace", "SimpleNamespace", "UserDict", "UserList")
+_NOT_DATA = (type, Tensor, types.ModuleType, types.FunctionType, types.FrameType)
+
+
+class _Attributes:
+    """Attributes as items, for what has no dict to write into: a cell, a class, slots."""
+
+    def __init__(self, owner: Any, names: Iterable[str]) -> None:
+        self._owner = owner
+        self._names = list(names)
+
+    def items(self) -> list[tuple[str, Any]]:
+        return [(name, lookup(self, name)) for name in self._names]
+
+    def __getitem__(self, name: str) -> Any:
+        owner = self._owner
+        return vars(owner)[name] if isinstance(owner, type) else getattr(owner, name)
+
+    def __contains__(self, name: str) -> bool:
+        return lookup(self, name) is not MISSING
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        setattr(self._owner, name, None if value is MISSING else value)
+
+
+class Link(NamedTuple):
+    """A reference that was followed: `holder[key]`."""
+
+    holder: Any
+    key: Any
+
+
+class Change(NamedTuple):
+    """The keys at which a holder's entries are no longer those in `before`."""
+
+    holder: Any
+    before: dict[Any, Any]
+    keys: list[Any]
+
+    def undo(self) -> None:
+        if isinstance(self.holder, list | deque):
+            self.holder.clear()
+            self.holder.extend(self.before.values())
+            return
+        for key in self.keys:
+            if key in self.before:
+                self.holder[key] = self.before[key]
+            elif key in self.holder:
+                del self.holder[key]
+
+
+class ReachableObjects:
+    """A snapshot of the Python objects that can be reached from one, taken before a trace.
+
+    Globals and the attributes of classes are left out until `add` is told of them.
+    """
+
+    def __init__(self, root: Any) -> None:
+        self._alive: dict[int, Any] = {}  # So that no id is used again.
+        self._links: dict[int, list[Link]] = defaultdict(list)  # By the id of their value.
+        self._parents: dict[int, list[Any]] = defaultdict(list)
+        self._copies: dict[int, tuple[Any, dict[Any, Any]]] = {}
+        self._holders: dict[int, _Attributes] = {}
+        self._cells: dict[str, list[Any]] = defaultdict(list)
+        self.walk(root)
+
+    def walk(self, root: Any) -> None:
+        """Take in all that is new and can be reached from `root`."""
+        waiting = [] if self.reaches(root) else [root]
+        self._alive[id(root)] = root
+        while waiting:
+            node = waiting.pop()
+            for child in self._visit(node):
+                self._parents[id(child)].append(node)
+                if id(child) not in self._alive:
+                    self._alive[id(child)] = child
+                    waiting.append(child)
+
+    def add(self, link: Link) -> None:
+        """Take in a global, or an attribute of a class."""
+        self._copy(link.holder)
+        if type(value := lookup(*link)) not in PLAIN and value is not MISSING:
+            self._links[id(value)].append(link)
+            self.walk(value)
+
+    def reaches(self, value: Any) -> bool:
+        return id(value) in self._alive
+
+    def holder_of(self, owner: Any) -> Any:
+        """The attributes of an object or a class, or a cell's content, as something to index."""
+        kind = type(owner)
+        if kind.__dictoffset__ and not issubclass(kind, type):
+            return object.__getattribute__(owner, "__dict__")
+        if id(owner) not in self._holders:
+            names = vars(owner) if issubclass(kind, type) else copyreg._slotnames(kind)  # type: ignore[attr-defined]
+            names = ["cell_contents"] if kind is types.CellType else names
+            self._holders[id(owner)] = _Attributes(owner, names)
+        return self._holders[id(owner)]
+
+    def cells(self, name: str, value: Any) -> list[Link]:
+        """The closures' variables of this name that hold this value. A frame does not say which."""
+        links = [Link(self.holder_of(cell), "cell_contents") for cell in self._cells.get(name, ())]
+        return [link for link in links if lookup(*link) is value]
+
+    def homes(self, value: Any) -> list[Link]:
+        """The places that held the value."""
+        return self._links[id(value)]
+
+    def paths(self, values: Sequence[Any]) -> list[Link]:
+        """The links on the ways to the values' homes."""
+        paths, seen = [], set()
+        waiting = [parent for value in values for parent in self._parents[id(value)]]
+        while waiting:
+            node = waiting.pop()
+            if id(node) not in seen:
+                seen.add(id(node))
+                paths += self._links[id(node)]
+                waiting += self._parents[id(node)]
+        return paths
+
+    def changes(self) -> list[Change]:
+        """What has been added, replaced or removed since the snapshot."""
+        found = (_change(holder, before) for holder, before in self._copies.values())
+        return [change for change in found if change.keys]
+
+    def _visit(self, node: Any) -> Iterator[Any]:
+        kind = type(node)
+        if issubclass(kind, dict | list | deque):
+            if len(node) <= LARGEST_CONTAINER:
+                yield from self._follow(node)
+            if kind.__dictoffset__ and is_plain_object(kind):
+                yield self.holder_of(node)
+        elif kind is types.CellType:
+            yield from self._follow(self.holder_of(node))
+        elif issubclass(kind, tuple):
+            yield from node[:LARGEST_CONTAINER]
+        elif kind is types.FunctionType:
+            for name, cell in zip(node.__code__.co_freevars, node.__closure__ or (), strict=True):
+                self._cells[name].append(cell)
+            yield from (node.__closure__, node.__defaults__, node.__kwdefaults__)
+        elif kind is types.MethodType:
+            yield from (node.__func__, node.__self__)
+        elif kind is functools.partial:
+            yield from (node.func, node.args, node.keywords)
+        elif kind in (staticmethod, classmethod):
+            yield node.__func__
+        elif kind is property:
+            yield node.fget
+        elif is_plain_object(kind):
+            holder = self.holder_of(node)
+            yield from [holder] if kind.__dictoffset__ else self._follow(holder)
+            # Python calls these, with no line that names them.
+            yield from (vars(base).get("__call__") for base in kind.__mro__)
+
+    def _follow(self, holder: Any) -> Iterator[Any]:
+        for key, value in self._copy(holder).items():
+            if type(value) not in PLAIN:
+                # `items[-1]` finds something else after an append, though `items[0]` does not.
+                keys = [key, key - len(holder)] if isinstance(holder, list | deque) else [key]
+                self._links[id(value)] += [Link(holder, key) for key in keys]
+                yield value
+
+    def _copy(self, holder: Any) -> dict[Any, Any]:
+        if id(holder) not in self._copies:
+            self._copies[id(holder)] = holder, entries(holder)
+        return self._copies[id(holder)][1]
+
+
+@contextmanager
+def restored(holders: Sequence[Any]) -> Iterator[None]:
+    """A context whose changes to these holders are undone."""
+    copies = [entries(holder) for holder in holders]
+    try:
+        yield
+    finally:
+        for holder, before in zip(holders, copies, strict=True):
+            _change(holder, before).undo()
+
+
+def lookup(holder: Any, key: Any) -> Any:
+    """`holder[key]` or `MISSING`, with no code of a dict's subclass run."""
+    try:
+        return dict.get(holder, key, MISSING) if isinstance(holder, dict) else holder[key]
+    except (LookupError, ValueError, AttributeError):
+        return MISSING
+
+
+def entries(holder: Any) -> dict[Any, Any]:
+    if isinstance(holder, list | deque | tuple):
+        return dict(enumerate(holder))
+    return dict(dict.items(holder) if isinstance(holder, dict) else holder.items())
+
+
+def fakes_in(value: Any, depth: int = 5) -> Iterator[Tensor]:
+    """The value if it is a fake tensor, or those that it has within a few levels."""
+    if type(value) is FakeTensor:
+        yield value
+    elif depth and not issubclass(type(value), _NOT_DATA):
+        for child in gc.get_referents(value):
+            yield from fakes_in(child, depth - 1)
+
+
+def holds_fake(value: Any) -> bool:
+    return next(fakes_in(value), None) is not None
+
+
+def is_plain_object(kind: type) -> bool:
+    """Whether instances of the class keep data in their attributes."""
+    is_standard = str(kind.__module__).partition(".")[0] in sys.stdlib_module_names
+    is_standard = is_standard and kind.__name__ not in _STANDARD_HOLDERS
+    return not is_standard and not issubclass(kind, _NOT_DATA)
+
+
+def _change(holder: Any, before: dict[Any, Any]) -> Change:
+    after = entries(holder)
+    pairs = ((key, before.get(key, MISSING), after.get(key, MISSING)) for key in before | after)
+    keys = [key for key, a, b in pairs if not (a is b or (type(a) is type(b) in PLAIN and a == b))]
+    return Change(holder, before, keys)

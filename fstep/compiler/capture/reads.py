@@ -1,0 +1,247 @@
+"""Which Python values from outside a function's arguments its code reads, line by line."""
+
+import functools
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from fstep.compiler.capture.bytecode import Item, Line, Path, lines_of
+from fstep.compiler.capture.reachable import (
+    LARGEST_CONTAINER,
+    MISSING,
+    Link,
+    ReachableObjects,
+    entries,
+    is_plain_object,
+    lookup,
+)
+
+_TRACERS_OWN = {"fstep", "torch", "sympy", "mpmath", "numpy", "optree", "typing_extensions"}
+# They look through all of a module's tables. `Reads` does what they do for the name at hand.
+_ACCESSORS = (nn.Module.__getattr__.__code__, nn.Module.__setattr__.__code__)
+_MODELS_OWN = ("torch.nn.modules", "torch.nn.utils", "torch.ao", "fstep.demo")
+_MUTABLE = (dict, list, deque)
+_TABLES = ("_parameters", "_buffers", "_modules")
+
+
+@dataclass
+class Read:
+    """A place that the code has used.
+
+    Attributes:
+        name: What messages call it.
+        is_loaded: Whether it was read, and not only assigned to.
+        is_whole: Whether the items of a container there may have been read too.
+    """
+
+    link: Link
+    name: str
+    is_loaded: bool = False
+    is_whole: bool = False
+
+
+class Reads:
+    """A record of the globals, closures' variables and attributes that a function has used.
+
+    A trace function sees each line before it runs. So a branch that is not taken adds nothing.
+
+    Attributes:
+        places: Each `Read`, by the id of its holder and its key.
+        tensors: The ids of the tensors that were read from those places.
+        watched: The functions that were given to `watch`.
+    """
+
+    def __init__(self, reachable: ReachableObjects) -> None:
+        self.places: dict[tuple[int, Any], Read] = {}
+        self.tensors: set[int] = set()
+        self.watched: list[Callable[[], Any]] = []
+        self._reachable = reachable
+        self._overridden: set[tuple[int, Any]] = set()
+        self._objects: dict[int, Any] = {}
+        self._containers: dict[int, tuple[Any, str]] = {}
+        self._attributes: set[str] = set()
+        self._is_importing = False
+        self._lines_of = functools.cache(lines_of)
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with trace_function(self._on_call):
+            yield
+        applied = 0
+        while applied < len(self._objects):  # Any of the objects may be what a call returned.
+            objects = list(self._objects.values())[applied:]
+            applied += len(objects)
+            for owner in objects:
+                for name in self._attributes:
+                    if self._find(owner, name)[1] is not MISSING:
+                        self._follow(owner, [name], name)
+        for place in self._overridden:
+            self.places.pop(place, None)
+
+    def watch(self, read: Callable[[], Any], overridden: Iterable[tuple[Any, Any]]) -> None:
+        """See `fstep.core.tracing.watch`."""
+        if read not in self.watched:
+            self.watched.append(read)
+            self._reachable.walk(read())
+            self._overridden.update((id(holder), key) for holder, key in overridden)
+
+    def name_of(self, holder: Any, key: Any) -> str | None:
+        """What the code calls this entry, or its container. `None` if it has used neither."""
+        if (read := self.places.get((id(holder), key))) is not None:
+            return read.name
+        return self._containers.get(id(holder), (None, None))[1]
+
+    def _on_call(self, frame: types.FrameType, event: str, _: Any) -> Any:
+        if self._is_importing:
+            return None
+        if frame.f_code.co_name == "<module>":  # What an import does is done once, and lasts.
+            self._is_importing = True
+            return self._on_import
+        if not is_model_code(frame.f_globals.get("__name__")) or frame.f_code in _ACCESSORS:
+            return None
+        return self._on_line
+
+    def _on_import(self, frame: types.FrameType, event: str, _: Any) -> Any:
+        self._is_importing = event != "return"
+        return self._on_import
+
+    def _on_line(self, frame: types.FrameType, event: str, _: Any) -> Any:
+        if event == "line" and (line := self._lines_of(frame.f_code).get(frame.f_lineno)):
+            variables = frame.f_locals
+            values = [self._read(path, variables, frame.f_globals) for path in line.paths]
+            self._attributes |= line.attributes
+            if line.reads_by_name or line.reads_all:
+                self._read_by_name(line, [*values, variables.get("self")])
+        return self._on_line
+
+    def _read(self, path: Path, variables: Any, namespace: dict[str, Any]) -> Any:
+        name = path.variable
+        value = (namespace if path.scope == "global" else variables).get(name, MISSING)
+        links = self._reachable.cells(name, value) if path.scope == "cell" else []
+        if path.scope == "global" and (value is not MISSING or path.is_store):
+            links = [Link(namespace, name)]
+        reads = [self._note(link, name) for link in links]
+        return self._follow(value, path.steps, name, reads, is_store=path.is_store)
+
+    def _read_by_name(self, line: Line, values: list[Any]) -> None:
+        names = line.strings | {value for value in values if type(value) is str}
+        for owner in filter(self._has_attributes, values):
+            own = entries(self._reachable.holder_of(owner)) if line.reads_all else {}
+            for name in names | set(own):
+                self._follow(owner, [name], name)
+
+    def _follow(
+        self,
+        value: Any,
+        steps: Sequence[str | Item],
+        name: str,
+        reads: Sequence[Read] = (),
+        *,
+        is_store: bool = False,
+    ) -> Any:
+        """Take the steps from a value that was found at `reads`. Returns the last value."""
+        for position, step in enumerate(steps):
+            if isinstance(step, Item):
+                is_known = type(value) is dict and self._reachable.reaches(value)
+                if not is_known or not isinstance(step.key, str | int):
+                    return self._escape(value, reads, steps[position:])
+                links, name = [Link(value, step.key)], f"{name}[{step.key!r}]"
+                found = lookup(value, step.key)
+            elif self._has_attributes(value):
+                links, found = self._find(value, step)
+                name = f"{_name_of(value)}.{step}"
+            else:
+                return self._escape(value, reads, steps[position:])
+            for read in reads:
+                read.is_loaded = True
+                read.is_whole |= isinstance(step, str) and isinstance(value, dict | list)
+            value, reads = found, [self._note(link, name) for link in links]
+        return value if is_store else self._escape(value, reads, ())
+
+    def _escape(self, value: Any, reads: Sequence[Read], rest: Sequence[str | Item]) -> Any:
+        """The value goes where no path follows it. `rest` are the steps that were not taken."""
+        for read in reads:
+            read.is_loaded = read.is_whole = True
+        if not issubclass(type(value), Tensor | types.ModuleType):
+            unknown = rest if value is MISSING else rest[1:]
+            self._attributes.update(step for step in unknown if isinstance(step, str))
+        for item in _contents(value) if reads else ():
+            if issubclass(type(item), Tensor):
+                self.tensors.add(id(item))
+            elif issubclass(type(item), _MUTABLE):
+                self._containers.setdefault(id(item), (item, reads[-1].name))
+            if self._has_attributes(item):
+                self._objects[id(item)] = item
+        return value
+
+    def _note(self, link: Link, name: str) -> Read:
+        if (place := (id(link.holder), link.key)) not in self.places:
+            self.places[place] = Read(link, name)
+            self._reachable.add(link)
+        return self.places[place]
+
+    def _has_attributes(self, value: Any) -> bool:
+        kind = type(value)
+        if issubclass(kind, type | types.ModuleType):
+            return is_model_code(value.__module__ if issubclass(kind, type) else value.__name__)
+        return self._reachable.reaches(value) and is_plain_object(kind)
+
+    def _find(self, owner: Any, name: str) -> tuple[list[Link], Any]:
+        """An attribute's value, with no code run, and the places that decide it."""
+        if issubclass(type(owner), type):
+            first, others = [], list(owner.__mro__)
+        else:
+            holder = self._reachable.holder_of(owner)
+            if name == "__dict__":
+                return [Link(holder, key) for key in entries(holder)], holder
+            first, others = [Link(holder, name)], list(type(owner).__mro__)
+            if lookup(holder, name) is not MISSING:
+                return first, holder[name]
+            for table in _TABLES if issubclass(type(owner), nn.Module) else ():
+                if type(holder.get(table)) is dict and name in holder[table]:
+                    return [Link(holder[table], name)], holder[table][name]
+        for kind in others:
+            if name in vars(kind):
+                link, found = Link(self._reachable.holder_of(kind), name), vars(kind)[name]
+                self._reachable.walk(found)
+                if hasattr(type(found), "__get__"):  # A method or a property: its code is traced.
+                    return first, MISSING
+                return [*first, link], found
+        return first, MISSING
+
+
+@contextmanager
+def trace_function(function: Any) -> Iterator[None]:
+    """A context with this as the thread's `sys.settrace`."""
+    before = sys.gettrace()
+    sys.settrace(function)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
+
+
+@functools.cache
+def is_model_code(module: str | None) -> bool:
+    """Whether a module may be part of a model or a loss, wherever it is installed."""
+    package = str(module).partition(".")[0]
+    is_library = package in _TRACERS_OWN or package in sys.stdlib_module_names
+    return not is_library or str(module).startswith(_MODELS_OWN)
+
+
+def _contents(value: Any, depth: int = 4) -> Iterator[Any]:
+    yield value
+    is_container = issubclass(type(value), (*_MUTABLE, tuple))
+    if is_container and depth and len(value) <= LARGEST_CONTAINER:
+        for item in entries(value).values():
+            yield from _contents(item, depth - 1)
+
+
+def _name_of(owner: Any) -> str:
+    return owner.__name__ if isinstance(owner, type | types.ModuleType) else type(owner).__name__

@@ -1,0 +1,1 @@
+"""Checking compiled graphs against eager code."""

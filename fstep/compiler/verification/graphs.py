@@ -1,0 +1,163 @@
+"""Checking one graph against the function that it was traced from, on the user's own call."""
+
+import itertools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fstep.compiler import barrier
+from fstep.compiler.capture.reachable import restored
+from fstep.compiler.capture.trace import Arguments
+from fstep.compiler.errors import CheckFailed, summary
+from fstep.compiler.runtime.executable import Executable
+from fstep.compiler.verification.comparison import Perturbation, Values, compare
+from fstep.compiler.verification.memory import free_host_memory
+from fstep.compiler.verification.result import Verification
+from fstep.core import nest, tracing
+from fstep.core.contexts import set_variable
+from fstep.core.internals import dtensor_parts, in_func_transform, is_dtensor
+from fstep.core.state import Store, TrainState, fields_of, store_of
+from fstep.distributed.collectives import simulated_collectives
+from fstep.step.rng import AROUND_STEPS, Key, seeded
+
+
+class GraphCheck:
+    """The check of a graph on one call. It changes nothing, and no other rank takes part."""
+
+    def __init__(
+        self, function: Callable[..., Any], executable: Executable, call: Arguments, extra: Any
+    ) -> None:
+        self._function, self._executable, self._call, self._extra = (
+            function,
+            executable,
+            call,
+            extra,
+        )
+        self._properties = executable.properties
+        self._leaves, self._layout = store_of(call.state).flat()
+        self.inputs = executable.inputs(self._leaves, call.leaves, extra)
+        self._gradients: dict[str, Tensor] = {}
+
+    def run(self) -> Verification:
+        """Raises `CheckFailed` if the graph does. Any other failure is an `obstacle`."""
+        properties, tensors = self._properties, nest.tensors_of(self.inputs)
+        if any(tensor.is_meta for tensor in tensors):
+            return Verification()
+        if properties.has_own_collectives:
+            return Verification(obstacle="the loss has collectives of its own")
+        # The host holds the compiled results, and on a CPU the eager run as well.
+        held = sum(leaf.nbytes for leaf in self._leaves if leaf.layout == torch.strided)
+        needed = 2 * held + (2 * properties.peak if all(x.is_cpu for x in tensors) else 0)
+        if needed > free_host_memory():
+            return Verification(obstacle=f"that may take {needed / 1e9:.1f} GB more memory")
+        return attempt(
+            lambda: compare(self._compiled(), self._eager, properties.precision), tensors
+        )
+
+    @contextmanager
+    def without_effects(self) -> Iterator[None]:
+        """A context in which the function or its graph can run, and leave no trace."""
+        mutated = [self.inputs[position].detach() for position in self._properties.mutated]
+        copies = [tensor.clone() for tensor in mutated]
+        try:
+            with restored(self._properties.written), simulated_collectives():
+                yield
+        finally:
+            for tensor, copy in zip(mutated, copies, strict=True):
+                tensor.copy_(copy)
+
+    def _compiled(self) -> Values:
+        def keep(gradients: Sequence[Tensor]) -> None:
+            pairs = zip(self._properties.gradients, gradients, strict=False)
+            self._gradients = {name: grad.to("cpu", copy=True) for name, grad in pairs}
+
+        writes = self._executable.writes
+        leaves = [x.clone() if i in writes else x for i, x in enumerate(self._leaves)]
+        with self.without_effects(), barrier.observed_by(keep), torch._C._DisableAutocast():
+            store = Store({}, (leaves, self._layout), writes)
+            results = self._own(self._executable(store, self._call.leaves, self._extra))
+        return Values(_by_leaf(self._gradients), {name: x.cpu() for name, x in results.items()})
+
+    def _eager(self, perturb: Perturbation | None) -> Values:
+        """The update gets the compiled gradients. Adam would turn a gradient that is nothing but
+        rounding into a whole step, in either direction."""
+        precision, passes, own = self._properties.precision, itertools.count(1), {}
+
+        def exchange(gradients: dict[str, Tensor]) -> dict[str, Tensor]:
+            if next(passes) != self._properties.backward_passes:
+                return gradients
+            own.update({k: torch.func.debug_unwrap(g).detach() for k, g in gradients.items()})
+            if in_func_transform():
+                return gradients
+            given = {
+                k: g.to(own[k].device, copy=True) for k, g in self._gradients.items() if k in own
+            }
+            if perturb is not None:
+                given = {name: perturb(grad, precision.results) for name, grad in given.items()}
+            return gradients | given
+
+        leaves, batch = list(self._leaves), list(self._call.leaves)
+        if perturb is not None:
+            for position in (*self._layout.spans["params"], *self._layout.spans["frozen"]):
+                leaves[position] = perturb(leaves[position], precision.gradients)
+            batch = [perturb(leaf, precision.gradients, is_data=True) for leaf in batch]
+        state = TrainState(Store({}, (leaves, self._layout)))
+        batch, options = nest.with_leaves((self._call.batch, self._call.options), batch)
+        with (
+            self.without_effects(),
+            set_variable(tracing.gradient_observer, exchange),
+            seeded(Key(state.rng, state.step, AROUND_STEPS), state),
+        ):
+            results = self._own(self._function(state, batch, **options))
+        return Values(_by_leaf(own), results, _named(state))
+
+    def _own(self, result: Any) -> dict[str, Tensor]:
+        """A run's results, as copies if they may be among the inputs that are about to be reset."""
+        named = _named(result)
+        return {k: x.clone() for k, x in named.items()} if self._properties.mutated else named
+
+
+def attempt(check: Callable[[], Verification], tensors: Sequence[Tensor]) -> Verification:
+    """Run a check on these tensors' devices, such that it cannot fail a run that would work."""
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(torch.inference_mode(False))
+        # A GPU's backward pass has its own thread, which would not see the context variables.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        if any(tensor.is_cuda for tensor in tensors):
+            stack.callback(torch.cuda.empty_cache)
+            stack.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
+            torch.cuda.set_sync_debug_mode(0)
+        try:
+            return check()
+        except CheckFailed:
+            raise
+        except Exception as error:
+            return Verification(obstacle=f"that failed with {summary(error)}")
+
+
+def gradient_name(parameter: str) -> str:
+    return f"the gradient of {parameter}"
+
+
+def _by_leaf(gradients: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {gradient_name(name): grad for name, grad in gradients.items()}
+
+
+def _named(result: Any) -> dict[str, Tensor]:
+    """The tensors in a result. Those of a state are named as in the state that it came from."""
+    is_step = type(result) is tuple and len(result) == 2 and isinstance(result[0], TrainState)
+    parts = {"state": result[0], "metrics": result[1]} if is_step else {"result": result}
+    leaves, prefix = dict[str, Any](), "state"
+    for name, leaf in nest.leaves_by_name("", parts).items():
+        if isinstance(leaf, TrainState):
+            leaves |= nest.leaves_by_name(f"{prefix or name}.", fields_of(leaf))
+            prefix = ""
+        else:
+            leaves[name] = torch.tensor(leaf) if type(leaf) in (bool, int, float) else leaf
+    tensors = {name: x.detach() for name, x in leaves.items() if isinstance(x, Tensor)}
+    return {name: dtensor_parts(x)[0] if is_dtensor(x) else x for name, x in tensors.items()}

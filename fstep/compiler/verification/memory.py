@@ -1,0 +1,20 @@
+"""Whether the host has room for a check. A GPU that has none raises, but a host kills."""
+
+import os
+from pathlib import Path
+
+import psutil
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def free_host_memory() -> int:
+    """The bytes that this process can take, if each rank on the host takes as many."""
+    free = psutil.virtual_memory().available
+    try:  # A container's limit. Its cached files can be dropped, so they count as free.
+        used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        limit = int((_CGROUP / "memory.max").read_text())
+        free = min(free, limit - int(used["anon"]) - int(used["shmem"]))
+    except (OSError, ValueError, KeyError):
+        pass
+    return free // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
