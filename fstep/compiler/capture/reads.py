@@ -97,6 +97,10 @@ class Reads:
             return read.name
         return self._containers.get(id(holder), (None, None))[1]
 
+    def has_loaded(self, holder: Any, key: Any) -> bool:
+        read = self.places.get((id(holder), key))
+        return read is not None and read.is_loaded
+
     def _on_call(self, frame: types.FrameType, event: str, _: Any) -> Any:
         if self._is_importing:
             return None
@@ -131,7 +135,7 @@ class Reads:
 
     def _read_by_name(self, line: Line, values: list[Any]) -> None:
         names = line.strings | {value for value in values if type(value) is str}
-        for owner in filter(self._has_attributes, values):
+        for owner in filter(self._has_attributes, _contents(values)):
             own = entries(self._reachable.holder_of(owner)) if line.reads_all else {}
             for name in names | set(own):
                 self._follow(owner, [name], name)

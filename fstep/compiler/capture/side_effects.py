@@ -61,7 +61,8 @@ def side_effects_of(
             is_stateful |= any(id(before.get(key)) in closed_over for key in keys)
             for key, value in values.items():
                 fakes = [fake for fake in fakes_in(value) if varies(fake)]
-                if fakes and reads.tensors.isdisjoint(map(id, fakes)):
+                is_read = not reads.tensors.isdisjoint(map(id, fakes))
+                if fakes and not (is_read or reads.has_loaded(holder, key)):
                     stored.append(reads.name_of(holder, key) or f"a {type(holder).__name__}")
             change.undo()
             holders.append(holder)

@@ -60,7 +60,8 @@ def _suspects(trace: Trace, wrong: set[str]) -> list[fx.Node]:
     if wrong.isdisjoint(gradients):
         return nodes
     leading = ancestors(node for name, node in gradients.items() if name in wrong)
-    leading -= ancestors(node for name, node in gradients.items() if name not in wrong)
+    if trace.backward_passes == 1:  # An earlier pass leads to all of the last one's gradients.
+        leading -= ancestors(node for name, node in gradients.items() if name not in wrong)
     is_loss_right = all(name in gradients or name.startswith("state.") for name in wrong)
     return [
         n for n in nodes if n in leading and (n.meta["source"].is_backward or not is_loss_right)

@@ -6,8 +6,9 @@ inputs moved by a few units in the last place. If its own results move as far, a
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -73,51 +74,62 @@ def compare(
     expected = eager(None)
     if not _are_finite(actual.gradients.values()) and not _are_finite(expected.gradients.values()):
         return NOT_FINITE  # The two need not pass a NaN on to the same entries.
-    largest = max(
-        (_norm(g) / math.sqrt(g.numel() or 1) for g in expected.gradients.values()), default=0
-    )
-    excess, errors = {}, {}
-    for name in [*actual.gradients, *actual.results]:
-        if name not in expected.gradients and name not in expected.results:
-            continue
-        value, eps = (
-            expected[name],
-            precision.gradients if name in actual.gradients else precision.results,
-        )
-        if (distance := _distance(actual[name], value)) == 0:
-            continue
-        size = _norm(_change(expected, name))
-        # A value that is zero but for rounding has no digits of its own to agree on.
-        scale = largest if name in actual.gradients else float(not _is_learned(name))
-        rounding = eps * scale * math.sqrt(value.numel())
-        if name in expected.before and is_inexact(value):
-            rounding += 2 * torch.finfo(value.dtype).eps * _norm(value)
-        if distance > (allowed := math.sqrt(eps) * size + rounding):
-            excess[name], errors[name] = distance - allowed, distance / size if size else math.inf
-
-    if excess and not _computes(expected[next(iter(excess))].device):
+    doubts = dict(_doubts(actual, expected, precision))
+    if doubts and not _computes(expected[next(iter(doubts))].device):
         return Verification()
-    changes = {name: _change(expected, name) for name in excess}
     del expected
     for run in range(_PERTURBED_RUNS):
-        if excess:
-            excess = _unexplained(excess, changes, eager(Perturbation(run)))
-    return Verification([Difference(name, errors[name]) for name in excess])
+        if doubts:
+            perturbed = eager(Perturbation(run))
+            doubts = {
+                name: doubt
+                for name, doubt in doubts.items()
+                if doubt.excess > _MARGIN * _distance(_change(perturbed, name), doubt.change)
+            }
+            del perturbed
+    return Verification([Difference(name, doubt.error) for name, doubt in doubts.items()])
+
+
+class _Doubt(NamedTuple):
+    """A value on which the two runs disagree.
+
+    Attributes:
+        change: Eager code's value, less the value before the run if it had one.
+        excess: The distance that rounding must still explain.
+    """
+
+    change: Tensor
+    excess: float
+    error: float
+
+
+def _doubts(actual: Values, expected: Values, precision: Precision) -> Iterator[tuple[str, _Doubt]]:
+    sizes = (_norm(grad) / math.sqrt(grad.numel() or 1) for grad in expected.gradients.values())
+    largest = max(sizes, default=0)
+    for name in [*actual.gradients, *actual.results]:
+        is_known = name in expected.gradients or name in expected.results
+        if not is_known or (distance := _distance(actual[name], value := expected[name])) == 0:
+            continue
+        if name in actual.gradients:
+            eps, typical = precision.gradients, largest
+        else:
+            eps, typical = precision.results, float(not _is_learned(name))
+        typical *= math.sqrt(value.numel())
+        size = _norm(change := _change(expected, name))
+        excess = distance - math.sqrt(eps) * size - eps * typical
+        if name in expected.before and is_inexact(value):
+            excess -= 2 * torch.finfo(value.dtype).eps * _norm(value)
+        # A value that is zero but for rounding, as is the gradient of a bias before a BatchNorm,
+        # has no digits to agree on. If it is small in both runs, it is enough to show that.
+        if distance <= math.sqrt(eps) * typical:
+            excess = min(excess, size)
+        if excess > 0:
+            yield name, _Doubt(change, excess, distance / size if size else math.inf)
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     distance = _distance(actual, expected)
     return distance and distance / max(_norm(expected), 1e-30)
-
-
-def _unexplained(
-    excess: Mapping[str, float], changes: Mapping[str, Tensor], perturbed: Values
-) -> dict[str, float]:
-    return {
-        name: distance
-        for name, distance in excess.items()
-        if distance > _MARGIN * _distance(_change(perturbed, name), changes[name])
-    }
 
 
 def _is_learned(name: str) -> bool:

@@ -57,6 +57,7 @@ class Grad:
             recorder = TapRecorder(self.taps, tracked.get(PROBE), device)
 
             def forward_and_backward(model: Any) -> tuple[dict[str, Tensor], LossOutput, Any]:
+                objective.binding.hooks.register_on(tracked)
                 output, carry = strategy.forward(forward, model, live, batch, examples)
                 divisors = fresh_copy(counts)
                 if counts is None and not alone and self.needs_counts(output):
@@ -92,7 +93,6 @@ class Grad:
 
     def _working_copy(self, state: TrainState, tracked: dict[str, Tensor]) -> TrainState:
         """The state with weights and buffers that the model may write into."""
-        self.objective.binding.hooks.register_on(tracked)
         params = tracked | copies({k: p for k, p in state.params.items() if k not in tracked})
         ordered = FrozenDict({name: params[name] for name in state.params})
         return overlay(state, params=ordered, buffers=FrozenDict(copies(state.buffers)))

@@ -1,5 +1,7 @@
 """A module's own attributes and tables, saved so that a step can put them back."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -43,3 +45,24 @@ class Snapshot:
                 for key, value in copy.items():
                     table[key] = value
         return new
+
+
+@contextmanager
+def lists_of_names_restored(model: nn.Module) -> Iterator[None]:
+    """A context whose changes to a model's lists and sets of strings are undone.
+
+    They are flags too: peft notes in one which adapters it has merged into the weights.
+    """
+    values = (value for module in model.modules() for value in vars(module).values())
+    saved = [(x, list(x)) for x in values if type(x) in (list, set) and _has_only_names(x)]
+    try:
+        yield
+    finally:
+        for container, items in saved:
+            if _has_only_names(container):
+                container.clear()
+                container.extend(items) if type(container) is list else container.update(items)
+
+
+def _has_only_names(container: Any) -> bool:
+    return all(type(item) is str for item in container)

@@ -17,6 +17,7 @@ from fstep.distributed.gather import unshard
 from fstep.step.model.binding import binding_for
 from fstep.step.model.checks import check_weights
 from fstep.step.model.shared import shared
+from fstep.step.model.snapshot import lists_of_names_restored
 
 
 @contextmanager
@@ -86,6 +87,7 @@ def bind(model: Any, state: TrainState, *, weights: str = "params") -> Iterator[
     with ExitStack() as outer, ExitStack() as preserved:
         with exclusive():
             preserved.enter_context(binding.preserved(set_modes=False))
+            preserved.enter_context(lists_of_names_restored(model))
             binding.lend(tensors)
         try:
             yield model
