@@ -82,6 +82,10 @@ from fstep.transforms.optimizers.momentum import lion as lion, sgd as sgd
 from fstep.transforms.optimizers.muon import muon as muon
 from fstep.transforms.optimizers.schedule_free import schedule_free_adamw as schedule_free_adamw
 from fstep.transforms.optimizers.trust_ratio import lamb as lamb, lars as lars
+from fstep.transforms.precision import (
+    master_weights as master_weights,
+    stochastic_rounding as stochastic_rounding,
+)
 from fstep.transforms.schedules.combinators import (
     in_epochs as in_epochs,
     join_schedules as join_schedules,

@@ -106,8 +106,15 @@ def walk(transform: Transform) -> list[Transform]:
     return [transform, *(inner for part in transform.parts for inner in walk(part))]
 
 
+# While it holds a list, each transform that is initialized is noted there with its parameters.
+# Only that shows what a part gets from the combinators around it.
+init_calls: ContextVar[list[tuple[Transform, Tensors]] | None] = ContextVar("inits", default=None)
+
+
 def init_entries(transform: Transform, params: Tensors, buffers: Tensors) -> dict[str, Any]:
     """The entries that a transform adds to `opt_state`."""
+    if (calls := init_calls.get()) is not None:
+        calls.append((transform, params))
     opt_state = transform.init(params, buffers)
     if opt_state is None:
         return {}
