@@ -24,6 +24,7 @@ from fstep.step.grad.objective import Objective
 from fstep.step.grad.skipped_steps import depends_on_differentiated, shielded
 from fstep.step.grad.taps import Tap, Taps
 from fstep.step.grad.tasks import Tasks
+from fstep.step.half_precision import warning_of_lost_updates
 from fstep.step.model.batches import CountExamples, Split, count_examples, fresh_copy
 from fstep.step.model.binding import Binding, Weights
 from fstep.step.model.checks import check_entries, check_weights
@@ -85,7 +86,8 @@ class Step(BaseStep):
         method = as_method(self.gradients)
         self._hypers = initial.declared_hypers(self.transform, method.hypers)
         self.stages: TrainStages = self._make_stages(method)
-        self._entries = self._outline_entries()
+        with warning_of_lost_updates(self.binding, self.trained):
+            self._entries = self._outline_entries()
 
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         """Train on one batch. Nothing that the call is given is changed.

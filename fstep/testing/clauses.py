@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+import warnings
 from typing import Any
 
 import torch
@@ -123,7 +124,9 @@ def half(trial: Trial) -> None:
     """With bf16 or fp16 weights all stays finite, and its own state is at least fp32."""
     finite = [key for key, leaf in named(trial.state(-1)).items() if leaf.isfinite().all()]
     for dtype in (torch.bfloat16, torch.float16):
-        state = trial.to(dtype).state(-1)
+        with warnings.catch_warnings():  # Rounding the weights is for a wrapper to see to.
+            warnings.filterwarnings("ignore", "Weights in half precision")
+            state = trial.to(dtype).state(-1)
         leaves = named(state)
         if wrong := [key for key in finite if not leaves[key].isfinite().all()]:
             raise AssertionError(f"With weights in {dtype}, {listing(wrong, 3)} is not finite.")
