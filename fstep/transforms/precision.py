@@ -146,7 +146,7 @@ def _exact(p: Tensor, master: Tensor) -> Tensor:
 
     It is written as a sum, which is exact, so that a gradient through training reaches `p`.
     """
-    rounded = widen(stored_like(p, master))
+    rounded = _read_back(stored_like(p, master))
     wide, lost = widen(p), master - rounded
     is_current = (rounded == wide) & (lost.abs() < math.inf)
     return wide + torch.where(is_current, lost, 0.0)
@@ -154,11 +154,25 @@ def _exact(p: Tensor, master: Tensor) -> Tensor:
 
 def _round_at_random(x: Tensor, like: Tensor, uniform: Tensor) -> Tensor:
     """One of the two values around `x` in the dtype of `like`. Infinities and NaNs stay."""
-    info, nearest = torch.finfo(like.dtype), widen(stored_like(like, x))
+    info, nearest = torch.finfo(like.dtype), _read_back(stored_like(like, x))
     error = x - nearest
     # This is between 0.5 and 1.5 times the gap on either side of `nearest`, and so rounds to the
     # next value. `nextafter` would not do: compiled, it takes the next value in fp32.
     leap = nearest.abs().clamp_min(info.tiny) * (0.625 * info.eps) * error.sign()
-    other = widen(cast(nearest + leap.detach(), like.dtype))
+    other = _read_back(cast(nearest + leap.detach(), like.dtype))
     goes_over = (other - nearest).abs() * uniform < error.abs()
     return cast(torch.where(goes_over, other, nearest), like.dtype)
+
+
+def _read_back(half: Tensor) -> Tensor:
+    """`widen`. Plain `torch.compile` would join it with the cast before it, and round nothing."""
+    return widen(_opaque_copy(half) if torch.compiler.is_dynamo_compiling() else half)
+
+
+@torch.library.custom_op("fstep::opaque_copy", mutates_args=())
+def _opaque_copy(x: Tensor) -> Tensor:
+    return x.clone()
+
+
+_opaque_copy.register_fake(torch.empty_like)
+_opaque_copy.register_autograd(lambda context, grad: grad)

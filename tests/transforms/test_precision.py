@@ -68,6 +68,14 @@ def test_small_updates_add_up(compiles):
         assert drawn.float().std() > 0
 
 
+def test_plain_torch_compile_skips_no_rounding():
+    groups = {wrap.__name__: (wrap.__name__, wrap(fstep.sgd(1e-3))) for wrap in WRAPPERS}
+    model = {name: torch.ones(4096).bfloat16() for name in groups}
+    step = fstep.make_step(model, slope, fstep.partition(**groups))
+    for p in train(torch.compile(step), [torch.ones(())] * 50, step.init()).params.values():
+        assert p.float().mean().item() == pytest.approx(0.95, abs=2e-3)
+
+
 @pytest.mark.parametrize("dtype", HALVES)
 def test_master_weights_equal_a_torch_loop_with_fp32_copies(dtype, route):
     model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2)).to(dtype)
