@@ -1,6 +1,8 @@
 """The state of a run: one immutable pytree."""
 
+import difflib
 import numbers
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic, NoReturn, TypeVar
 
@@ -11,15 +13,13 @@ from fstep.core import nest, tree
 from fstep.core.frozen import FrozenDict
 from fstep.core.internals import dtensor_parts, is_dtensor, register_pytree
 from fstep.core.layout import Layout, flatten_fields, layout_of
-from fstep.core.messages import describe
-from fstep.core.numerics import device_of, scalar, without_history
+from fstep.core.messages import describe, listing
+from fstep.core.numerics import device_of, is_inexact, scalar, without_history
 
 Value = TypeVar("Value")
 
-FIELDS = (
-    *("params", "frozen", "buffers", "opt_state", "scaler", "hypers", "carry"),
-    *("step", "applied", "skip_streak", "rng"),
-)
+_INTEGERS = ("step", "applied", "skip_streak", "rng")
+FIELDS = ("params", "frozen", "buffers", "opt_state", "scaler", "hypers", "carry", *_INTEGERS)
 
 
 class DonatedError(RuntimeError):
@@ -77,7 +77,7 @@ class TrainState:
         object.__setattr__(self, "_store", store)
 
     def replace(self, **changes: Any) -> "TrainState":
-        """Make a state with some fields changed.
+        """Make a state with some fields changed. It warns of a hyper that the state does not have.
 
         Args:
             **changes: The new value of each field. Plain dicts and Python numbers are accepted.
@@ -86,7 +86,8 @@ class TrainState:
             The new state, which shares its other leaves with this one.
 
         Raises:
-            TypeError: There is no such field, or a value is not a tree of tensors and numbers.
+            TypeError: There is no such field, or a value is not of its field's kind.
+            ValueError: A count is given a fraction, or another shape than the other counts.
         """
         fields = fields_of(self)
         device = device_of([*self.params.values(), self.applied])
@@ -94,8 +95,14 @@ class TrainState:
             if name not in fields:
                 raise TypeError(f"A state has no field {name!r}, only {', '.join(FIELDS)}.")
             old = fields[name]
+            if name != "carry":  # It is the user's, and may change its form.
+                _check_field(name, value, old)
             value = as_leaves(value, old, f"state.{name}", device)
             fields[name] = tree.align(value, like=old)
+        if any(name in changes for name in _INTEGERS):
+            _check_shapes({name: fields[name] for name in _INTEGERS})
+        if "hypers" in changes:
+            _warn_of_new_hypers(fields["hypers"], self.hypers)
         return from_fields(fields)
 
     def _field(self, name: str) -> Any:
@@ -225,6 +232,64 @@ def as_leaves(value: Any, like: Any, name: str, device: torch.device) -> Any:
         for key, child in items.items()
     }
     return FrozenDict(new) if isinstance(value, Mapping) else nest.rebuild(value, new)
+
+
+def _check_field(field: str, value: Any, old: Any) -> None:
+    """Refuse a value that the field cannot hold, before it fails somewhere inside a step."""
+    if field in _INTEGERS:
+        kind = "a whole number"
+        if isinstance(value, Tensor):
+            fits = not is_inexact(value) and value.dtype != torch.bool
+        else:
+            fits = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    elif field in ("opt_state", "scaler"):
+        kind, fits = "a dict", isinstance(value, Mapping) or (value is None and field == "scaler")
+    else:
+        kind = "a dict from names to tensors or numbers"
+        fits = isinstance(value, Mapping) and all(
+            entry is not None and nest.children(entry) is None for entry in value.values()
+        )
+    if not fits:
+        fix = "7" if field in _INTEGERS else f"state.{field} | {{name: value}}"
+        raise TypeError(
+            f"state.{field} must be {kind}, not {describe(value)}. Write "
+            f"state.replace({field}={fix})."
+        )
+    if field != "hypers":
+        _check_counts(value, old, f"state.{field}")
+
+
+def _check_counts(value: Any, old: Any, name: str) -> None:
+    if isinstance(value, Mapping) and isinstance(old, Mapping):
+        for key, child in value.items():
+            if not isinstance(child, Tensor):
+                _check_counts(child, old.get(key), f"{name}[{key!r}]")
+    is_count = isinstance(old, Tensor) and not is_inexact(old)
+    if is_count and isinstance(value, numbers.Real) and not float(value).is_integer():
+        raise ValueError(
+            f"{name} must be a whole number, not {value!r}. Round it, or divide with //."
+        )
+
+
+def _check_shapes(counts: Mapping[str, Tensor]) -> None:
+    if any(count.shape != counts["step"].shape for count in counts.values()):
+        found = listing(f"state.{name} {describe(count)}" for name, count in counts.items())
+        raise ValueError(
+            f"The counts of a state have one shape, but replace would make {found}. Give a plain "
+            "integer, or for a sweep one for each member."
+        )
+
+
+def _warn_of_new_hypers(new: Mapping[str, Tensor], old: Mapping[str, Tensor]) -> None:
+    for name in (name for name in new if name not in old):
+        close = difflib.get_close_matches(str(name), list(old), 1)
+        guess = f" Did you mean {close[0]!r}?" if close else ""
+        warnings.warn(
+            f"state.hypers has no {name!r}, only {listing(map(repr, old))}, so setting it may "
+            f"change nothing.{guess} A transform reads a hyper that it was given as "
+            f"fstep.hyper({name!r}, value), and `step.init` puts that into the state.",
+            stacklevel=3,
+        )
 
 
 def _summary(value: Any) -> str:

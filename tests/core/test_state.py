@@ -47,6 +47,46 @@ def test_replace_names_what_it_cannot_take(step):
         step.init().replace(carry={"name": "x"})
 
 
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"step": 1.5}, ValueError, r"state.step must be a whole number, not 1.5.*//"),
+        ({"rng": float("nan")}, ValueError, "state.rng must be a whole number"),
+        ({"applied": torch.tensor(1.5)}, TypeError, r"state.applied .* not float32\[\]"),
+        ({"skip_streak": None}, TypeError, "state.skip_streak must be a whole number, not None"),
+        ({"step": True}, TypeError, "state.step must be a whole number"),
+        ({"step": [1]}, TypeError, "state.step must be a whole number"),
+        ({"step": torch.tensor([1])}, ValueError, r"one shape.*state.step int64\[1\]"),
+        ({"opt_state": {"adamw": {"count": 0.5}}}, ValueError, r"\['adamw'\]\['count'\] must be"),
+        ({"opt_state": None}, TypeError, "state.opt_state must be a dict"),
+        ({"hypers": 0.1}, TypeError, r"state.hypers must be a dict.*state.hypers \| "),
+        ({"hypers": {"lr": None}}, TypeError, "state.hypers must be a dict"),
+        ({"params": [torch.ones(1)]}, TypeError, "state.params must be a dict"),
+    ],
+)
+def test_replace_refuses_what_a_field_cannot_hold(step, changes, error, message):
+    with pytest.raises(error, match=message):
+        step.init().replace(**changes)
+
+
+def test_replace_takes_whole_floats_and_a_carry_of_any_form(step):
+    state = step.init().replace(step=6 / 2, carry=0).replace(carry=1.5)
+    assert (state.step.item(), state.step.dtype, state.carry.item()) == (3, torch.int64, 1.5)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_misspelt_hyper_warns_at_the_users_line(compiles, without_inductor):
+    state = fstep.make_step(mlp(), classify, fstep.sgd(fstep.hyper("lr", 0.1))).init()
+
+    def change(state, rate):
+        return state.replace(hypers=state.hypers | {"lrr": rate})
+
+    with pytest.warns(UserWarning, match="no 'lrr', only 'lr'.*Did you mean 'lr'") as caught:
+        new = (fstep.compile(change) if compiles else change)(state, torch.tensor(1.0))
+    assert caught[0].filename == __file__
+    assert new.hypers["lrr"] == 1
+
+
 def test_replace_keeps_no_autograd_history():
     model = mlp()
     state = fstep.make_step(model, classify, fstep.sgd()).init()
