@@ -112,6 +112,33 @@ def read_result(
     result: Any, examples: Tensor, *, needs_loss: bool
 ) -> tuple[LossOutput, dict[str, Any]]:
     """Check a loss function's result. Returns its output, and `{"carry": ...}` if it has one."""
+    try:
+        return _read_result(result, examples, needs_loss)
+    except (TypeError, ValueError) as error:
+        if (problem := _whole_output(result)) is None:
+            raise
+        raise type(error)(problem) from None
+
+
+def _whole_output(result: Any) -> str | None:
+    """What to do, if a model's output, such as those of transformers, stands for a loss."""
+    loss = result[0] if type(result) is tuple and len(result) == 2 else result
+    for value in (loss, *(loss.values() if type(loss) is dict else ())):
+        if "loss" not in dir(value) and "to_tuple" not in dir(value):
+            continue
+        if getattr(value, "loss", None) is not None:
+            fix = "Return its `.loss`, as in `model(**batch).loss`."
+        elif hasattr(value, "loss"):
+            fix = "Its `.loss` is None: give the model `labels`, and return `model(**batch).loss`."
+        else:
+            fix = "It has no `.loss`: compute a loss from its entries, or use a model with a head."
+        return f"loss_fn returned a model's whole output as a loss: {describe(value)}. {fix}"
+    return None
+
+
+def _read_result(
+    result: Any, examples: Tensor, needs_loss: bool
+) -> tuple[LossOutput, dict[str, Any]]:
     loss, aux = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
     if not isinstance(aux, Mapping):
         raise TypeError(
@@ -147,6 +174,8 @@ def _read_loss(value: Any, name: str, device: torch.device) -> Tensor | Mean:
     if isinstance(value, Mean):
         return read_metric(value, name, device)
     hint = "Reduce it with `.mean()`, or return fstep.Mean(total=losses.sum(), count=n)."
+    if name != "loss":
+        hint += ' If the dict is a model\'s output, return only its `["loss"]`.'
     return _read_scalar(value, name, device, hint)
 
 
