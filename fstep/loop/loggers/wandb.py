@@ -13,6 +13,7 @@ from fstep.loop.loggers.values import Histogram, Image
 
 # The client holds rows back from its file for 15 seconds, which a killed job would lose.
 _ALWAYS = {"x_transaction_log_flush_interval": 0.25}
+_SECONDS_TO_FINISH = 60.0  # By default, it tries to upload for ever.
 # Its system monitor asks cloud metadata services about the machine, even offline.
 _OFFLINE = {"x_disable_stats": True, "x_disable_meta": True, "x_disable_machine_info": True}
 
@@ -23,6 +24,8 @@ class WandbLogger(Logger):
     The run starts at its first use, so that `load_state_dict` can name the run to go on with.
     Without an API key, or if the server cannot be reached, it warns and logs offline. Given no
     options while a run of your own is active, it logs to that run and leaves it open.
+
+    `close` gives up on the upload after 60 seconds, or wandb's setting `finish_timeout`, and warns.
 
     Args:
         **options: Those of `wandb.init`, such as `project`, `config` and `mode`.
@@ -94,7 +97,7 @@ class WandbLogger(Logger):
         self._batcher.flush()
         run, self._run = self._run, None
         if run is not None and not self._is_borrowed:
-            self._attempt("close", run.finish, exit_code)
+            self._attempt("close", _finish_run, run, exit_code)
 
     def _opened(self) -> Any:
         if self._failure is not None:  # Each new try could wait for a timeout.
@@ -143,8 +146,20 @@ class WandbLogger(Logger):
         is_chosen = any(chosen.get(key) for key in ("resume", "resume_from", "fork_from"))
         options: dict[str, Any] = {"reinit": "create_new", **self._options}
         options |= {} if is_chosen else {"resume": "allow"}
-        options |= {"id": self._id, "mode": mode, "settings": _ALWAYS | settings | self._settings}
+        limit = {"finish_timeout": defaults.finish_timeout or _SECONDS_TO_FINISH}
+        settings = _ALWAYS | limit | {"finish_timeout_raises": True} | settings | self._settings
+        options |= {"id": self._id, "mode": mode, "settings": settings}
         return wandb.init(**options)
+
+
+def _finish_run(run: Any, exit_code: int) -> None:
+    try:
+        run.finish(exit_code)
+    except TimeoutError:
+        raise TimeoutError(
+            f"the upload took more than {run.settings.finish_timeout:g} seconds. Send the rest "
+            f"with `wandb sync {run.settings.sync_dir}`"
+        ) from None
 
 
 def _has_key() -> bool:

@@ -99,6 +99,33 @@ def test_a_job_that_exits_without_closing_loses_no_row(tmp_path):
     assert [row["step"] for row in rows(*run_files(tmp_path))] == [1, 2, 3]
 
 
+def test_closing_has_a_time_limit_unless_you_choose_another(monkeypatch):
+    def limit(**options):
+        with offline(**options) as logger:
+            return logger.run.settings.finish_timeout, logger.run.settings.finish_timeout_raises
+
+    assert limit() == (60, True)
+    assert limit(settings={"finish_timeout": 0}) == (0, True)
+    monkeypatch.setenv("WANDB_FINISH_TIMEOUT", "90")
+    wandb.teardown()
+    assert limit() == (90, True)
+
+
+def test_an_upload_that_times_out_warns_and_says_how_to_send_the_rest(tmp_path, monkeypatch):
+    def finish(exit_code):
+        real(exit_code)
+        raise TimeoutError("Timed out finishing run.")
+
+    logger = offline()
+    logger.log({"loss": 1.0}, step=1)
+    real = logger.run.finish
+    monkeypatch.setattr(logger.run, "finish", finish)
+    with pytest.warns(RuntimeWarning, match="more than 60 seconds") as caught:
+        logger.close()
+    [file] = run_files(tmp_path)
+    assert f"`wandb sync {file.parent}`" in str(caught[0].message)
+
+
 def test_a_run_that_breaks_midway_warns(tmp_path):
     with offline() as logger:
         logger.run.finish()
