@@ -1,13 +1,16 @@
 """Work on another thread that the process will not exit without."""
 
+import multiprocessing
 import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
+from fstep.checkpoint import exit_status
 from fstep.core import patches
 
 Result = TypeVar("Result")
@@ -18,7 +21,7 @@ _exiting = threading.Event()
 
 class Job(Generic[Result]):
     """A function that runs in the background. A failure is never lost: it is raised by
-    `claim`, or else printed when the process exits."""
+    `claim`, or else printed when the process exits, which then fails."""
 
     def __init__(self) -> None:
         self._outcome: Future[Result] = Future()
@@ -62,11 +65,28 @@ class Job(Generic[Result]):
             self._outcome.set_exception(error)
 
 
+@contextmanager
+def fatal_at_exit() -> Iterator[None]:
+    """A context whose error fails the process even in an `atexit` handler, where none does."""
+    try:
+        yield
+    except Exception:
+        if _exiting.is_set():
+            exit_status.fail()
+        raise
+
+
 def _finish_jobs() -> None:
+    if _exiting.is_set():
+        return
     _exiting.set()
-    for job in list(_unclaimed):
-        if error := job._outcome.exception():
-            traceback.print_exception(error, file=sys.stderr)
+    errors = [error for job in list(_unclaimed) if (error := job._outcome.exception())]
+    for error in errors:
+        traceback.print_exception(error, file=sys.stderr)
+    if errors:
+        exit_status.fail()
+        if multiprocessing.parent_process() is not None:
+            raise SystemExit(1)  # A forked worker runs no exit handlers, but does heed this.
 
 
 patches.before_thread_pools_close(_finish_jobs)

@@ -11,10 +11,11 @@ from typing import Any, Literal, Self
 
 from fstep.checkpoint import extras, orbax_io, writer
 from fstep.checkpoint.all_ranks import on_all_ranks
-from fstep.checkpoint.background import Job
+from fstep.checkpoint.background import Job, fatal_at_exit
 from fstep.checkpoint.directory import Directory, Entry
 from fstep.checkpoint.latest import agreed_entries, newest
 from fstep.checkpoint.leaf_names import named_tensors
+from fstep.checkpoint.lock import WriteLock
 from fstep.checkpoint.manifest import FILE_NAME, Manifest
 from fstep.checkpoint.pieces import shard_name
 from fstep.checkpoint.restore import RestoreReport, restore_all, restore_some
@@ -37,8 +38,10 @@ class Checkpointer:
 
     Every method first waits for the save that is running, and raises if that one failed.
 
-    If it is made while there is a process group, every rank must call `save`, `resume`, `restore`
-    and `restore_partial`, with one directory. Any rank may call the other methods by itself.
+    From the first `save` until `close`, no other process can save in the directory. Any may read.
+
+    If it is made while there is a process group, every rank must call `save`, `lock`, `resume`,
+    `restore` and `restore_partial`, with one directory. Any rank may call the others by itself.
 
     Args:
         directory: A local or mounted folder. The first save creates it.
@@ -69,6 +72,7 @@ class Checkpointer:
         self._world = world()
         self._staging, self._planner = Staging(), SavePlanner(self._world, save_frozen)
         self._job: Job[list[str]] | None = None
+        self._lock: WriteLock | None = None
         self._resumed: Manifest | None = None
         self._warned: set[str] = set()
         orbax_io.import_orbax()  # It takes seconds, which the first save should not.
@@ -76,6 +80,18 @@ class Checkpointer:
     @property
     def directory(self) -> Path:
         return self._directory.path
+
+    def lock(self) -> None:
+        """Keep other processes from saving in the directory, from now until `close`.
+
+        `save` does this too. Call it first to have a second run refused before it trains.
+
+        Raises:
+            CheckpointError: Another live process saves there.
+        """
+        with on_all_ranks(self._world, "a call of `lock`"):
+            self.wait()
+            self._take_lock()
 
     def resume(self, state: TrainState) -> TrainState:
         """Take the run up again from the newest sound checkpoint.
@@ -119,17 +135,19 @@ class Checkpointer:
             extra: Small data of your own: numbers, strings and tensors in dicts and lists.
 
         Raises:
-            CheckpointError: The save before this one has failed.
+            CheckpointError: The save before this one has failed, or another live process saves in
+                the directory.
             TypeError: A leaf, a metric or `extra` cannot be stored.
             RankError: The ranks are at different steps, or one has died.
         """
         orbax_io.claim_for_this_process()
-        with self._staging.lock:
+        with self._staging.lock, fatal_at_exit():
             with on_all_ranks(self._world, "a call of `save`") as steps:
                 tensors, scores = named_tensors(state), read_scores(metrics)
                 share = self._planner.share(tensors, extras.encode(extra, "extra"))
                 steps.local = step = _step_of(state)
                 self.wait()
+                self._take_lock()
                 copies = self._staging.copy(self._planner.to_write(tensors))
             if len(set(steps.all)) > 1:
                 raise RankError(
@@ -275,7 +293,9 @@ class Checkpointer:
                 self._warn_once(note)
 
     def close(self) -> None:
-        """Wait, and free the memory that saves copy into. The checkpointer can still be used.
+        """Wait, unlock the directory, and free the memory that saves copy into.
+
+        The checkpointer can still be used.
 
         Raises:
             CheckpointError: The last save has failed.
@@ -284,6 +304,8 @@ class Checkpointer:
             self.wait()
         finally:
             self._staging.release()
+            if self._lock is not None:
+                self._lock.close()
 
     def __enter__(self) -> Self:
         return self
@@ -293,6 +315,17 @@ class Checkpointer:
 
     def __repr__(self) -> str:
         return f"Checkpointer({str(self.directory)!r})"
+
+    def _take_lock(self) -> None:
+        if self._world.rank != 0:
+            return
+        with suppress(OSError):  # The save itself reports a directory that cannot be written.
+            self._lock = WriteLock(self.directory)
+            if not self._lock.is_supported:
+                self._warn_once(
+                    f"The file system of {self.directory} has no locks, so a second run that "
+                    "saves there would not be refused. Give each run its own directory."
+                )
 
     def _begin_restore(self, like: TrainState) -> None:
         with on_all_ranks(self._world, "a call of `resume` or `restore`"):

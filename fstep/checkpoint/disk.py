@@ -3,10 +3,9 @@
 import errno
 import os
 import sys
-import threading
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -98,18 +97,3 @@ def sync(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
-
-
-_writer = threading.Lock()
-
-
-@contextmanager
-def sole_writer(directory: Path) -> Iterator[None]:
-    """Wait for other writers. Unlike `flock`, this lock dies with us and not with our forks."""
-    with _writer, (directory / ".fstep.lock").open("ab") as file:
-        if sys.platform != "win32":
-            import fcntl
-
-            with suppress(OSError):  # A file system without locks.
-                fcntl.lockf(file, fcntl.LOCK_EX)
-        yield

@@ -1,7 +1,8 @@
 """The part of a save that runs in the background."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from fstep.checkpoint.all_ranks import on_all_ranks
 from fstep.checkpoint.background import Job
 from fstep.checkpoint.directory import Directory, Entry
 from fstep.checkpoint.errors import CheckpointError, reason_of, unshared
+from fstep.checkpoint.lock import WriteLock
 from fstep.checkpoint.manifest import Manifest
 from fstep.checkpoint.retention import Retention, in_force
 from fstep.checkpoint.shards import ShardMetadata, drifted, manifest_of, write_shard
@@ -22,6 +24,7 @@ from fstep.distributed.world import RankError, World
 
 # The connection that all saves of these ranks use, and the last job that was given it.
 _lines: WeakKeyDictionary[World, tuple[World, Job[Any]]] = WeakKeyDictionary()
+_turn = threading.Lock()  # Checkpointers of one process may share a directory.
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,8 @@ def _save(
         with on_all_ranks(world, f"the start of the save of step {step}") as drafts:
             disk.make_folder(directory.path)
             if leads:
-                held.enter_context(disk.sole_writer(directory.path))
+                held.enter_context(_turn)
+                held.enter_context(closing(WriteLock(directory.path)))  # Its owner may be gone.
                 drafts.local = held.enter_context(directory.draft(step)).name
         draft = directory.path / drafts.all[0]
         with on_all_ranks(world, f"the writing of step {step}") as shares:

@@ -95,11 +95,11 @@ def start(code, *arguments):
     return subprocess.Popen(command, cwd=ROOT, env=env, text=True, **pipes)
 
 
-def run(code, *arguments):
+def run(code, *arguments, status=0):
     with start(code, *arguments) as process:
         try:
             out, err = process.communicate(timeout=120)
         finally:
             process.kill()
-    assert process.returncode == 0, err
+    assert process.returncode == status, err
     return out, err

@@ -53,11 +53,13 @@ def test_exit_without_closing(tmp_path):
     script = """
         import atexit
         os.chdir(sys.argv[1])
+        (log := open("unflushed", "w")).write("kept")
         atexit.register(fstep.Checkpointer("late").save, tiny(3))
         fstep.Checkpointer("blocked").save(tiny(2))
         fstep.Checkpointer("dropped").save(tiny(1, size=1 << 22))
     """
-    _, errors = run(script, tmp_path)
+    _, errors = run(script, tmp_path, status=1)
+    assert (tmp_path / "unflushed").read_text() == "kept"
     like = tiny(0, size=1 << 22)
     assert_same(fstep.Checkpointer(tmp_path / "dropped").resume(like), tiny(1, size=1 << 22))
     assert fstep.Checkpointer(tmp_path / "late").steps() == [3]
