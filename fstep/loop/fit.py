@@ -69,6 +69,7 @@ def fit(
 
     Raises:
         ValueError: Neither `steps` nor `epochs` is given, or the loader gives no batch.
+        CheckpointError: A save fails, or another live process saves in the same directory.
         FloatingPointError: `max_skip_streak` steps in a row were skipped.
         torch.OutOfMemoryError: A step does not fit, also at the second try.
 
@@ -154,7 +155,8 @@ def fit(
             if checkpoints is not None and n == first:
                 run.rehearse_save(checkpoints, state, parts)
         if checkpoints is not None:
-            checkpoints.wait()
+            checkpoints.close()
         after_step.close()
         after_evaluation.close()
+    run.warn_of_unfinished_windows(state)
     return state

@@ -15,6 +15,7 @@ from fstep.core.checks import optional_number
 from fstep.distributed.world import alone, world
 from fstep.loop.data.one_pass import refuse_share
 from fstep.step.model.checks import require_one_run
+from fstep.transforms.accumulation import unfinished_windows
 
 Loop = TypeVar("Loop", bound=Callable[..., Any])
 
@@ -69,6 +70,7 @@ def resume(
     """The state to go on with, and what `fit` saved beside it."""
     if checkpoints is None:
         return state, {}
+    checkpoints.lock()
     state, extra = checkpoints.resume(state), checkpoints.extra()
     return state, extra.get("fit", {}) if isinstance(extra, Mapping) else {}
 
@@ -93,6 +95,18 @@ def warn_if_over(state: TrainState, total: int | None) -> None:
             f"There is nothing to train: the state is at step {int(state.step)}, and the run ends "
             f"at step {total}. `steps` and `epochs` count from the start of the run, not of this "
             "call. Raise them to go on.",
+            stacklevel=4,
+        )
+
+
+def warn_of_unfinished_windows(state: TrainState) -> None:
+    """Applying them would make a run that is extended differ from one that was never stopped."""
+    for name, calls in unfinished_windows(state.opt_state).items():
+        warnings.warn(
+            f"The run ends at step {int(state.step)} inside a window of `accumulate`: the "
+            f"gradients of the last {calls} accepted call(s) are in state.{name}, and have not "
+            "changed the weights. They count if the run goes on. To end on an update, make the "
+            "number of steps that are not skipped a multiple of the window's length.",
             stacklevel=4,
         )
 

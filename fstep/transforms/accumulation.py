@@ -106,6 +106,18 @@ def accumulate(n: int, inner: Transform, *, name: str = "accumulate") -> Transfo
     return Transform(None, both.init, update, "optimizer", parts=both.parts)
 
 
+def unfinished_windows(entry: Any, name: str = "opt_state") -> dict[str, int]:
+    """The calls that each `accumulate` holds, if any, by its place in `opt_state`. It waits."""
+    if not isinstance(entry, Mapping):
+        return {}
+    if entry.keys() == _empty_window({}, {}).keys():
+        return {name: calls} if (calls := int(entry["calls"])) else {}
+    found: dict[str, int] = {}
+    for key, child in entry.items():
+        found |= unfinished_windows(child, f"{name}[{key!r}]")
+    return found
+
+
 def _empty_window(params: Tensors, buffers: Tensors) -> dict[str, Any]:
     device = device_of(params.values())
     return {

@@ -33,6 +33,19 @@ def scripted(*losses):
     return lambda state: {"loss": losses[int(state.step) - 1]}
 
 
+@pytest.mark.parametrize("compiles", [False, True])
+def test_an_unfinished_window_is_reported_and_kept(compiles, tmp_path, without_inductor):
+    transform = fstep.partition(all=("*", fstep.accumulate(3, fstep.sgd(1.0))))
+    step = fstep.make_step({"w": torch.zeros(())}, lambda m, x: m["w"] * x, transform)
+    step, data = fstep.compile(step) if compiles else step, list(torch.arange(6.0))
+    options = {"checkpoints": fstep.Checkpointer(tmp_path)}
+    message = r"step 5 .* last 2 .*opt_state\['all'\]\['accumulate'\]"
+    with pytest.warns(UserWarning, match=message) as caught:
+        assert fstep.fit(step, step.init(), data, steps=5, **options).params["w"] == -1
+    assert [warning.filename for warning in caught] == [__file__]
+    assert fstep.fit(step, step.init(), data, steps=6, **options).params["w"] == -1 - 4
+
+
 def test_it_equals_a_plain_loop_and_logs_exact_means_with_step_and_epoch():
     state, losses, rows = STEP.init(), [], Rows()
     for batch in (BATCHES * 2)[:5]:
