@@ -5,8 +5,7 @@ import os
 import threading
 import weakref
 from pathlib import Path
-
-from filelock import BaseFileLock, FileLock, Timeout
+from typing import Any
 
 from fstep.checkpoint import disk
 from fstep.checkpoint.errors import CheckpointError
@@ -14,8 +13,8 @@ from fstep.checkpoint.errors import CheckpointError
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
 
 # A process has one lock for a directory, so that a notebook's cell can run again.
-_locks: weakref.WeakValueDictionary[tuple[int, Path, int], BaseFileLock]
-_locks, _guard = weakref.WeakValueDictionary(), threading.Lock()
+_locks: weakref.WeakValueDictionary[tuple[int, Path, int], Any] = weakref.WeakValueDictionary()
+_guard = threading.Lock()
 
 
 class WriteLock:
@@ -28,12 +27,13 @@ class WriteLock:
     """
 
     def __init__(self, directory: Path) -> None:
+        from filelock import FileLock, Timeout
+
         disk.make_folder(directory)
         path, self.is_supported = directory / ".fstep.lock", True
         with path.open("ab") as file:  # A directory that was deleted meanwhile has another.
             key = os.getpid(), path, os.fstat(file.fileno()).st_ino
         # A lock that is only a file's existence would outlive a kill.
-        lock: BaseFileLock
         lock = FileLock(path, thread_local=False, blocking=False, fallback_to_soft=False)
         try:
             with _guard:
