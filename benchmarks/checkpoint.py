@@ -1,6 +1,7 @@
 """How long a save blocks the loop, beside `torch.save` and `async_save`, and what memory it takes.
 
 python -m benchmarks.checkpoint [--megabytes 1000] [--rounds 5] [--directory DIR]
+python -m benchmarks.checkpoint --parameters 1000   # many small ones: a whole save, and a restore
 """
 
 import argparse
@@ -117,15 +118,45 @@ def run(state, rounds, root):
     print(f"Peak extra memory over two fstep saves in a row: {copies:.2f} copies of the state.")
 
 
+def run_small(parameters, rounds, root):
+    """Each parameter has 128 values, two moments, an average and a count."""
+    model = {f"layer_{number}": torch.randn(128) for number in range(parameters)}
+    transform = fstep.chain(fstep.adamw(), fstep.ema())
+    state = fstep.make_step(model, lambda model, _: sum(model.values()).sum(), transform).init()
+    times = defaultdict(list)
+    with fstep.Checkpointer(root) as checkpoints:
+        for step in range(3 + rounds):  # From the fourth on, a save also deletes an old one.
+            state = state.replace(step=step)
+            began = time.perf_counter()
+            checkpoints.save(state)
+            returned = time.perf_counter()
+            checkpoints.wait()
+            saved = time.perf_counter()
+            fstep.Checkpointer(root).resume(state)
+            times["save, blocked"].append(returned - began)
+            times["save, until finished"].append(saved - began)
+            times["resume"].append(time.perf_counter() - saved)
+    leaves = fstep.tree.leaves(state)
+    size = sum(leaf.nbytes for leaf in leaves)
+    print(f"{size / 1e6:.1f} MB in {len(leaves):,} leaves; medians of {rounds} rounds\n")
+    print("| | ms |\n| --- | --- |")
+    for name, own in times.items():
+        print(f"| {name} | {1000 * statistics.median(own[3:]):.0f} |")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--megabytes", type=float, default=1000)
+    parser.add_argument("--parameters", type=int, help="time so many small parameters instead")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--directory", help="a folder on the disk to measure")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     with tempfile.TemporaryDirectory(dir=options.directory) as root:
-        run(make_state(options.megabytes), options.rounds, Path(root))
+        if options.parameters:
+            run_small(options.parameters, options.rounds, Path(root))
+        else:
+            run(make_state(options.megabytes), options.rounds, Path(root))
 
 
 if __name__ == "__main__":

@@ -60,13 +60,12 @@ def bytes_of(tensor: Tensor) -> Tensor:
 
 def to_numpy(tensor: Tensor) -> Array:
     """A contiguous CPU tensor's memory, as an array that Orbax can store."""
+    name, shape = spec_of(tensor)
+    if name in _NATIVE:
+        return tensor.numpy()
     import ml_dtypes
 
-    name, shape = spec_of(tensor)
-    if name in _EXTENDED:
-        dtype = np.dtype(getattr(ml_dtypes, name))
-    else:
-        dtype = np.dtype(name if name in _NATIVE else f"u{tensor.itemsize}")
+    dtype = np.dtype(getattr(ml_dtypes, name) if name in _EXTENDED else f"u{tensor.itemsize}")
     return bytes_of(tensor).numpy().view(dtype).reshape(shape)
 
 
@@ -75,7 +74,10 @@ def from_numpy(array: Array, spec: Spec) -> Tensor:
     dtype = torch_dtype(spec.dtype)
     if array.size == 0:
         return torch.empty(spec.shape, dtype=dtype, device="cpu")
-    flat = np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8)
+    flat = array.ravel() if array.flags.writeable else array.flatten()
+    if spec.dtype in _NATIVE:
+        return torch.from_numpy(flat.view(spec.dtype).reshape(spec.shape))
+    flat = flat.view(np.uint8)
     return torch.from_numpy(flat).view(dtype).reshape(spec.shape)
 
 

@@ -9,11 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fstep.checkpoint.arrays import bytes_of
+from fstep.checkpoint.arrays import Array, bytes_of
 
 
 def checksum(tensor: Tensor) -> int:
     return zlib.crc32(bytes_of(tensor).cpu().numpy().data)
+
+
+def array_checksum(array: Array) -> int:
+    return zlib.crc32(array.ravel().view("uint8").data)
 
 
 def joined(parts: Iterable[tuple[int, int]]) -> int:

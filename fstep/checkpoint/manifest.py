@@ -1,8 +1,9 @@
 """`fstep.json`: what a checkpoint holds, and the checksums that vouch for it."""
 
+import functools
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from fstep.checkpoint.errors import CheckpointError, damaged
 from fstep.checkpoint.pieces import Leaf, Piece, all_rows, is_carry, shard_name
 from fstep.distributed.world import World
 
-FORMAT = 2
+FORMAT = 3
 FILE_NAME = "fstep.json"
 
 
@@ -53,7 +54,7 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         content = {
-            "format": 1 if self._fits_format_1() else 2,
+            "format": self._oldest_format(),
             "step": self.step,
             "metrics": extras.encode(self.metrics, "metrics"),
             "leaves": _encoded(self.leaves),
@@ -62,7 +63,7 @@ class Manifest:
         if content["format"] == 1:
             content["extra"] = self.extras[0]
         else:
-            ranks = zip(self.carries, self.extras, strict=True)
+            ranks = zip(self.carries or ({},), self.extras, strict=True)
             content["ranks"] = [{"carry": _encoded(carry), "extra": x} for carry, x in ranks]
         text = json.dumps({**content, "crc32": _checksum(content)}, allow_nan=False)
         (folder / FILE_NAME).write_bytes(text.encode() + b"\n")
@@ -72,25 +73,32 @@ class Manifest:
         with disk.reading(folder, FILE_NAME):
             text = (folder / FILE_NAME).read_bytes()
         try:
-            content = json.loads(text)
+            content, is_intact = _parsed(text)
             if (version := content["format"]) > FORMAT:
                 raise CheckpointError(
                     f"The checkpoint {folder} is in format {version}, which is newer than this "
                     f"version of fstep can read (up to {FORMAT}). Upgrade fstep."
                 )
-            if content.pop("crc32") != _checksum(content):
+            if not is_intact:
                 raise damaged(folder, f"{FILE_NAME} does not match its checksum")
             ranks = content["ranks"] if version > 1 else []
             return Manifest(
                 content["step"],
                 extras.decode(content["metrics"]),
                 tuple(record["extra"] for record in ranks or [content]),
-                _decoded(content["leaves"]),
+                _Decoded(content["leaves"]),
                 {name: disk.Digest(**record) for name, record in content["files"].items()},
-                tuple(_decoded(record["carry"]) for record in ranks),
+                tuple(_Decoded(record["carry"]) for record in ranks),
             )
         except (ValueError, KeyError, TypeError) as error:
             raise damaged(folder, f"{FILE_NAME} is cut short or garbled") from error
+
+    def _oldest_format(self) -> int:
+        """The first that can hold this checkpoint, so that the most versions open it."""
+        leaves = (leaf for table in (self.leaves, *self.carries) for leaf in table.values())
+        if any(piece.offset is not None for leaf in leaves for piece in leaf.pieces):
+            return 3
+        return 1 if self._fits_format_1() else 2
 
     def _fits_format_1(self) -> bool:
         """Whether rank 0 has all that there is."""
@@ -102,9 +110,14 @@ class Manifest:
 
 def _encoded(leaves: Mapping[str, Leaf]) -> dict[str, Any]:
     def place(pieces: tuple[Piece, ...]) -> dict[str, Any]:
-        if len(pieces) == 1:
-            return {"shard": pieces[0].shard}
-        return {"pieces": [[p.shard, p.rows.start, p.rows.stop, p.crc32] for p in pieces]}
+        if len(pieces) > 1:
+            return {"pieces": list(map(listed, pieces))}
+        _, _, shard, offset = pieces[0]
+        return {"shard": shard} if offset is None else {"shard": shard, "offset": offset}
+
+    def listed(piece: Piece) -> list[Any]:
+        offset = [] if piece.offset is None else [piece.offset]
+        return [piece.shard, piece.rows.start, piece.rows.stop, piece.crc32, *offset]
 
     return {
         name: {**leaf.spec._asdict(), "crc32": leaf.crc32, **place(leaf.pieces)}
@@ -112,16 +125,33 @@ def _encoded(leaves: Mapping[str, Leaf]) -> dict[str, Any]:
     }
 
 
-def _decoded(leaves: Mapping[str, Any]) -> dict[str, Leaf]:
-    def leaf(record: Mapping[str, Any]) -> Leaf:
-        spec = Spec(record["dtype"], tuple(record["shape"]))
-        if "pieces" in record:
-            pieces = [Piece(range(a, b), crc32, shard) for shard, a, b, crc32 in record["pieces"]]
-        else:
-            pieces = [Piece(all_rows(spec.shape), record["crc32"], record["shard"])]
-        return Leaf(spec, record["crc32"], tuple(pieces))
+class _Decoded(Mapping[str, Leaf]):
+    """Leaves that are decoded when asked for. Most readers of a manifest want none of them."""
 
-    return {name: leaf(record) for name, record in leaves.items()}
+    def __init__(self, records: Mapping[str, Any]) -> None:
+        self._records = records
+
+    def __getitem__(self, name: str) -> Leaf:
+        record = self._records[name]
+        spec, crc32 = Spec(record["dtype"], tuple(record["shape"])), record["crc32"]
+        if "pieces" in record:
+            pieces = [Piece(range(a, b), c, shard, *at) for shard, a, b, c, *at in record["pieces"]]
+        else:
+            pieces = [Piece(all_rows(spec.shape), crc32, record["shard"], record.get("offset"))]
+        return Leaf(spec, crc32, tuple(pieces))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._records)
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+
+@functools.lru_cache(maxsize=8)
+def _parsed(text: bytes) -> tuple[Any, bool]:
+    """The content, and whether it matches its checksum. Each save reads the last few again."""
+    content = dict(json.loads(text))
+    return content, content.pop("crc32", None) == _checksum(content)
 
 
 def _checksum(content: Any) -> int:

@@ -12,11 +12,15 @@ from fstep.distributed.sharding import RowSharding, ranks_of, sharding_of
 
 
 class Piece(NamedTuple):
-    """Some rows of a leaf. `shard` is the folder that has their values, unless none has."""
+    """Some rows of a leaf. `shard` is the folder that has their values, unless none has.
+
+    If they are packed with other leaves' there, `offset` is the entry at which they start.
+    """
 
     rows: range
     crc32: int
     shard: str | None
+    offset: int | None = None
 
 
 class Leaf(NamedTuple):
@@ -81,8 +85,9 @@ def size_of(spec: Spec, rows: range) -> int:
 
 def leaf_of(spec: Spec, pieces: Iterable[Piece]) -> Leaf | None:
     """The leaf that the pieces make up, or `None` if rows are missing. Repeats are dropped."""
-    chain: list[Piece] = []
-    end = 0
+    pieces, chain, end = list(pieces), list[Piece](), 0
+    if len(pieces) == 1 and pieces[0].rows == all_rows(spec.shape):  # Most leaves.
+        return Leaf(spec, pieces[0].crc32, tuple(pieces))
     for piece in sorted(pieces, key=lambda piece: (piece.rows.start, -piece.rows.stop)):
         if piece.rows.start == end and (piece.rows or not chain):
             chain.append(piece)

@@ -1,5 +1,6 @@
 """The rows that a rank holds, out of the pieces that other ranks wrote."""
 
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -9,8 +10,9 @@ from torch import Tensor
 
 from fstep.checkpoint import orbax_io
 from fstep.checkpoint.arrays import blank_like, from_numpy
-from fstep.checkpoint.checksums import checksum
+from fstep.checkpoint.checksums import array_checksum
 from fstep.checkpoint.errors import WrongLeafError
+from fstep.checkpoint.packing import array_name
 from fstep.checkpoint.pieces import Leaf, Piece, rows_held, size_of, spec_of_rows
 from fstep.distributed.sharding import local_part, with_local_part
 
@@ -32,17 +34,24 @@ def read_leaves(folder: Path, wanted: Mapping[str, Wanted]) -> dict[str, Tensor]
     """
     parts = {name: blank_like(local_part(request.like)) for name, request in wanted.items()}
     for shard, pieces in _batches(wanted):
-        arrays = orbax_io.read(folder / shard, [wanted[name].source for name in pieces])
+        stored = {
+            name: array_name(wanted[name].source, wanted[name].leaf.spec, piece.offset)
+            for name, piece in pieces.items()
+        }
+        arrays = orbax_io.read(folder / shard, list(dict.fromkeys(stored.values())))
         for name, piece in pieces.items():
             source, leaf, like = wanted[name]
-            array = arrays.pop(source, np.empty(0))
+            spec = spec_of_rows(leaf.spec, piece.rows)
+            if piece.offset is None:
+                array = arrays.pop(source, np.empty(0))
+            else:
+                array = arrays[stored[name]][piece.offset : piece.offset + math.prod(spec.shape)]
             fits = array.nbytes == size_of(leaf.spec, piece.rows)
-            values = from_numpy(array, spec_of_rows(leaf.spec, piece.rows)) if fits else None
-            if values is None or checksum(values) != piece.crc32:
+            if not fits or array_checksum(array) != piece.crc32:
                 raise WrongLeafError(
                     f"The checkpoint {folder} is damaged: {source} does not match its checksum."
                 )
-            rows = rows_held(like)
+            rows, values = rows_held(like), from_numpy(array, spec)
             common = _overlap(rows, piece.rows)
             _cut(parts[name], rows, common).copy_(_cut(values, piece.rows, common))
     return {name: with_local_part(wanted[name].like, part) for name, part in parts.items()}

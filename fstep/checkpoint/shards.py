@@ -9,9 +9,10 @@ from torch import Tensor
 
 from fstep.checkpoint import disk, orbax_io
 from fstep.checkpoint.arrays import Spec, spec_of, to_numpy
-from fstep.checkpoint.checksums import FrozenChecksums, checksum, fingerprints
+from fstep.checkpoint.checksums import FrozenChecksums, array_checksum, fingerprints
 from fstep.checkpoint.errors import CheckpointError
 from fstep.checkpoint.manifest import Manifest
+from fstep.checkpoint.packing import pack
 from fstep.checkpoint.pieces import (
     Leaf,
     Piece,
@@ -81,10 +82,15 @@ def write_shard(
 ) -> ShardMetadata:
     """Put a rank's tensors on the disk, in a folder of its own."""
     shard = shard_name(rank)
-    pieces = {name: Piece(share.rows[name], checksum(x), shard) for name, x in tensors.items()}
-    files = {}
+    parts = {name: to_numpy(part) for name, part in tensors.items()}
     # Orbax refuses empty arrays, and the manifest says all that there is to say of them.
-    if arrays := {name: to_numpy(part) for name, part in tensors.items() if part.numel()}:
+    arrays, offsets = pack({name: part for name, part in parts.items() if part.size}, share.specs)
+    pieces = {
+        name: Piece(share.rows[name], array_checksum(part), shard, offsets.get(name))
+        for name, part in parts.items()
+    }
+    files = {}
+    if arrays:
         orbax_io.write(folder := draft / shard, arrays)
         files = {f"{shard}/{name}": digests.of(folder / name) for name in disk.files_in(folder)}
         for path in (*folder.rglob("*"), folder):

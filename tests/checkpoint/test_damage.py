@@ -127,8 +127,8 @@ def test_a_failure_that_is_not_damage_skips_nothing(checkpoints, monkeypatch):
 
 
 def test_a_newer_format_is_refused_and_kept(checkpoints, tmp_path):
-    (folder(tmp_path, 2) / "fstep.json").write_text(json.dumps({"format": 3, "all": "new"}))
-    with pytest.raises(fstep.CheckpointError, match=r"format 3, .* Upgrade fstep"):
+    (folder(tmp_path, 2) / "fstep.json").write_text(json.dumps({"format": 4, "all": "new"}))
+    with pytest.raises(fstep.CheckpointError, match=r"format 4, .* Upgrade fstep"):
         checkpoints.resume(tiny(0))
     before = contents(folder(tmp_path, 2))
     save_all(fstep.Checkpointer(tmp_path, keep=1), [2, 3])
