@@ -14,13 +14,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
+
+from fstep.compiler.wrapper import Wrapper
 
 LARGEST_CONTAINER = 10_000  # A larger one is a data set, not part of a model.
 MISSING = object()
 PLAIN = (type(None), bool, int, float, complex, str, bytes)
 _STANDARD_HOLDERS = ("Namespace", "SimpleNamespace", "UserDict", "UserList")
+_TRACERS = ("torch.fx.", "torch._", "fstep.compiler.")
 _NOT_DATA = (type, Tensor, types.ModuleType, types.FunctionType, types.FrameType)
 
 
@@ -168,6 +171,8 @@ class ReachableObjects:
             yield node.__func__
         elif kind is property:
             yield node.fget
+        elif issubclass(kind, Wrapper):
+            yield node.__wrapped__
         elif is_plain_object(kind):
             holder = self.holder_of(node)
             yield from [holder] if kind.__dictoffset__ else self._follow(holder)
@@ -230,7 +235,8 @@ def is_plain_object(kind: type) -> bool:
     """Whether instances of the class keep data in their attributes."""
     is_standard = str(kind.__module__).partition(".")[0] in sys.stdlib_module_names
     is_standard = is_standard and kind.__name__ not in _STANDARD_HOLDERS
-    return not is_standard and not issubclass(kind, _NOT_DATA)
+    is_tracers = str(kind.__module__).startswith(_TRACERS) and not issubclass(kind, nn.Module)
+    return not (is_standard or is_tracers or issubclass(kind, _NOT_DATA))
 
 
 def _change(holder: Any, before: dict[Any, Any]) -> Change:
