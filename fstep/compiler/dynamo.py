@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fstep.compiler.backends.damaged_files import remove_damaged
 from fstep.compiler.errors import NotCompiled, summary
 from fstep.compiler.ladder import Rung
 from fstep.compiler.options import Options
@@ -81,6 +82,7 @@ def _compile(module: fx.GraphModule, inputs: list[Any]) -> Any:
     from fstep.compiler.backends.inductor.compilation import compile_for_dynamo  # A slow import.
 
     DynamoRung.graphs += 1
+    remove_damaged()
     check, schedule = SubgraphCheck(module), Schedule(verify=True)
     compiled = compile_for_dynamo(module, inputs)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 from torch import fx
 
 from fstep.compiler.backends.cuda.graph_pool import GraphPool
+from fstep.compiler.backends.damaged_files import remove_damaged
 from fstep.compiler.errors import Unsupported
 from fstep.compiler.ops import Kernels
 from fstep.compiler.options import Options
@@ -57,6 +58,7 @@ class Backend(Protocol):
 
 def lower(backends: Sequence[Backend], module: fx.GraphModule, context: Context) -> Lowered:
     """Compile a graph with the first of the back ends that supports it."""
+    remove_damaged()
     try:
         return backends[0].compile(module, context)
     except Unsupported as error:
