@@ -1,6 +1,7 @@
 """The private torch APIs that fstep needs outside its compiler."""
 
 import textwrap
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -16,6 +17,9 @@ NAMESPACE = "fstep"
 _LONGEST_ASSERTION = 254  # Characters, on CUDA.
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Unflatten = Callable[[list[Any]], Any]
+
+_not_from_users: set[type] = {deque}
 
 
 def register_pytree(
@@ -24,6 +28,7 @@ def register_pytree(
     unflatten: Callable[[tuple[Any, ...], Iterable[Any]], Any],
 ) -> None:
     """Make `cls` a pytree node for optree and torch. `flatten` gives (children, their keys)."""
+    _not_from_users.add(cls)
     key_type = torch_pytree.MappingKey if hasattr(cls, "keys") else torch_pytree.GetAttrKey
 
     def for_optree(node: Any) -> tuple[Sequence[Any], tuple[Any, ...], tuple[Any, ...]]:
@@ -46,6 +51,21 @@ def register_pytree(
         serialized_type_name=f"fstep.{cls.__name__}",
         flatten_with_keys_fn=with_keys,
     )
+
+
+def flatten_registered(node: Any) -> tuple[Sequence[Any], Any, Unflatten] | None:
+    """The children and the context of a node whose class the user has registered with torch or
+    optree, and a function that makes such a node of other children."""
+    kind = type(node)
+    if kind in _not_from_users:
+        return None
+    if (rules := torch_pytree.SUPPORTED_NODES.get(kind)) is not None:
+        children, context = rules.flatten_fn(node)
+        return list(children), context, lambda new: rules.unflatten_fn(new, context)
+    if optree.tree_is_leaf(node, none_is_leaf=True, namespace=NAMESPACE):
+        return None
+    children, context, _, unflatten = optree.tree_flatten_one_level(node, namespace=NAMESPACE)
+    return children, context, lambda new: unflatten(context, new)
 
 
 def in_func_transform() -> bool:
