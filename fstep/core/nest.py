@@ -2,6 +2,7 @@
 
 optree takes dataclasses and unregistered mappings for leaves. A batch is whatever the user's
 loader yields, so this walk knows containers by their kind and needs no registration.
+Classes that are registered as pytree nodes are containers too.
 """
 
 import copy
@@ -14,12 +15,16 @@ from typing import Any
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from fstep.core import geometric
 from fstep.core.frozen import FrozenDict, same_kind_of_sequence
+from fstep.core.internals import flatten_registered
+
+_PLAIN_LEAVES = (Tensor, str, int, float, type(None))
 
 
 def children(node: Any) -> Mapping[Any, Any] | None:
     """What a container holds, by key, index or attribute. `None` for a leaf."""
-    if isinstance(node, Tensor):
+    if isinstance(node, _PLAIN_LEAVES):
         return None
     if isinstance(node, Mapping):
         return node
@@ -27,10 +32,28 @@ def children(node: Any) -> Mapping[Any, Any] | None:
         return dict(enumerate(node))
     if isinstance(node, SimpleNamespace):
         return vars(node)
-    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+    if _is_dataclass(node):
         declared = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
         return declared | getattr(node, "__dict__", {})
-    return None
+    if geometric.is_graph(node):
+        return geometric.attributes(node)
+    flat = flatten_registered(node)
+    return None if flat is None else dict(enumerate(flat[0]))
+
+
+def context_of(node: Any) -> Any:
+    """What a registered node holds beside its children. `None` for any other container."""
+    flat = None if _is_known(node) else flatten_registered(node)
+    return None if flat is None else flat[1]
+
+
+def _is_dataclass(node: Any) -> bool:
+    return dataclasses.is_dataclass(node) and not isinstance(node, type)
+
+
+def _is_known(node: Any) -> bool:
+    """Whether `children` opens it without a look at the registries."""
+    return isinstance(node, Mapping | list | tuple | SimpleNamespace) or _is_dataclass(node)
 
 
 def rebuild(node: Any, items: dict[Any, Any]) -> Any:
@@ -45,6 +68,11 @@ def rebuild(node: Any, items: dict[Any, Any]) -> Any:
         return FrozenDict(items, node.aliases)
     if isinstance(node, Mapping) and not isinstance(node, dict | UserDict):
         return items  # A copy of an unknown mapping might share its storage.
+    if not _is_known(node):
+        if geometric.is_graph(node):
+            return geometric.with_attributes(node, items)
+        if (flat := flatten_registered(node)) is not None:
+            return flat[2](list(items.values()))
     fresh = copy.copy(node)
     if getattr(node, "__dict__", None) is node:  # A dict whose items are its attributes.
         fresh.__dict__ = fresh
@@ -105,4 +133,5 @@ def named_leaves(node: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 
 def child_name(name: str, node: Any, key: Any) -> str:
     """The expression for one child of the container called `name`."""
-    return f"{name}[{key!r}]" if isinstance(node, Mapping | list | tuple) else f"{name}.{key}"
+    is_item = isinstance(node, Mapping | list | tuple) or not isinstance(key, str)
+    return f"{name}[{key!r}]" if is_item else f"{name}.{key}"

@@ -2,8 +2,9 @@
 
 import enum
 import numbers
+import pickle
 import types
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fstep.core import nest
+from fstep.step.model.batches import warn_of_hidden_tensors
 
 _IMMUTABLE = (str, bytes, numbers.Number, PurePath, torch.device, range)
 # Code compares these with `is`, which no placeholder can notice.
@@ -44,6 +46,8 @@ def scan(node: Any, leaves: list[Any], structure: list[Any]) -> None:
             scan(child, leaves, structure)
     elif (items := node if kind is dict else nest.children(node)) is not None:
         structure += (kind, tuple(items))
+        if kind is not dict and (context := nest.context_of(node)) is not None:
+            structure.append(_by_value(context))
         for child in items.values():
             scan(child, leaves, structure)
     else:
@@ -52,6 +56,12 @@ def scan(node: Any, leaves: list[Any], structure: list[Any]) -> None:
         else:
             structure.append((kind, node) if _is_constant(node) else kind)
         leaves.append(node)
+
+
+def _by_value(node: Any) -> Hashable:
+    if (items := nest.children(node)) is not None:
+        return type(node), *((key, _by_value(child)) for key, child in items.items())
+    return (type(node), node) if isinstance(node, Hashable) else pickle.dumps(node)
 
 
 def kind_of(leaf: Any) -> Kind:
@@ -63,6 +73,7 @@ def kind_of(leaf: Any) -> Kind:
         return Kind.CONSTANT
     if isinstance(leaf, int | np.integer):
         return Kind.INTEGER
+    warn_of_hidden_tensors(leaf)  # The step sees only a placeholder of it.
     return Kind.FLOAT if isinstance(leaf, float | np.floating) else Kind.OPAQUE
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from fstep.core import nest
+from fstep.core import geometric, nest
 from fstep.step.model.batches import fresh_copy
 
 Device = torch.device | str | int
@@ -17,8 +17,8 @@ Device = torch.device | str | int
 def to_device(batch: Any, device: Device) -> Any:
     """Move a batch to a device.
 
-    NumPy arrays of numbers become tensors. An object with a `to` method of its own, such as a
-    graph, is moved by that. Strings, numbers and everything else stay as they are.
+    NumPy arrays of numbers become tensors. An object that is no container to fstep is moved by
+    its `to` method, if it has one. Strings, numbers and everything else stay as they are.
 
     Args:
         batch: Any nest of tensors, arrays and other values.
@@ -43,10 +43,15 @@ def move(batch: Any, device: torch.device, send: Callable[[Tensor], Tensor]) -> 
         return send(_as_tensor(batch)) if _fits_a_tensor(batch) else batch
     if (items := nest.children(batch)) is None:
         return batch.to(device) if callable(getattr(batch, "to", None)) else batch
-    moved = {key: move(child, device, send) for key, child in items.items()}
-    if isinstance(batch, PackedSequence):
-        moved[1] = batch.batch_sizes  # torch requires these on the CPU.
+    moved = {k: x if _stays(batch, k) else move(x, device, send) for k, x in items.items()}
     return nest.rebuild(batch, moved)
+
+
+def _stays(node: Any, key: Any) -> bool:
+    """Whether the child holds sizes that Python reads, and so belongs on the CPU."""
+    if isinstance(node, PackedSequence):
+        return key == 1
+    return geometric.is_graph(node) and geometric.name_of(key) in geometric.COLLATION
 
 
 class Sender:

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from fstep.core import nest
+from fstep.core import geometric, nest
 
 
 def empty_batch(collate: Callable[[int], Any]) -> Any:
@@ -41,7 +41,12 @@ def _shrunk(one: Any, two: Any, name: str) -> Any:
     if one is None or isinstance(one, str | bytes):
         return one
     items, others = nest.children(one), nest.children(two)
-    if items is None or others is None or isinstance(one, PackedSequence):
+    if (
+        items is None
+        or others is None
+        or isinstance(one, PackedSequence)
+        or geometric.is_graph(one)
+    ):
         raise _cannot(f"{name} is a {type(one).__name__}, which cannot be cut to no rows")
     if isinstance(one, list | tuple) and len(one) != len(two):
         return one[: max(0, 2 * len(one) - len(two))]

@@ -1,6 +1,9 @@
 """Counting the examples of a batch, splitting it, and checking where it lives."""
 
+import gc
 import itertools
+import types
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,11 +12,14 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from fstep.core import describe, nest
+from fstep.core import TrainState, describe, geometric, nest
 from fstep.core.numerics import without_history
 
 Split = Callable[[Any, int], Sequence[Any]]
 CountExamples = Callable[[Any], int]
+
+_NOT_DATA = (type, types.ModuleType, types.FunctionType, torch.nn.Module, TrainState)
+_MOST_SEARCHED = 200  # Objects.
 
 
 def fresh_copy(batch: Any, *, keep_requires_grad: bool = False) -> Any:
@@ -32,7 +38,9 @@ def fresh_copy(batch: Any, *, keep_requires_grad: bool = False) -> Any:
 def count_examples(batch: Any) -> int:
     """How many examples the batch seems to have. 1 if it has no arrays and no lists."""
     sizes = _readings(batch)[0]
-    return next(iter(sizes.values())) if sizes else int(not _has_empty_list(batch))
+    if sizes:
+        return next(iter(sizes.values()))
+    return geometric.count(batch) if geometric.is_graph(batch) else int(not _has_empty_list(batch))
 
 
 def split_batch(
@@ -54,19 +62,45 @@ def split_batch(
 
 
 def check_devices(batch: Any, devices: set[torch.device], *, strict: bool = False) -> None:
-    """Refuse a tensor that is not with the weights.
+    """Refuse a tensor that is not with the weights, and warn of those that cannot be seen.
 
     Integers and scalars may stay on the CPU, as lengths must, unless `strict` is set.
     """
     for name, leaf in nest.named_leaves(batch, "batch"):
-        if not isinstance(leaf, Tensor) or leaf.device in devices:
-            continue
-        if not leaf.is_cpu or (leaf.ndim and (strict or leaf.is_floating_point())):
+        if not isinstance(leaf, Tensor):
+            warn_of_hidden_tensors(leaf)
+        elif leaf.device not in devices and not _may_stay(leaf, name, strict):
             device = min(devices, key=str)
             raise ValueError(
                 f"{name} is on {leaf.device}, but the state is on {device}. A step moves nothing "
                 f"itself: move the batch first, with `.to({str(device)!r})`."
             )
+
+
+def _may_stay(tensor: Tensor, name: str, strict: bool) -> bool:
+    if not tensor.is_cpu or not tensor.ndim:
+        return tensor.is_cpu
+    return not (strict or tensor.is_floating_point()) or any(k in name for k in geometric.COLLATION)
+
+
+def warn_of_hidden_tensors(leaf: Any) -> None:
+    """Warn if a leaf of a batch is an object that holds tensors or arrays."""
+    if isinstance(leaf, str | int | float | Tensor | np.ndarray | None):
+        return
+    found = [leaf]
+    for node in itertools.islice(found, _MOST_SEARCHED):
+        if issubclass(type(node), Tensor | np.ndarray):
+            kind = type(leaf).__qualname__
+            warnings.warn(
+                f"The batch holds a {kind}, which fstep cannot see into. So its tensors are not "
+                "counted as examples, split, copied for the loss or compiled. Make it a dataclass, "
+                f"or register it: torch.utils._pytree.register_pytree_node({kind}, flatten, "
+                "unflatten).",
+                stacklevel=1,
+            )
+            return
+        if not issubclass(type(node), _NOT_DATA):
+            found += gc.get_referents(node)[:_MOST_SEARCHED]
 
 
 def _readings(batch: Any) -> list[dict[str, int]]:
@@ -94,13 +128,15 @@ def _arrays_and_lists(node: Any, name: str, *, tuples: bool) -> Iterator[tuple[s
     )
     if is_array or _may_list_examples(node, is_root=name == "batch", tuples=tuples):
         yield name, node
+    elif geometric.is_graph(node):  # Its tensors have a row for each node or edge.
+        yield from [(name, node)] if geometric.is_batch(node) else []
     else:
         for key, child in (nest.children(node) or {}).items():
             yield from _arrays_and_lists(child, nest.child_name(name, node, key), tuples=tuples)
 
 
 def _has_empty_list(node: Any) -> bool:
-    items = nest.children(node) or {}
+    items = {} if geometric.is_graph(node) else nest.children(node) or {}
     return any(map(_has_empty_list, items.values())) if items else isinstance(node, list)
 
 
@@ -120,6 +156,10 @@ def _agree(sizes: Mapping[str, int]) -> bool:
 
 
 def _length(node: Any) -> int:
+    if isinstance(node, Tensor):
+        return node.shape[0]
+    if geometric.is_graph(node):
+        return geometric.count(node)
     if isinstance(node, PackedSequence):
         order = node.sorted_indices
         return int(node.batch_sizes[0]) if order is None else order.shape[0]
@@ -142,7 +182,8 @@ def _may_list_examples(node: Any, *, is_root: bool, tuples: bool) -> bool:
         return True
     if is_root:  # A DataLoader yields its fields in a list: [inputs, labels].
         are_alike = all(isinstance(item, Mapping) and set(item) == set(node[0]) for item in node)
-        return are_alike and isinstance(node, list)
+        are_graphs = all(geometric.is_graph(x) and not geometric.is_batch(x) for x in node)
+        return (are_alike or are_graphs) and isinstance(node, list)
     return tuples or isinstance(node, list)
 
 
@@ -170,7 +211,7 @@ def _cut(node: Any, name: str, sized: Mapping[str, int], rows: slice) -> Any:
         is_sorted = node.sorted_indices is None
         return pack_padded_sequence(padded[rows], lengths[rows], True, enforce_sorted=is_sorted)
     if name in sized:
-        return node[rows]
+        return geometric.cut(node, rows, name) if geometric.is_graph(node) else node[rows]
     if (items := nest.children(node)) is None:
         return node
     cut = {k: _cut(x, nest.child_name(name, node, k), sized, rows) for k, x in items.items()}
