@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fstep.core import nest
+from fstep.core import geometric, nest
 from fstep.core.frozen import FrozenDict
 from fstep.core.internals import register_pytree
 
@@ -199,7 +199,7 @@ def _join(parts: list[Any]) -> Any:
         return library.concatenate(parts) if first.ndim else library.stack(parts)
     if isinstance(first, list):
         return [item for part in parts for item in part]
-    if first is None or (items := nest.children(first)) is None:
+    if geometric.is_graph(first) or (items := nest.children(first)) is None:
         return None if first is None else parts
     if isinstance(first, tuple) and all(isinstance(item, str) for item in first):
         return tuple(item for part in parts for item in part)

@@ -24,6 +24,7 @@ from fstep.compiler.capture.closures import ClosureGuards, ReachableObjects, hol
 from fstep.compiler.capture.global_state import GlobalState
 from fstep.compiler.capture.modes import Functions, Operations, fake_like
 from fstep.compiler.capture.placeholders import ArrayPlaceholder, Placeholder, position_of
+from fstep.compiler.capture.pooling import known_graph_counts
 from fstep.compiler.capture.rng import FunctionalRng
 from fstep.compiler.capture.tracer import FxTracer
 from fstep.compiler.errors import Untraceable
@@ -139,6 +140,7 @@ def _trace(
             set_variable(traced_seeding, rng.seeded),
             rng.seeded(key),
             ordered_collectives(token),
+            known_graph_counts(batch, bounds),
             functions,
             operations,
         ):
