@@ -164,6 +164,11 @@ def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
     return list((tensor._backward_hooks or {}).values())
 
 
+def coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values of a sparse COO tensor, coalesced or not."""
+    return tensor._indices(), tensor._values()
+
+
 def is_dtensor(value: Any) -> bool:
     """Whether the value is a `DTensor`. Importing that class would take a second."""
     return type(value) is not Tensor and isinstance(value, Tensor) and hasattr(value, "placements")
