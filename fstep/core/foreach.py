@@ -59,6 +59,7 @@ def is_launched(tensor: Tensor) -> bool:
         is_on_accelerator(tensor)
         and not torch.compiler.is_dynamo_compiling()
         and type(tensor) is Tensor
+        and tensor.layout is torch.strided
         and not (tensor.requires_grad or tensor.is_complex() or in_func_transform())
     )
 
@@ -73,8 +74,7 @@ def _buckets(rows: Sequence[Row]) -> Iterator[list[int]]:
     filled: dict[Any, int] = defaultdict(int)
     for position, row in enumerate(rows):
         first, size = row[0], row[0].numel()
-        has_one_layout = all(not x.ndim or x.stride() == first.stride() for x in row)
-        if 0 < size < BUCKET and has_one_layout and is_dense(first) and all(map(is_launched, row)):
+        if 0 < size < BUCKET and all(map(is_launched, row)) and _has_one_dense_layout(row):
             key = (first.device, *(x.dtype for x in row))
             if filled[key] + size > BUCKET:
                 alike[key].append([])
@@ -82,6 +82,10 @@ def _buckets(rows: Sequence[Row]) -> Iterator[list[int]]:
             alike[key][-1].append(position)
             filled[key] += size
     yield from (b for buckets in alike.values() for b in buckets if len(b) >= _FEWEST)
+
+
+def _has_one_dense_layout(row: Row) -> bool:
+    return is_dense(row[0]) and all(not x.ndim or x.stride() == row[0].stride() for x in row)
 
 
 def _call_joined(function: Callable[..., Any], rows: Sequence[Row]) -> list[Any]:

@@ -1,6 +1,7 @@
 """What a state is apart from its values, stored once for all the states of a run."""
 
 import itertools
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import optree
 import torch
 from torch import Tensor
 
-from fstep.core import tree
+from fstep.core import sparse, tree
 from fstep.core.internals import dtensor_from_parts, dtensor_parts, is_dtensor, register_pytree
 
 Structures = Mapping[str, optree.PyTreeSpec]
@@ -69,11 +70,32 @@ register_pytree(
 )
 
 
+@dataclass(frozen=True)
+class _Sparse:
+    """A sparse tensor as a node, so that compiled code gets only dense ones."""
+
+    parts: Sequence[Tensor]
+    format: sparse.Format
+
+
+register_pytree(
+    _Sparse,
+    lambda node: (node.parts, tuple((i, node.format) for i in range(len(node.parts)))),
+    lambda keys, parts: sparse.from_parts(list(parts), keys[0][1]),
+)
+
+
+def _as_node(leaf: Tensor) -> Any:
+    if is_dtensor(leaf):
+        return _Local(*dtensor_parts(leaf))
+    return _Sparse(*sparse.parts_of(leaf)) if sparse.is_sparse(leaf) else leaf
+
+
 def _flatten(value: Any) -> tuple[list[Tensor], optree.PyTreeSpec]:
     leaves, structure = tree.flatten(value)
-    if not any(map(is_dtensor, leaves)):
+    nodes = list(map(_as_node, leaves))
+    if all(map(operator.is_, nodes, leaves)):
         return leaves, structure
-    nodes = [_Local(*dtensor_parts(leaf)) if is_dtensor(leaf) else leaf for leaf in leaves]
     return tree.flatten(tree.unflatten(structure, nodes))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fstep.core import nest
+from fstep.core import nest, sparse
 from fstep.core.foreach import foreach, is_launched
 from fstep.core.internals import in_func_transform, is_readable, norm_each
 from fstep.core.messages import describe
@@ -130,7 +130,8 @@ def select(condition: Tensor | bool, new: Any, old: Any, name: str) -> Any:
 
 
 def _choose(condition: Tensor, new: Tensor, old: Tensor) -> Tensor:
-    return torch.where(condition, cast(new, old.dtype), old)
+    where = sparse.where if sparse.is_sparse(new) or sparse.is_sparse(old) else torch.where
+    return where(condition, cast(new, old.dtype), old)
 
 
 def _new(new: Tensor, old: Tensor) -> Tensor:
