@@ -11,6 +11,7 @@ from fstep.core import Flow, Number, Tensors, Transform, factory, hypers_in
 from fstep.core.checks import check_fraction, check_whole, require_choice
 from fstep.core.foreach import foreach, rows_of
 from fstep.core.numerics import cast, finest_float, scalar, widen
+from fstep.core.sparse import is_sparse
 from fstep.transforms.common import zero_count
 
 Buffers = Literal["live", "average"]
@@ -123,7 +124,9 @@ def _init(name: str, policy: Buffers, *counts: str) -> Callable[[Tensors, Tensor
     def init(params: Tensors, buffers: Tensors) -> dict[str, Any]:
         opt_state = {**{key: zero_count(params) for key in counts}, "params": _copy(params)}
         if policy == "average":
-            floating = {key: b for key, b in buffers.items() if b.is_floating_point()}
+            floating = {
+                key: b for key, b in buffers.items() if b.is_floating_point() and not is_sparse(b)
+            }
             opt_state["buffers"] = _copy(floating)
         return opt_state
 

@@ -19,6 +19,7 @@ from fstep.core.numerics import (
     is_inexact,
     scalar,
 )
+from fstep.core.sparse import stored_values
 from fstep.core.transform import Tensors, Transform
 from fstep.transforms.common import schedule_count, tick, zero_count
 
@@ -67,7 +68,7 @@ def skip_nonfinite(*, metrics: Selector = (), name: str = "skip_nonfinite") -> T
         rows = {}
         for key, new in nest.named_leaves((flow.buffers, flow.carry)):
             if new is not None and is_inexact(new):
-                old = before.get(key)
+                new, old = stored_values(new), stored_values(before.get(key))
                 rows[key] = (new,) if old is None or old.shape != new.shape else (new, old)
         if rows:
             faults = foreach(_turned_nonfinite, rows).values()
