@@ -48,9 +48,14 @@ def name_of(key: Any) -> str:
 
 def _entries(graph: Any) -> Iterator[tuple[Any, Any, str, Any]]:
     for store in graph.stores:
-        kind, notes = store._key, vars(store)
+        kind, notes = _type_of(store), vars(store)
         for name, value in [*store.items(), *((k, notes[k]) for k in COLLATION if k in notes)]:
             yield name if kind is None else (kind, name), store, name, value
+
+
+def _type_of(store: Any) -> Any:
+    """The type of node or edge whose attributes it holds. `None` for the graph's own."""
+    return vars(store).get("_key")
 
 
 def count(graph: Any) -> int:
@@ -82,7 +87,8 @@ def cut(batch: Any, rows: slice, name: str) -> Any:
 
 
 def _was_resized(batch: Any, store: Any, name: str, value: Any) -> bool:
-    slices = batch._slice_dict if store._key is None else batch._slice_dict.get(store._key, {})
+    kind = _type_of(store)
+    slices = batch._slice_dict if kind is None else batch._slice_dict.get(kind, {})
     if name not in slices or not isinstance(value, Tensor) or value.layout != torch.strided:
         return False
     return value.shape[batch.__cat_dim__(name, value, store) or 0] != int(slices[name][-1])
