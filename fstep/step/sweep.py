@@ -154,7 +154,7 @@ class Sweep:
             member_batch = batch if self.shared_batch else with_rows(batch, rows)
             result = self.step(evolve(single, frozen=frozen), member_batch, **options)
             outline.append(nest.map_leaves(_opened, result))
-            return nest.tensors_of(outline[0])
+            return nest.tensors_of(outline[-1])
 
         tensors = vmap(run, evolve(state, frozen=FrozenDict(unshared)), rows)
         # vmap expands a result that is the same for all, and nothing can be written into that.

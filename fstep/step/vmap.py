@@ -1,5 +1,7 @@
 """`vmap` over the nests that batches and metrics come in."""
 
+import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fstep.core import nest
+from fstep.core import nest, tree
+from fstep.core.internals import in_func_transform
+from fstep.core.tracing import current_tracer
+from fstep.step.grad.operators import FIX, UntransformableError, untransformable_operator
+
+Mapped = Callable[..., list[Tensor]]
+
+_MOST_UNROLLED = 32  # Rows. More would take too long to compile.
 
 
 def rows_of(batch: Any, size: int, what: str) -> list[Tensor]:
@@ -29,6 +38,32 @@ def with_rows(batch: Any, rows: list[Tensor]) -> Any:
     return nest.map_tensors(lambda leaf: next(remaining) if leaf.ndim else leaf, batch)
 
 
-def vmap(function: Callable[..., Any], *args: Any) -> Any:
-    """Call `function` on each row of `args`. Each row makes random draws of its own."""
-    return torch.func.vmap(function, randomness="different")(*args)
+def vmap(function: Mapped, *args: Any, in_a_loop: Mapped | None = None) -> list[Tensor]:
+    """Call `function` on each row of `args`, and stack the results.
+
+    If it has an operator that torch cannot map, the rows take turns in a Python loop. That calls
+    `in_a_loop(index, *row)`, if there is one.
+    """
+    try:
+        return torch.func.vmap(function, randomness="different")(*args)
+    except RuntimeError as error:
+        if (operator := untransformable_operator(error)) is None:
+            raise
+    if in_func_transform():
+        raise UntransformableError(operator)
+    size = tree.leaves(args)[0].shape[0]
+    if current_tracer() is not None and size > _MOST_UNROLLED:
+        raise NotImplementedError(f"{operator} has no vmap rule, and {size} rows are too many")
+    _log_loop(operator)
+    results = []
+    for index in range(size):
+        row = tree.map(functools.partial(torch.select, dim=0, index=index), args)
+        results.append(function(*row) if in_a_loop is None else in_a_loop(index, *row))
+    return [torch.stack(column) for column in zip(*results, strict=True)]
+
+
+@functools.cache
+def _log_loop(operator: str) -> None:
+    logging.getLogger("fstep").warning(
+        "%s cannot run under vmap, so fstep runs a slower loop in its place. %s", operator, FIX
+    )

@@ -11,15 +11,17 @@ from torch import Tensor, nn
 
 from fstep.core import Max, Mean, Min, Number, Output, Sum, TrainState, factory, hypers_in, nest
 from fstep.core.checks import check_non_negative
-from fstep.core.internals import varies_by_row
+from fstep.core.internals import varies_by_row, write_count
 from fstep.core.numerics import cast, global_norm, scalar, widen, without_history
-from fstep.step.grad.losses import LossOutput
+from fstep.step.grad.losses import LossFunction, LossOutput
 from fstep.step.grad.methods import Differentiate, Gradients, value_in
 from fstep.step.grad.objective import Objective
 from fstep.step.grad.result import GradResult
 from fstep.step.model.binding import BATCH_NORMS, Binding
 from fstep.step.rng import NOISE, Key, seeded
 from fstep.step.vmap import rows_of, vmap, with_rows
+
+_STREAMS_OF_AN_EXAMPLE = 2**16  # One for each microbatch.
 
 
 @factory
@@ -80,8 +82,12 @@ def clip_per_example(
     def per_example(
         grad: Any, loss_fn: Any, state: TrainState, batch: Any, *, examples: int, **options: Any
     ) -> GradResult:
-        def of_example(example: Any) -> GradResult:
-            return clip(grad(loss_fn, state, example, examples=1, alone=True, **options), state)
+        def of_example(example: Any, index: int | None) -> GradResult:
+            loss, own = loss_fn, options
+            if index is not None:  # In a loop, which tells apart neither draws nor writes.
+                stream = options.get("microbatch", 0) + index * _STREAMS_OF_AN_EXAMPLE
+                loss, own = partial(_without_writes, loss_fn), options | {"microbatch": stream}
+            return clip(grad(loss, state, example, examples=1, alone=True, **own), state)
 
         return _mean_over_examples(of_example, state, batch, examples)
 
@@ -112,31 +118,33 @@ def clip_per_example(
 
 
 def _mean_over_examples(
-    of_example: Callable[[Any], GradResult], state: TrainState, batch: Any, size: int
+    of_example: Callable[[Any, int | None], GradResult], state: TrainState, batch: Any, size: int
 ) -> GradResult:
-    """One pass from those of each example, taken under `vmap`."""
+    """One pass from those of each example. `of_example` gets its index if `vmap` has to loop."""
     if state.carry is not None:
         raise ValueError(_KEEPS_DATA.format("The state has a carry"))
     rows = _rows(batch, size)
     results: list[GradResult] = []
 
-    def mapped(*rows: Tensor) -> list[Tensor]:
-        result = of_example(with_rows(batch, [row[None] for row in rows]))
+    def mapped(index: int | None, *rows: Tensor) -> list[Tensor]:
+        result = of_example(with_rows(batch, [row[None] for row in rows]), index)
         if result.carry is not None:
             raise ValueError(_KEEPS_DATA.format("The loss returns a carry"))
+        if index is not None:  # Not even a write through `.data` may reach the state.
+            result = dataclasses.replace(result, params=state.params, buffers=state.buffers)
         for name, tensor in {**result.params, **result.buffers}.items():
-            if varies_by_row(tensor):
+            if index is None and varies_by_row(tensor):
                 raise ValueError(_KEEPS_DATA.format(f"The model writes an example into {name}"))
         results.append(result)
         return nest.tensors_of((result.grads, result.output))
 
     try:
-        each = [without_history(tensor[:size]) for tensor in vmap(mapped, *rows)]
+        stacked = vmap(partial(mapped, None), *rows, in_a_loop=mapped)
     except RuntimeError as error:
         if state.buffers and re.search("in-?place|broadcast shape", str(error)):
             error.add_note(_KEEPS_DATA.format("The model may write an example into its buffers"))
         raise
-    one = results.pop()
+    one, each = results.pop(), [without_history(tensor[:size]) for tensor in stacked]
     grads, output = nest.with_tensors((one.grads, one.output), each)
     params, buffers = nest.map_tensors(without_history, (one.params, one.buffers))
     examples = scalar(size, state.applied.device)
@@ -148,6 +156,20 @@ _KEEPS_DATA = (
     "{}, through which examples would reach the next state unclipped. clip_per_example needs a "
     "model and a loss that keep nothing of a batch."
 )
+
+
+def _without_writes(loss_fn: LossFunction, model: Any, batch: Any, **keywords: Any) -> Any:
+    def tensors() -> dict[str, Tensor]:
+        if isinstance(model, nn.Module):
+            return dict([*model.named_parameters(), *model.named_buffers()])
+        return dict(nest.named_leaves(model, "model"))
+
+    before = {name: (x, write_count(x)) for name, x in tensors().items() if x is not None}
+    result, after = loss_fn(model, batch, **keywords), tensors()
+    for name, (tensor, count) in before.items():
+        if after.get(name) is not tensor or write_count(tensor) != count:
+            raise ValueError(_KEEPS_DATA.format(f"The model writes into {name}"))
+    return result
 
 
 def _rows(batch: Any, size: int) -> list[Tensor]:
