@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fstep.core.internals import copy_each, in_func_transform, is_dense
+from fstep.core.history import keeps_history
+from fstep.core.internals import copy_each, is_dense
 from fstep.core.tracing import current_tracer
 
 Key = TypeVar("Key")
@@ -60,7 +61,7 @@ def is_launched(tensor: Tensor) -> bool:
         and not torch.compiler.is_dynamo_compiling()
         and type(tensor) is Tensor
         and tensor.layout is torch.strided
-        and not (tensor.requires_grad or tensor.is_complex() or in_func_transform())
+        and not (tensor.requires_grad or tensor.is_complex() or keeps_history())
     )
 
 

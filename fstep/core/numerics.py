@@ -10,7 +10,8 @@ from torch import Tensor
 
 from fstep.core import nest, sparse
 from fstep.core.foreach import foreach, is_launched
-from fstep.core.internals import in_func_transform, is_readable, norm_each
+from fstep.core.history import keeps_history
+from fstep.core.internals import is_readable, norm_each
 from fstep.core.messages import describe
 from fstep.core.tracing import current_tracer
 
@@ -48,8 +49,8 @@ def laid_out(tensor: Tensor, like: Tensor) -> Tensor:
 
 
 def without_history(tensor: Tensor) -> Tensor:
-    """Cut a tensor off from autograd, unless `torch.func` is differentiating through it."""
-    return tensor.detach() if tensor.requires_grad and not in_func_transform() else tensor
+    """Cut a tensor off from autograd, unless something is differentiating through the step."""
+    return tensor.detach() if tensor.requires_grad and not keeps_history() else tensor
 
 
 def scalar(value: float | Tensor, device: torch.device) -> Tensor:
@@ -111,7 +112,7 @@ def select(condition: Tensor | bool, new: Any, old: Any, name: str) -> Any:
 
     Selection is exact: unlike a product with 0, it lets no NaN through.
     """
-    if isinstance(condition, Tensor) and is_readable(condition):
+    if isinstance(condition, Tensor) and is_readable(condition) and not keeps_history():
         condition = bool(condition)  # Free on a CPU, and it saves a pass over every leaf.
     if condition is True:
         return _map_changes(_new, new, old, name)

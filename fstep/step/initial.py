@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fstep.core import FrozenDict, nest
 from fstep.core.hyper import Hyper
-from fstep.core.numerics import device_of, scalar
+from fstep.core.numerics import device_of, scalar, without_history
 from fstep.core.state import TrainState, as_leaves, evolve, from_fields
 from fstep.core.transform import Transform, init_entries, walk
 from fstep.step.model.binding import Weights
@@ -23,13 +23,18 @@ def bare_state(weights: Weights, seed: int) -> TrainState:
     device = device_of(weights.params.values())
     cpu = torch.device("cpu")
     fields = {
-        "params": FrozenDict({k: p.detach().clone() for k, p in weights.params.items()}),
+        "params": FrozenDict({k: _initial(p) for k, p in weights.params.items()}),
         "frozen": FrozenDict({k: p.detach() for k, p in weights.frozen.items()}),
         "buffers": FrozenDict({k: b.detach().clone() for k, b in weights.buffers.items()}),
         **{"opt_state": FrozenDict(), "scaler": None, "hypers": FrozenDict(), "carry": None},
         **{"step": scalar(0, cpu), "applied": scalar(0, device), "skip_streak": scalar(0, device)},
     }
     return from_fields({**fields, "rng": scalar(int(seed), cpu)})
+
+
+def _initial(param: Tensor) -> Tensor:
+    """Inside a loss, the model holds the outer step's weights, and gradients must reach those."""
+    return (param.detach() if isinstance(param, nn.Parameter) else without_history(param)).clone()
 
 
 def refrozen(state: TrainState, weights: Weights) -> TrainState:

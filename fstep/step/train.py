@@ -11,11 +11,11 @@ import torch
 from fstep.core import Selector, TrainState, describe, evolve, listing, nest, selected
 from fstep.core.calls import Call
 from fstep.core.checks import whole_number
-from fstep.core.internals import in_func_transform
+from fstep.core.history import in_differentiated_loss, keeps_history, warn_if_cut
 from fstep.core.numerics import scalar, without_history
 from fstep.core.transform import Transform, require_transform
 from fstep.step import initial
-from fstep.step.base import BaseStep
+from fstep.step.base import BaseStep, outside_dynamo
 from fstep.step.grad.gradients import Grad
 from fstep.step.grad.losses import LossFunction
 from fstep.step.grad.methods import Gradients, Method, as_method
@@ -101,6 +101,8 @@ class Step(BaseStep):
             ValueError: The state belongs to another model or step, or the batch is on another
                 device.
         """
+        if torch.compiler.is_dynamo_compiling() and in_differentiated_loss():
+            return outside_dynamo("a step inside a loss", self._call, state, batch, None)
         return self._call(state, batch, None)
 
     def init(self, seed: int = 0, *, state: TrainState | None = None) -> TrainState:
@@ -191,7 +193,7 @@ class Step(BaseStep):
 
     def _run(self, state: TrainState, batch: Any, seed: None) -> tuple[TrainState, Metrics]:
         stages = self.stages
-        if torch.compiler.is_dynamo_compiling() or not in_func_transform():
+        if torch.compiler.is_dynamo_compiling() or not keeps_history():
             return stages.run(state, batch)
         result = stages.accumulate(partial(stages.grad, stages.loss), state, batch)
         new, metrics, guarded = self._update.apply(state, result)
@@ -204,6 +206,8 @@ class Step(BaseStep):
 
     def _check(self, state: TrainState) -> None:
         check_weights(state, self.binding)
+        warn_if_cut("params", state.params)
+        warn_if_cut("hypers", state.hypers)
         check_entries(state, self._entries, "It was made with another `freeze` or other options.")
         self.strategy.check(state, [state.params, state.opt_state])
         missing = [f"params[{name!r}]" for name in self.trained if name not in state.params]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fstep.core import Flow, TrainState, describe, evolve, tree
 from fstep.core.frozen import Aliases, FrozenDict, freeze
-from fstep.core.internals import in_func_transform
+from fstep.core.history import keeps_history
 from fstep.core.numerics import global_norm, is_finite, select
 from fstep.core.tracing import update_scope
 from fstep.core.transform import Transform, update_entries
@@ -62,7 +62,7 @@ class Update:
             state=state,
         )
         # Tensors that a transform closes over must not give the state an autograd history.
-        autograd = torch.enable_grad() if in_func_transform() else torch.no_grad()
+        autograd = torch.enable_grad() if keeps_history() else torch.no_grad()
         with seeded(Key(state.rng, state.step, TRANSFORMS), state), no_autocast(device), autograd:
             flow, opt_state = update_entries(self.transform, flow, state.opt_state)
             flow = self.strategy.agree(flow, is_guarded=flow.accept is not unguarded)

@@ -31,7 +31,7 @@ def claim(inputs: list[Any], positions: frozenset[int]) -> list[Tensor]:
     claimed = []
     for position in positions:
         tensor = inputs[position]
-        is_exclusive = type(tensor) is Tensor and uses[id(tensor)] == 1
+        is_exclusive = type(tensor) is Tensor and uses[id(tensor)] == 1 and not tensor.requires_grad
         inputs[position] = tensor.detach() if is_exclusive and _is_alone(tensor) else tensor.clone()
         claimed += [tensor] if is_exclusive else []
     return claimed

@@ -1,16 +1,19 @@
 """The backward pass, and the ways in which an autograd graph can miss the weights."""
 
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import disable_saved_tensors_hooks
 
-from fstep.core import nest
+from fstep.core import TrainState, nest
 from fstep.core.foreach import copies
+from fstep.core.history import differentiated_loss, in_differentiated_loss, keeps_history
 from fstep.core.internals import in_func_transform, requires_grad_allowed
+from fstep.step.grad.operators import UntransformableError, untransformable_operator
 
 Result = TypeVar("Result")
 
@@ -22,9 +25,40 @@ PROBE = "<probe>"  # Among the parameters: a tensor that the backward pass must 
 
 def with_autograd() -> AbstractContextManager[Any]:
     """A context with autograd on, so that a step works under a caller's `inference_mode` too."""
-    if not torch.compiler.is_dynamo_compiling() and torch.is_inference_mode_enabled():
-        return torch.inference_mode(False)  # This turns gradients on as well.
-    return torch.enable_grad()
+    return nullcontext() if torch.is_grad_enabled() and not _is_inference() else _autograd_back_on()
+
+
+def _is_inference() -> bool:
+    return not torch.compiler.is_dynamo_compiling() and torch.is_inference_mode_enabled()
+
+
+@contextmanager
+def _autograd_back_on() -> Iterator[None]:
+    """A loss that calls a step under `no_grad` does not differentiate through it."""
+    autograd = torch.inference_mode(False) if _is_inference() else torch.enable_grad()
+    with differentiated_loss(False), autograd:  # Leaving inference mode turns gradients on too.
+        yield
+
+
+_RECOMPUTES = (
+    "Gradients cannot pass through a step whose model uses activation checkpointing: by then the "
+    "model holds other weights to recompute with. Turn it off for the inner step, or call that "
+    "step under torch.no_grad() if no gradient is meant to pass."
+)
+
+
+def lasting_graph(forward: Callable[[], Result], state: TrainState, batch: Any) -> Result:
+    """Call `forward`, and refuse activation checkpointing if an outer loss would go through it."""
+    if not in_differentiated_loss():
+        return forward()
+    inputs = nest.tensors_of((state.params, state.buffers, batch))
+    if not any(tensor.requires_grad for tensor in inputs):
+        return forward()
+    with disable_saved_tensors_hooks(_RECOMPUTES):
+        result = forward()
+    if _survey(nest.tensors_of(result), inputs)[1]:
+        raise RuntimeError(_RECOMPUTES)
+    return result
 
 
 def with_differentiable_copies(
@@ -34,8 +68,11 @@ def with_differentiable_copies(
 
     They are copies because a forward pass may write into its weights, as `max_norm` does.
     """
-    if not in_func_transform():
+    if not keeps_history():
         return function(_tracked_copies(params))
+    if not in_func_transform():
+        with disable_saved_tensors_hooks(_RECOMPUTES):
+            return function({name: p.clone().requires_grad_() for name, p in params.items()})
 
     # Only torch.func may turn on autograd here. It takes tensors out of its scope, nothing else.
     results = []
@@ -45,7 +82,12 @@ def with_differentiable_copies(
             results.append(function({name: p.clone() for name, p in tracked.items()}))
         return torch.zeros(()), nest.tensors_of(results[0])
 
-    outside: Any = torch.func.vjp(scoped, dict(params), has_aux=True)[-1]
+    try:
+        outside: Any = torch.func.vjp(scoped, dict(params), has_aux=True)[-1]
+    except RuntimeError as error:
+        if (operator := untransformable_operator(error)) is None:
+            raise
+        raise UntransformableError(operator) from error
     return nest.with_tensors(results[0], outside)
 
 
@@ -61,13 +103,15 @@ def backward(
 ) -> dict[str, Tensor]:
     """Dense gradients of those `params` that the loss reaches. `originals` are the model's own."""
     params = {name: p for name, p in params.items() if p.requires_grad}
-    leaves, is_reentrant = _survey(loss)
+    leaves, is_reentrant = _survey([loss], params.values() if in_differentiated_loss() else ())
     _refuse_original_weights(leaves, originals)
     grads: Any = [None] * len(params)
+    if is_reentrant and in_differentiated_loss():
+        raise RuntimeError(_RECOMPUTES)
     if is_reentrant:
         grads = _accumulated(loss, list(params.values()), leaves)
     elif loss.requires_grad and params:
-        nested = in_func_transform()
+        nested = keeps_history()
         grads = torch.autograd.grad(
             loss, list(params.values()), allow_unused=True, create_graph=nested
         )
@@ -85,14 +129,19 @@ def backward(
     return reached
 
 
-def _survey(loss: Tensor) -> tuple[list[Tensor], bool]:
-    """The leaves of the loss's graph, and whether it has a reentrant activation checkpoint."""
-    if torch.compiler.is_dynamo_compiling() or loss.grad_fn is None:
+def _survey(results: Iterable[Tensor], inputs: Iterable[Tensor]) -> tuple[list[Tensor], bool]:
+    """The leaves of an autograd graph, and whether it has a reentrant activation checkpoint.
+
+    The history of `inputs` is left out.
+    """
+    if torch.compiler.is_dynamo_compiling():
         return [], False
-    seen, waiting = {loss.grad_fn}, [loss.grad_fn]
+    ends = {None, *(tensor.grad_fn for tensor in inputs)}
+    seen: set[Any] = {tensor.grad_fn for tensor in results} - ends
+    waiting = list(seen)
     while waiting:
         for node, _ in waiting.pop().next_functions:
-            if node is not None and node not in seen:
+            if node not in ends and node not in seen:
                 seen.add(node)
                 waiting.append(node)
     kinds = {type(node).__name__ for node in seen}

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fstep.core import FrozenDict, Mean
 from fstep.core.foreach import copies, foreach, rows_of
+from fstep.core.history import differentiated_loss
 from fstep.core.numerics import cast, widen, without_history
 from fstep.core.state import TrainState, overlay
 from fstep.core.tracing import update_scope
@@ -50,7 +51,7 @@ class Grad:
         own. One that is `alone` is a batch by itself, and needs none.
         """
         objective, strategy, device = self.objective, self.strategy, state.applied.device
-        forward = partial(objective.forward, loss_fn)
+        forward = partial(objective.forward, partial(_differentiated, loss_fn))
 
         def run(tracked: dict[str, Tensor]) -> GradResult:
             live = self._working_copy(state, tracked)
@@ -125,6 +126,11 @@ class Grad:
         if new.is_floating_point() == old.is_floating_point():
             new = cast(new, old.dtype)
         return without_history(new)
+
+
+def _differentiated(loss_fn: LossFunction, model: Any, batch: Any, **keywords: Any) -> Any:
+    with differentiated_loss(True):
+        return loss_fn(model, batch, **keywords)
 
 
 def _share_of_loss(output: LossOutput, counts: Mapping[str, Tensor] | None) -> Tensor:
