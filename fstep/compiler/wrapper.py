@@ -9,7 +9,7 @@ import torch
 from fstep.compiler.options import Options
 from fstep.compiler.report import Report
 from fstep.core import nest
-from fstep.core.internals import in_func_transform
+from fstep.core.history import keeps_history
 from fstep.core.messages import FallbackWarning
 from fstep.core.state import TrainState, require_state, store_of
 from fstep.step.rng import traced_seeding
@@ -45,7 +45,7 @@ class Wrapper:
             DonatedError: The state has been donated before.
         """
         require_state(state)
-        if torch.compiler.is_dynamo_compiling() or in_func_transform() or traced_seeding.get():
+        if torch.compiler.is_dynamo_compiling() or keeps_history() or traced_seeding.get():
             return self.__wrapped__(state, batch, **options)  # Part of a larger function.
         result = self._call(state, batch, **options)
         if self.donate and not store_of(state).donated:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fstep.core import nest, tree
 from fstep.core.frozen import FrozenDict
+from fstep.core.history import warn_if_cut
 from fstep.core.internals import dtensor_parts, is_dtensor, register_pytree
 from fstep.core.layout import Layout, flatten_fields, layout_of
 from fstep.core.messages import describe
@@ -94,6 +95,7 @@ class TrainState:
             if name not in fields:
                 raise TypeError(f"A state has no field {name!r}, only {', '.join(FIELDS)}.")
             old = fields[name]
+            warn_if_cut(name, value)
             value = as_leaves(value, old, f"state.{name}", device)
             fields[name] = tree.align(value, like=old)
         return from_fields(fields)

@@ -5,7 +5,8 @@ from typing import Any
 import torch.distributed as dist
 
 from fstep.core import TrainState, describe, evolve, nest
-from fstep.core.internals import in_func_transform, is_dtensor
+from fstep.core.history import keeps_history
+from fstep.core.internals import is_dtensor
 from fstep.distributed.collectives import current_token
 from fstep.distributed.sharding import default_group, ranks_of
 from fstep.distributed.world import world
@@ -33,10 +34,10 @@ class MeshStrategy(Strategy):
         return nest.map_tensors(lambda x: x.to(self.mesh.device_type), by_rank)
 
     def check(self, state: TrainState, needed: Any) -> None:
-        if in_func_transform():
+        if keeps_history():
             raise ValueError(
-                "A step with a mesh cannot run under torch.func's transforms or in a sweep, since "
-                "its collectives have no rules for them. Use step.replace(mesh=None)."
+                "A step with a mesh cannot run under torch.func's transforms, in a sweep or in "
+                "a loss, since its collectives have no rules for them. Use step.replace(mesh=None)."
             )
 
     def forward(

@@ -5,12 +5,14 @@ from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fstep.core import FrozenDict, TrainState, evolve
+from fstep.core.history import in_differentiated_loss
 from fstep.core.tracing import update_scope
-from fstep.step.base import BaseStep
-from fstep.step.grad.backward import with_autograd
+from fstep.step.base import BaseStep, outside_dynamo
+from fstep.step.grad.backward import lasting_graph, with_autograd
 from fstep.step.grad.losses import LossFunction, LossOutput
 from fstep.step.grad.objective import Objective
 from fstep.step.grad.tasks import Tasks
@@ -58,6 +60,8 @@ class EvalStep(BaseStep):
         Raises:
             ValueError: The state belongs to another model, or lacks the step's `weights`.
         """
+        if torch.compiler.is_dynamo_compiling() and in_differentiated_loss():
+            return outside_dynamo("a step inside a loss", self._call, state, batch, seed)
         return self._call(state, batch, seed)
 
     def replace(self, **changes: Any) -> "EvalStep":
@@ -89,7 +93,7 @@ class EvalStep(BaseStep):
             live = evolve(state, params=FrozenDict(params), buffers=FrozenDict(buffers))
             # No weight requires a gradient, so no graph is kept. A loss can take one by its input.
             with seeded(self._key(state, seed), state), with_autograd():
-                output, _ = self._objective.call(live, run)
+                output = lasting_graph(lambda: self._objective.call(live, run)[0], live, batch)
         return self.strategy.reduce_output(state, output).metrics()
 
     def _key(self, state: TrainState, seed: Tensor | int) -> Key:

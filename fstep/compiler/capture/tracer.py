@@ -11,7 +11,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental import proxy_tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from fstep.core.internals import in_func_transform, is_dense
+from fstep.core.history import keeps_history
+from fstep.core.internals import is_dense
 
 Row = Sequence[Tensor]
 
@@ -67,7 +68,7 @@ class FxTracer:
     def _kind_of(self, row: Row) -> Any:
         """Equal for rows that give the same nodes. `None` for one that must be traced itself."""
         first = row[0]
-        if in_func_transform() or not all(type(x) is FakeTensor for x in row):
+        if keeps_history() or not all(type(x) is FakeTensor for x in row):
             return None
         nodes = [self._node_of(x) for x in row]
         if None in nodes or len(set(nodes)) < len(nodes) or not first.ndim:

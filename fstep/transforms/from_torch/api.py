@@ -6,6 +6,7 @@ import torch
 from torch.optim import Optimizer
 
 from fstep.core import Flow, Tensors, Transform, factory, hypers_in
+from fstep.core.history import keeps_history
 from fstep.core.internals import is_readable
 from fstep.core.numerics import cast, finest_float, scalar, widen
 from fstep.transforms.common import report, stored_like
@@ -85,7 +86,7 @@ class _Routes:
     def choose(self, inputs: Inputs) -> Route:
         if torch.compiler.is_dynamo_compiling():
             return self._custom_op
-        if is_readable(inputs.opt_state["count"]):
+        if is_readable(inputs.opt_state["count"]) and not keeps_history():
             return self.functional.with_numbers
         if self._obstacle is None:
             return self.functional.with_tensors

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer, SparseAdam
 
 from fstep.core import Tensors, nest
-from fstep.core.internals import in_func_transform
+from fstep.core.history import in_differentiated_loss, keeps_history
 from fstep.core.numerics import device_of
 from fstep.transforms.common import zero_count
 
@@ -34,13 +34,13 @@ class Inputs(NamedTuple):
     numbers: Sequence[Tensor]
 
     def are_differentiated(self) -> bool:
-        """Whether they are inside `torch.func.grad`, `jvp` or the like, at any depth."""
+        """Whether they are inside `torch.func.grad`, `jvp` or the like at any depth, or a loss."""
         for _, tensor in nest.named_leaves(self):
             while (inner := torch.func.debug_unwrap(tensor, recurse=False)) is not tensor:
                 if inner.ndim == tensor.ndim:  # `vmap`'s wrapper hides a dimension.
                     return True
                 tensor = inner
-        return False
+        return in_differentiated_loss()
 
 
 Route = Callable[[Inputs], tuple[Tensors, OptState]]
@@ -97,7 +97,7 @@ class FunctionalOptimizer:
                 return self._run(params, inputs, started, is_first=is_first, read=False)
 
         # `vmap` and `grad` cannot follow every operation in place.
-        pure = torch.func.functionalize(run) if in_func_transform() else run
+        pure = torch.func.functionalize(run) if keeps_history() else run
         first, later = pure(inputs, True), pure(inputs, False)
         params, state, started = {}, {}, {}
         for key, has_started in opt_state["started"].items():
