@@ -19,7 +19,12 @@ from fstep.core import geometric
 from fstep.core.frozen import FrozenDict, same_kind_of_sequence
 from fstep.core.internals import flatten_registered
 
-_PLAIN_LEAVES = (Tensor, str, int, float, type(None))
+
+class Opaque:
+    """A base class for what the walk must not open, though it may pass for a list."""
+
+
+_PLAIN_LEAVES = (Tensor, str, int, float, type(None), Opaque)
 
 
 def children(node: Any) -> Mapping[Any, Any] | None:

@@ -4,7 +4,7 @@ import enum
 import numbers
 import pickle
 import types
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fstep.compiler.capture import subclasses
 from fstep.core import nest
 from fstep.step.model.batches import warn_of_hidden_tensors
 
@@ -34,28 +35,49 @@ class Kind(enum.Enum):
     OPAQUE = enum.auto()  # Not at all, which holds as long as the function does not look at it.
 
 
-def scan(node: Any, leaves: list[Any], structure: list[Any]) -> None:
-    """Append a nest's leaves, and a hashable account of all but their shapes and values."""
+def scan(node: Any, leaves: list[Any], structure: list[Any], opens_names: bool = True) -> None:
+    """Append a nest's leaves, and a hashable account of all but their shapes and values.
+
+    Without `opens_names`, a list of strings or paths is one leaf, whatever its length.
+    """
     kind = type(node)
     if kind is Tensor or kind is torch.nn.Parameter:
         structure += (node.dtype, node.device, node.layout, node.ndim, node.requires_grad)
         leaves.append(node)
     elif kind is tuple or kind is list:
+        if not opens_names and node and type(node[0]) is not Tensor and is_names(node):
+            structure.append((kind, str))
+            leaves.append(node)
+            return
         structure += (kind, len(node))
         for child in node:
-            scan(child, leaves, structure)
+            scan(child, leaves, structure, opens_names)
     elif (items := node if kind is dict else nest.children(node)) is not None:
         structure += (kind, tuple(items))
         if kind is not dict and (context := nest.context_of(node)) is not None:
             structure.append(_by_value(context))
         for child in items.values():
-            scan(child, leaves, structure)
+            scan(child, leaves, structure, opens_names)
     else:
         if isinstance(node, np.ndarray):
             structure += (kind, node.dtype, node.ndim)
+        elif isinstance(node, Tensor) and subclasses.is_label(node):
+            structure += (kind, _by_value(vars(node)))
+            scan(subclasses.plain(node), [], structure)
         else:
             structure.append((kind, node) if _is_constant(node) else kind)
         leaves.append(node)
+
+
+def is_names(node: Any) -> bool:
+    """Whether it is a list or a tuple of strings or paths."""
+    return type(node) in (list, tuple) and all(isinstance(x, str | PurePath) for x in node)
+
+
+def with_leaves(node: Any, old: Sequence[Any], new: Iterable[Any]) -> Any:
+    """Fresh containers that hold `new` in the places of the leaves that `scan` found."""
+    whole, remaining = {id(leaf) for leaf in old}, iter(new)
+    return nest.map_leaves(lambda _: next(remaining), node, lambda x: id(x) in whole)
 
 
 def _by_value(node: Any) -> Hashable:
@@ -65,7 +87,7 @@ def _by_value(node: Any) -> Hashable:
 
 
 def kind_of(leaf: Any) -> Kind:
-    if type(leaf) in (Tensor, torch.nn.Parameter):
+    if type(leaf) in (Tensor, torch.nn.Parameter) or subclasses.is_label(leaf):
         return Kind.TENSOR if leaf.layout == torch.strided and not leaf.is_nested else Kind.OPAQUE
     if type(leaf) is np.ndarray and leaf.dtype.kind in "biufc" and leaf.dtype.isnative:
         return Kind.ARRAY
@@ -124,6 +146,8 @@ def sizes_of(leaves: Sequence[Any], kinds: Sequence[Kind]) -> dict[Place, int]:
 def as_input(leaf: Any) -> Tensor:
     """A tensor, an array or a float as a tensor that a graph can read."""
     if isinstance(leaf, Tensor):
+        if type(leaf) is not Tensor and subclasses.is_label(leaf):
+            leaf = subclasses.plain(leaf)
         return leaf.resolve_conj().resolve_neg() if leaf.is_conj() or leaf.is_neg() else leaf
     if isinstance(leaf, np.ndarray):
         return torch.from_numpy(np.array(leaf, order="C"))

@@ -6,9 +6,10 @@ import numpy as np
 from torch import Tensor
 
 from fstep.compiler.errors import Untraceable
+from fstep.core.nest import Opaque
 
 
-class Placeholder:
+class Placeholder(Opaque):
     """A placeholder for a value that the graph must not depend on, such as a file name.
 
     It may be passed around and returned. Any look at it is recorded, and stops the trace.

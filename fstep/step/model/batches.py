@@ -50,6 +50,7 @@ def split_batch(
     if split is None:
         if (examples or count_examples)(batch) == 0:
             return [batch], [0]
+        _require_lengths(batch)
         pieces, sizes = _split_evenly(batch, parts)
         return pieces, sizes if examples is None else [examples(piece) for piece in pieces]
     given = split(nest.map_leaves(lambda leaf: leaf, batch), parts)
@@ -115,11 +116,19 @@ def _readings(batch: Any) -> list[dict[str, int]]:
         return [{name: len(x) for name, x in _arrays_and_lists(batch, "batch", tuples=True)}]
     if arrays:
         return [arrays | _sizes(found, next(iter(arrays.values())))]
+    _require_lengths(batch)
     by_list = {name: len(x) for name, x in found.items()}
     by_row = _sizes(found, None)
     if not _agree(by_row) or _agree(by_row | by_list):
         return [_sizes(found, next(iter(by_list.values()))) if by_list else {}]
     return [by_row, by_list] if "batch" in found else [by_list, by_row]
+
+
+def _require_lengths(batch: Any) -> None:
+    """A trace hides a list of file names until it is looked at, and then starts again."""
+    for _, leaf in nest.named_leaves(batch):
+        if isinstance(leaf, list | tuple):
+            len(leaf)
 
 
 def _arrays_and_lists(node: Any, name: str, *, tuples: bool) -> Iterator[tuple[str, Any]]:
@@ -167,12 +176,13 @@ def _length(node: Any) -> int:
 
 
 def _is_sequence(node: Any) -> bool:
-    return isinstance(node, list) or type(node) is tuple
+    return issubclass(type(node), list) or type(node) is tuple
 
 
 def _is_zipped(batch: Any) -> bool:
     """Whether it looks like `tuple(zip(*samples))`, as detection batches do."""
-    return _is_sequence(batch) and all(type(x) is tuple and len(x) == len(batch[0]) for x in batch)
+    are_tuples = _is_sequence(batch) and all(x.__class__ is tuple for x in batch)
+    return are_tuples and all(len(x) == len(batch[0]) for x in batch)
 
 
 def _may_list_examples(node: Any, *, is_root: bool, tuples: bool) -> bool:
