@@ -36,6 +36,11 @@ def rnn_weights_left_in_place() -> Patch:
     return _replaced(nn.RNNBase, "flatten_parameters", lambda self: None)
 
 
+def fakes_subclassed(fake_tensor: type, as_subclass: Callable[..., Any]) -> Patch:
+    """A subclass of `Tensor` wraps its results with `as_subclass`, which fails on a fake one."""
+    return _replaced(fake_tensor, "as_subclass", as_subclass)
+
+
 def fp16_casts_kept(cpp_kernel: type) -> Patch:
     """torch 2.11 drops a cast to fp16 and back from a CPU kernel, whatever its settings say."""
     return _replaced(cpp_kernel, "cache_dtype_convert", lambda *args, **kwargs: None)

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributions import Distribution
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fstep.compiler import barrier
-from fstep.compiler.capture.arguments import Kind, Plan, as_input, sizes_of
+from fstep.compiler.capture import subclasses
+from fstep.compiler.capture.arguments import Kind, Plan, as_input, sizes_of, with_leaves
 from fstep.compiler.capture.bounds import Bounds
 from fstep.compiler.capture.changes import as_outputs
 from fstep.compiler.capture.closures import ClosureGuards, ReachableObjects, holds_fake
@@ -215,6 +216,8 @@ def _traced_arguments(
         leaves[position] = (
             ArrayPlaceholder(leaves[position], position, looked_at, fake) if is_array else fake
         )
+        if subclasses.is_label(call.leaves[position]):
+            leaves[position] = subclasses.labelled_like(fake, call.leaves[position])
     for position in plan.positions(Kind.OPAQUE):
         if isinstance(leaves[position], Tensor):
             raise Untraceable("the batch holds a sparse or nested tensor, or a subclass")
@@ -222,7 +225,7 @@ def _traced_arguments(
     for symbol, places in zip(symbols, plan.symbols, strict=True):
         for position in (position for position, dim in places if dim is None):
             leaves[position] = symbol
-    return nest.with_leaves((call.batch, call.options), leaves)
+    return with_leaves((call.batch, call.options), call.leaves, leaves)
 
 
 def _as_output(outputs: list[Any], leaf: Any) -> Any:
@@ -232,6 +235,8 @@ def _as_output(outputs: list[Any], leaf: Any) -> Any:
         leaves, structures = flatten_fields(fields_of(leaf))
         outputs += leaves
         return StateFromOutputs(range(len(outputs) - len(leaves), len(outputs)), structures)
+    if subclasses.is_labelled_fake(leaf):
+        raise Untraceable(f"the result holds a {type(leaf).__name__}, a subclass of Tensor")
     if isinstance(leaf, Tensor | torch.SymInt | torch.SymFloat | torch.SymBool):
         outputs.append(leaf)
         return FromOutput(len(outputs) - 1)
@@ -268,7 +273,8 @@ def _traceable_torch() -> Iterator[None]:
     torch._C._set_mkldnn_enabled(False)
     Distribution.set_default_validate_args(False)
     try:
-        with patches.rnn_weights_left_in_place():
+        subclassed = patches.fakes_subclassed(FakeTensor, subclasses.as_subclass)
+        with patches.rnn_weights_left_in_place(), subclassed:
             yield
     finally:
         torch._C._set_mkldnn_enabled(onednn)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fstep.compiler.backends.cuda.graph_pool import GraphPool
-from fstep.compiler.capture.arguments import Kind, Plan, can_pin, scan
+from fstep.compiler.capture.arguments import Kind, Plan, can_pin, is_names, scan
 from fstep.compiler.capture.trace import Arguments, capture
 from fstep.compiler.errors import OUT_OF_RANGE, UNCHANGED, CheckFailed, NotCompiled, explain, where
 from fstep.compiler.garbage_collection import seldom_collecting
@@ -57,6 +57,7 @@ class Jitted:
         )
         self._caches: dict[tuple[Any, ...], GuardCache] = {}
         self._attempts = 0
+        self._reads_names: set[tuple[Any, ...]] = set()
         self._failed: GuardCache | None = None
 
     def __call__(self, state: TrainState, batch: Any, **options: Any) -> Any:
@@ -67,17 +68,26 @@ class Jitted:
         autocast = torch._C._is_any_autocast_enabled() and _autocast_settings()
         structure = [layout, autocast, *_settings()]
         leaves: list[Any] = []
-        scan(batch, leaves, structure)
+        scan(batch, leaves, structure, False)
         if options:
             scan(options, leaves, structure)
+        if self._reads_names and tuple(structure) in self._reads_names:
+            scan((batch, options), leaves := [], structure)
 
         cache = self._caches.get(key := tuple(structure))
         if cache is None:
             self._check_budget()
             cache = self._caches[key] = GuardCache(leaves)
-        executable, extra = cache.find(leaves) or self._find_or_compile(
-            cache, Arguments(state, batch, options, leaves)
-        )
+        try:
+            executable, extra = cache.find(leaves) or self._find_or_compile(
+                cache, Arguments(state, batch, options, leaves)
+            )
+        except NotCompiled:
+            if self._failed is not cache or not any(map(is_names, leaves)):
+                raise
+            self.forget_failure()
+            self._reads_names.add(key)  # The function may need a list's length, or an item.
+            return self(state, batch, **options)
         try:
             if autocast:
                 with torch._C._DisableAutocast():
