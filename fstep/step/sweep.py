@@ -10,6 +10,7 @@ from torch import Tensor
 from fstep.core import FrozenDict, describe, listing, nest, tree
 from fstep.core.calls import Call
 from fstep.core.numerics import without_history
+from fstep.core.sparse import is_sparse
 from fstep.core.state import TrainState, evolve, fields_of, require_state
 from fstep.step.base import outside_dynamo
 from fstep.step.pretty import render
@@ -32,7 +33,8 @@ def stack(states: Iterable[TrainState]) -> TrainState:
         A state in which each leaf has a new dimension 0, with a row for each member.
 
     Raises:
-        ValueError: There is no state, or two differ in structure, shape or dtype.
+        ValueError: There is no state, a leaf is sparse, or two states differ in structure, shape
+            or dtype.
 
     >>> import fstep
     >>> step = fstep.make_step({"w": torch.ones(5)}, lambda m, _: m["w"].sum(), fstep.sgd())
@@ -44,6 +46,8 @@ def stack(states: Iterable[TrainState]) -> TrainState:
     for number, state in enumerate(states):
         require_state(state)
         _check_alike(states[0], state, number)
+    if names := [f"state{name}" for name, leaf in _named(states[0]).items() if is_sparse(leaf)]:
+        raise ValueError(f"A sweep cannot map the sparse {listing(names)}. Use `.to_dense()`.")
 
     def stacked(*leaves: Tensor) -> Tensor:
         return torch.stack(leaves)

@@ -51,14 +51,19 @@ def vmap(function: Mapped, *args: Any, in_a_loop: Mapped | None = None) -> list[
             raise
     if in_func_transform():
         raise UntransformableError(operator)
+    _log_loop(operator)
+    return loop(in_a_loop or (lambda _, *row: function(*row)), *args, cause=operator)
+
+
+def loop(function: Mapped, *args: Any, cause: str) -> list[Tensor]:
+    """What `vmap` gives, from a call of `function(index, *row)` for each row."""
     size = tree.leaves(args)[0].shape[0]
     if current_tracer() is not None and size > _MOST_UNROLLED:
-        raise NotImplementedError(f"{operator} has no vmap rule, and {size} rows are too many")
-    _log_loop(operator)
+        raise NotImplementedError(f"{cause} has no vmap rule, and {size} rows are too many")
     results = []
     for index in range(size):
         row = tree.map(functools.partial(torch.select, dim=0, index=index), args)
-        results.append(function(*row) if in_a_loop is None else in_a_loop(index, *row))
+        results.append(function(index, *row))
     return [torch.stack(column) for column in zip(*results, strict=True)]
 
 

@@ -80,6 +80,25 @@ def test_products_with_it_are_one_graph(route, mix, sparsify):
         assert_close(evaluation(state, data[0])["loss"], classify(model, data[0]))
 
 
+@LAYOUTS
+@pytest.mark.parametrize("options", [{"microbatches": 2}, {"gradients": fstep.clip_per_example(1)}])
+def test_as_a_dense_one_in_other_kinds_of_step(route, options, sparsify):
+    def of_features(model, x):
+        return (model.adjacency @ x.repeat(1, 2).t()).t()
+
+    (model, dense), data = both(of_features, sparsify), batches(1, size=2)
+    found, expected = (
+        fstep.make_step(m, classify, fstep.sgd(0.5), **options) for m in (model, dense)
+    )
+    assert_close(train(route(found), data).params, train(expected, data).params)
+
+
+def test_a_sweep_refuses_it_by_name():
+    state = guarded(both(there_and_back, torch.Tensor.to_sparse)[0]).init()
+    with pytest.raises(ValueError, match=r"sparse state.buffers\['adjacency'\]"):
+        fstep.stack([state, state])
+
+
 def test_through_inductor_and_a_checkpoint(tmp_path):
     (model, dense), data = both(there_and_back, torch.Tensor.to_sparse_csr), batches(3)
     step = fstep.compile(guarded(model), donate=True, fullgraph=True)

@@ -12,6 +12,7 @@ from fstep.core import FrozenDict, Mean
 from fstep.core.foreach import copies, foreach, rows_of
 from fstep.core.history import differentiated_loss
 from fstep.core.numerics import cast, widen, without_history
+from fstep.core.sparse import is_sparse
 from fstep.core.state import TrainState, overlay
 from fstep.core.tracing import update_scope
 from fstep.step.grad.backward import PROBE, backward, with_autograd, with_differentiable_copies
@@ -72,7 +73,11 @@ class Grad:
             with recorder.attached():
                 (grads, output, carry), after = objective.call(live, forward_and_backward)
             params = {name: without_history(after[name]) for name in state.params}
-            buffers = {k: self._next_buffer(k, after[k], old) for k, old in state.buffers.items()}
+            buffers = {
+                name: self._next_buffer(name, after[name], old)
+                for name, old in state.buffers.items()
+                if not (after[name] is old and is_sparse(old))  # No graph could return it.
+            }
             return GradResult(self._unscaled(grads, state, output), output, params, buffers, carry)
 
         inputs = {name: state.params[name] for name in self.trained}

@@ -111,7 +111,7 @@ def _one_pass(
         given = overlay(current, carry=carry)
         result = grad(given, part, examples=size, microbatch=index, counts=counts)
         sums |= _added(sums, result.grads, result.weight if counts is None else None)
-        params, buffers = FrozenDict(result.params), FrozenDict(result.buffers)
+        params, buffers = FrozenDict(result.params), current.buffers | result.buffers
         current = overlay(state, params=params, buffers=buffers, carry=result.carry)
         outputs.append(result.output)
         carries.append(result.carry)

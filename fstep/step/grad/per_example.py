@@ -13,13 +13,14 @@ from fstep.core import Max, Mean, Min, Number, Output, Sum, TrainState, factory,
 from fstep.core.checks import check_non_negative
 from fstep.core.internals import varies_by_row, write_count
 from fstep.core.numerics import cast, global_norm, scalar, widen, without_history
+from fstep.core.sparse import is_sparse
 from fstep.step.grad.losses import LossFunction, LossOutput
 from fstep.step.grad.methods import Differentiate, Gradients, value_in
 from fstep.step.grad.objective import Objective
 from fstep.step.grad.result import GradResult
 from fstep.step.model.binding import BATCH_NORMS, Binding
 from fstep.step.rng import NOISE, Key, seeded
-from fstep.step.vmap import rows_of, vmap, with_rows
+from fstep.step.vmap import loop, rows_of, vmap, with_rows
 
 _STREAMS_OF_AN_EXAMPLE = 2**16  # One for each microbatch.
 
@@ -131,7 +132,7 @@ def _mean_over_examples(
         if result.carry is not None:
             raise ValueError(_KEEPS_DATA.format("The loss returns a carry"))
         if index is not None:  # Not even a write through `.data` may reach the state.
-            result = dataclasses.replace(result, params=state.params, buffers=state.buffers)
+            result = dataclasses.replace(result, params=state.params, buffers={})
         for name, tensor in {**result.params, **result.buffers}.items():
             if index is None and varies_by_row(tensor):
                 raise ValueError(_KEEPS_DATA.format(f"The model writes an example into {name}"))
@@ -139,7 +140,10 @@ def _mean_over_examples(
         return nest.tensors_of((result.grads, result.output))
 
     try:
-        stacked = vmap(partial(mapped, None), *rows, in_a_loop=mapped)
+        if any(map(is_sparse, state.buffers.values())):
+            stacked = loop(mapped, *rows, cause="a sparse buffer")
+        else:
+            stacked = vmap(partial(mapped, None), *rows, in_a_loop=mapped)
     except RuntimeError as error:
         if state.buffers and re.search("in-?place|broadcast shape", str(error)):
             error.add_note(_KEEPS_DATA.format("The model may write an example into its buffers"))
