@@ -36,14 +36,14 @@ def labelled_like(fake: Tensor, real: Tensor) -> Tensor:
     return labelled
 
 
-def as_subclass(fake: Tensor, kind: type) -> Tensor:
+def as_subclass(fake: Tensor, kind: Any) -> Tensor:
     """`Tensor.as_subclass` for a fake tensor, which torch's own refuses."""
     if fake.requires_grad:
         raise Untraceable(f"the loss computes with a {kind.__name__}, a subclass of Tensor")
     with torch._C.DisableTorchFunctionSubclass():
         alias = torch.ops.aten.alias.default(fake)
     if kind is not Tensor:
-        alias.__class__ = kind if issubclass(kind, FakeTensor) else _also_fake(kind)
+        alias.__class__ = _also_fake(kind)
     return alias
 
 
@@ -53,6 +53,8 @@ def is_labelled_fake(leaf: Any) -> bool:
 
 @functools.cache
 def _also_fake(kind: Any) -> type:
+    if issubclass(kind, FakeTensor):
+        return kind
     # Left to inheritance, FakeTensor's would hide the one that `kind` has from Tensor.
     hook = inspect.getattr_static(kind, "__torch_function__")
     return type(kind)(kind.__name__, (kind, FakeTensor), {"__torch_function__": hook})
