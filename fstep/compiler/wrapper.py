@@ -11,7 +11,7 @@ from fstep.compiler.report import Report
 from fstep.compiler.verification.requests import Request, current_request
 from fstep.core import nest
 from fstep.core.contexts import set_variable
-from fstep.core.internals import in_func_transform
+from fstep.core.history import keeps_history
 from fstep.core.messages import FallbackWarning
 from fstep.core.state import TrainState, require_state, store_of
 from fstep.core.tracing import gradient_observer
@@ -48,7 +48,7 @@ class Wrapper:
             DonatedError: The state has been donated before.
         """
         require_state(state)
-        if torch.compiler.is_dynamo_compiling() or in_func_transform() or gradient_observer.get():
+        if torch.compiler.is_dynamo_compiling() or keeps_history() or gradient_observer.get():
             return self.__wrapped__(state, batch, **options)  # Part of a larger function.
         self._calls += 1
         if self._every and self._calls % self._every == 0 and current_request.get() is None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fstep.core import nest, tree
 from fstep.core.frozen import FrozenDict
+from fstep.core.history import warn_if_cut
 from fstep.core.internals import dtensor_parts, is_dtensor, register_pytree
 from fstep.core.layout import Layout, flatten_fields, layout_of
 from fstep.core.messages import describe, listing
@@ -97,6 +98,7 @@ class TrainState:
             old = fields[name]
             if name != "carry":  # It is the user's, and may change its form.
                 _check_field(name, value, old)
+            warn_if_cut(name, value)
             value = as_leaves(value, old, f"state.{name}", device)
             fields[name] = tree.align(value, like=old)
         if any(name in changes for name in _INTEGERS):

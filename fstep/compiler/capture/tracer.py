@@ -13,7 +13,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from fstep.compiler.capture.reads import Reads
 from fstep.compiler.passes.alias_analysis import AliasAnalysis
-from fstep.core.internals import in_func_transform, is_dense
+from fstep.core.history import keeps_history
+from fstep.core.internals import is_dense
 
 Row = Sequence[Tensor]
 
@@ -79,7 +80,7 @@ class FxTracer:
     def _kind_of(self, row: Row) -> Any:
         """Equal for rows that give the same nodes. `None` for one that must be traced itself."""
         first = row[0]
-        if in_func_transform() or not all(type(x) is FakeTensor for x in row):
+        if keeps_history() or not all(type(x) is FakeTensor for x in row):
             return None
         nodes = [self._node_of(x) for x in row]
         if None in nodes or len(set(nodes)) < len(nodes) or not first.ndim:

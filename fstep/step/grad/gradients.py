@@ -10,7 +10,9 @@ from torch import Tensor
 
 from fstep.core import FrozenDict, Mean
 from fstep.core.foreach import copies, foreach, rows_of
+from fstep.core.history import differentiated_loss
 from fstep.core.numerics import cast, widen, without_history
+from fstep.core.sparse import is_sparse
 from fstep.core.state import TrainState, overlay
 from fstep.core.tracing import update_scope
 from fstep.step.grad.backward import PROBE, backward, with_autograd, with_differentiable_copies
@@ -50,7 +52,7 @@ class Grad:
         own. One that is `alone` is a batch by itself, and needs none.
         """
         objective, strategy, device = self.objective, self.strategy, state.applied.device
-        forward = partial(objective.forward, loss_fn)
+        forward = partial(objective.forward, partial(_differentiated, loss_fn))
 
         def run(tracked: dict[str, Tensor]) -> GradResult:
             live = self._working_copy(state, tracked)
@@ -72,7 +74,11 @@ class Grad:
             with recorder.attached():
                 (grads, output, carry), after = objective.call(live, forward_and_backward)
             params = {k: without_history(p) for k, p in after.items() if k not in state.buffers}
-            buffers = {k: self._next_buffer(k, after[k], old) for k, old in state.buffers.items()}
+            buffers = {
+                name: self._next_buffer(name, after[name], old)
+                for name, old in state.buffers.items()
+                if not (after[name] is old and is_sparse(old))  # No graph could return it.
+            }
             return GradResult(self._unscaled(grads, state, output), output, params, buffers, carry)
 
         inputs = {name: state.params[name] for name in self.trained}
@@ -125,6 +131,11 @@ class Grad:
         if new.is_floating_point() == old.is_floating_point():
             new = cast(new, old.dtype)
         return without_history(new)
+
+
+def _differentiated(loss_fn: LossFunction, model: Any, batch: Any, **keywords: Any) -> Any:
+    with differentiated_loss(True):
+        return loss_fn(model, batch, **keywords)
 
 
 def _share_of_loss(output: LossOutput, counts: Mapping[str, Tensor] | None) -> Tensor:
