@@ -1,5 +1,9 @@
 """What is said when a function cannot be compiled."""
 
+import functools
+import inspect
+import re
+import textwrap
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +14,16 @@ import torch
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
 _STANDARD_LIBRARY = Path(traceback.__file__).parent
 _CONDITIONS = ("is_Relational", "is_Boolean")  # Of SymPy's expressions.
+_ADDRESS = re.compile(r" (object )?at 0x[0-9a-f]+")
 _GENERATED = ("<eval_with_key>", "<frozen")
 
 OUT_OF_RANGE = (
     "An index, such as a token or a label, is out of range. Compare the batch with the model's "
     "vocabulary and number of classes."
 )
+TORCHS_GENERATOR = "Draw with plain `torch.rand` and the like, which the step seeds."
+_USE_TENSORS = "Compute with the tensor instead, as `torch.where` does in place of an `if`."
+_SEE_THE_LOG = 'For the traceback, call logging.basicConfig() and set the logger "fstep" to DEBUG.'
 UNCHANGED = "The state is unchanged, and was not donated."
 
 
@@ -24,7 +32,11 @@ class CompileError(RuntimeError):
 
 
 class Untraceable(Exception):
-    """The function does something that a graph would get wrong."""
+    """The function does something that a graph would get wrong. `fix` says what to do instead."""
+
+    def __init__(self, reason: str, fix: str = "") -> None:
+        super().__init__(reason)
+        self.fix = fix
 
 
 class UntraceableOnce(Untraceable):
@@ -36,6 +48,7 @@ class NotCompiled(Exception):
     """A rung of the ladder cannot run this call. Nothing has been run or donated.
 
     Attributes:
+        fix: What the user can do about it, as a sentence.
         is_branch: Whether the cause is that Python branches on a tensor's value.
         is_mismatch: Whether the cause is that the graph's results are not eager code's.
         may_be_mistake: Whether the cause is an exception that eager code may raise too.
@@ -43,6 +56,7 @@ class NotCompiled(Exception):
     """
 
     reason: str
+    fix: str = ""
     is_branch: bool = False
     is_mismatch: bool = False
     may_be_mistake: bool = False
@@ -77,16 +91,23 @@ def explain(error: BaseException, function: Any) -> NotCompiled:
     place = f"at {', called from '.join(lines)}" if lines else f"in {where(function)}"
     condition = getattr(error, "cond", None)
     is_branch = needs_value and any(getattr(condition, k, False) for k in _CONDITIONS)
-    return NotCompiled(f"{what}, {place}", is_branch=is_branch, may_be_mistake=not is_known)
+    fix = _USE_TENSORS if needs_value else getattr(error, "fix", "") if is_known else _SEE_THE_LOG
+    return NotCompiled(f"{what}, {place}", fix, is_branch=is_branch, may_be_mistake=not is_known)
 
 
 def summary(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+    """An error's first line, without the addresses of objects."""
+    line = _ADDRESS.sub("", str(error).strip().partition("\n")[0])
+    return f"{type(error).__name__}: {textwrap.shorten(line, 200).removesuffix('.')}"
 
 
 def where(function: Any) -> str:
-    code = getattr(function, "__code__", None)
-    return f"{code.co_name} at {code.co_filename}:{code.co_firstlineno}" if code else repr(function)
+    """A function's name and line, or else the class of what is called."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    if (code := getattr(inspect.unwrap(function), "__code__", None)) is None:
+        return f"a {type(function).__name__}"
+    return f"{code.co_name} at {code.co_filename}:{code.co_firstlineno}"
 
 
 def _is_users(frame: traceback.FrameSummary) -> bool:

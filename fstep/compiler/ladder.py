@@ -65,7 +65,9 @@ class Ladder:
             else:  # A mistake in the call makes a trace fail too. Later calls may be sound.
                 self.graph.forget_failure()
             raise
-        problem = f"fstep.compile cannot make one graph of this call: {failure}."
+        problem = (
+            f"fstep.compile cannot make one graph of this call: {failure}. {failure.fix}".strip()
+        )
         if self.fullgraph:
             raise CompileError(problem)
         if self.warn is not None:

@@ -116,4 +116,4 @@ _MISMATCH = (
     "fstep.compile has found a wrong graph: {}. That graph has not been used for this call, and a "
     "slower way that agrees with eager code takes its place. `.report()` says which."
 )
-_SLOWER = "That part runs more slowly, with the same results. `.report()` says how."
+_SLOWER = "Meanwhile, that part runs more slowly, with the same results. `.report()` says how."

@@ -15,7 +15,8 @@ class Placeholder(Opaque):
     It may be passed around and returned. Any look at it is recorded, and stops the trace.
     """
 
-    def __init__(self, value: Any, position: int, looked_at: set[int]) -> None:
+    def __init__(self, value: Any, position: int, looked_at: set[int], name: str) -> None:
+        self._name = name
         self._type = type(value)
         self._position = position
         self._looked_at = looked_at
@@ -26,7 +27,8 @@ class Placeholder(Opaque):
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         self._looked_at.add(self._position)
-        raise Untraceable(f"the loss reads a {self._type.__name__} in the batch, not a tensor")
+        reason = f"the loss reads {self._name}, a {self._type.__name__} and not a tensor"
+        raise Untraceable(reason, "Turn it into tensors before the step.")
 
     __getattr__ = _refuse
 
@@ -44,15 +46,17 @@ class ArrayPlaceholder(Placeholder):
     """A placeholder for a NumPy array, which `torch.as_tensor` turns into the graph's input."""
 
     def __init__(
-        self, value: np.ndarray, position: int, looked_at: set[int], tensor: Tensor
+        self, value: np.ndarray, position: int, looked_at: set[int], name: str, tensor: Tensor
     ) -> None:
-        super().__init__(value, position, looked_at)
+        super().__init__(value, position, looked_at, name)
         self._value = value
         self.tensor = tensor
         self.dtype, self.ndim, self.shape = value.dtype, value.ndim, tuple(tensor.shape)
 
     def copy(self) -> "ArrayPlaceholder":
-        return ArrayPlaceholder(self._value, self._position, self._looked_at, self.tensor.clone())
+        return ArrayPlaceholder(
+            self._value, self._position, self._looked_at, self._name, self.tensor.clone()
+        )
 
 
 def position_of(value: Any) -> int | None:

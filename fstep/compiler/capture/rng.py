@@ -15,7 +15,7 @@ import torch
 import torch.utils._pytree as pytree
 from torch import Tensor
 
-from fstep.compiler.errors import Untraceable
+from fstep.compiler.errors import TORCHS_GENERATOR, Untraceable
 from fstep.compiler.ops import argument
 from fstep.compiler.rng import distributions, mersenne, opaque, philox
 from fstep.step.rng import Key
@@ -117,7 +117,7 @@ class FunctionalRng:
         bookmark = torch.default_generator.initial_seed()
         positions = self._positions.get(bookmark)
         if positions is None:
-            raise Untraceable("the loss seeds torch's generator itself")
+            raise Untraceable("the loss seeds torch's generator itself", TORCHS_GENERATOR)
         if isinstance(positions, Key):
             states = zip(self._devices, opaque.traced_states(positions, self._devices), strict=True)
             positions = self._positions[bookmark] = {d: _Position(s, s) for d, s in states}

@@ -1,9 +1,11 @@
 """Tracing a function of a state on fake tensors."""
 
 import functools
+import itertools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,7 +25,6 @@ from fstep.compiler.capture.arguments import Kind, Plan, as_input, sizes_of, wit
 from fstep.compiler.capture.bounds import Bounds
 from fstep.compiler.capture.changes import as_outputs
 from fstep.compiler.capture.closures import ClosureGuards
-from fstep.compiler.capture.global_state import GlobalState
 from fstep.compiler.capture.modes import Functions, Operations, fake_like
 from fstep.compiler.capture.placeholders import ArrayPlaceholder, Placeholder, position_of
 from fstep.compiler.capture.pooling import known_graph_counts
@@ -33,8 +34,8 @@ from fstep.compiler.capture.rng import FunctionalRng
 from fstep.compiler.capture.side_effects import SideEffects, side_effects_of
 from fstep.compiler.capture.sources import Sources
 from fstep.compiler.capture.tracer import FxTracer
-from fstep.compiler.errors import Untraceable, UntraceableOnce
-from fstep.core import listing, nest, patches, tracing
+from fstep.compiler.errors import Untraceable
+from fstep.core import nest, patches, tracing
 from fstep.core.contexts import set_variable
 from fstep.core.layout import Layout, Structures, flatten_fields, spans_of
 from fstep.core.state import Store, TrainState, fields_of, store_of
@@ -100,66 +101,7 @@ class Trace:
     warnings: Sequence[str] = ()
 
 
-def capture(
-    function: Callable[..., Any],
-    call: Arguments,
-    plan: Plan,
-    looked_at: set[int],
-    inline_draws: bool,
-) -> Trace:
-    """Trace `function`, or raise. Opaque leaves that it needs are added to `looked_at`."""
-    process, effects = GlobalState(), list[SideEffects]()
-
-    def attempt() -> tuple[Trace | Exception, set[int]]:
-        with process.watch() as used:
-            try:
-                return _trace(function, call, plan, looked_at, inline_draws, effects.append), used
-            except Exception as error:
-                return error, used
-
-    outcome, used = first = attempt()
-    # It may have been an import, a lazy attribute or another thread. Those do not repeat.
-    if used or (isinstance(outcome, Trace) and effects[0].changes):
-        outcome, again = attempt()
-        process.rewind(used := used & again)
-    try:
-        if isinstance(outcome, Exception):
-            raise outcome
-        if used:
-            raise Untraceable("the loss draws from Python's or NumPy's random generator")
-        if looked_at:
-            raise Untraceable("the loss reads a value in the batch that is not a tensor")
-        if effects[0].changes and not _are_equal(first[0], outcome):
-            kind = Untraceable if effects[1].changes else UntraceableOnce
-            raise kind(f"the loss changes {listing(effects[0].changed)}, and depends on that")
-    except Exception:
-        for each in reversed(effects):  # A lower rung runs the function from the start.
-            each.undo()
-        raise
-    warnings = [_STORED.format(name) for name in effects[-1].stored]
-    if effects[-1].changes:
-        warnings.append(_CHANGED.format(listing(effects[-1].changed)))
-    return replace(outcome, written=effects[-1].holders, warnings=warnings)
-
-
-_STORED = (
-    "The loss or a hook leaves a tensor in {}. A compiled call runs no Python code, so none "
-    "will be there. To get one out, return it as a metric, or record it with fstep.tap."
-)
-_CHANGED = (
-    "The loss or a hook changes {} each time it runs. A compiled call runs no Python code, so "
-    "that will not happen again. Keep a value that must last in a buffer or in the carry."
-)
-
-
-def _are_equal(a: Trace | Exception, b: Trace) -> bool:
-    if not isinstance(a, Trace) or a.module.code != b.module.code:
-        return False
-    literals = zip(a.module.buffers(), b.module.buffers(), strict=True)
-    return all(torch.equal(*pair) for pair in literals)
-
-
-def _trace(
+def trace_once(
     function: Callable[..., Any],
     call: Arguments,
     plan: Plan,
@@ -167,6 +109,7 @@ def _trace(
     inline_draws: bool,
     report: Callable[[SideEffects], None],
 ) -> Trace:
+    """Trace `function`, or raise. `report` is told of its side effects in either case."""
     state_leaves, layout = store_of(call.state).flat()
     fake_mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
     symbols = _symbols(fake_mode, call, plan)
@@ -215,14 +158,17 @@ def _trace(
 
     try:
         attention = _attention_for(state_leaves)
-        with fake_mode, enable_python_dispatcher(), _traceable_torch(), attention:
+        with fake_mode, enable_python_dispatcher(), _traceable_torch(), attention, _quietly():
             module = make_fx(flat, _allow_non_fake_inputs=True)(*inputs)
     finally:
         used = [real for real, _ in operations.closed_over.values()]
         effects = side_effects_of(reachable, reads, used, lambda x: tracers[0].depends_on_inputs(x))
         report(effects)
     if effects.is_stateful:
-        raise Untraceable("the loss keeps a tensor from call to call outside the state")
+        raise Untraceable(
+            "the loss keeps a tensor from call to call outside the state",
+            "Keep it in a buffer or in the carry.",
+        )
     in_batch = ReachableObjects((call.batch, call.options)).reaches
     if any(in_batch(tensor) and not reachable.reaches(tensor) for tensor in used):
         raise Untraceable("the loss reads a tensor that is an attribute of the batch, not an item")
@@ -272,6 +218,12 @@ def _fake_leaves(
     return fakes
 
 
+def names_of(call: Arguments) -> list[str]:
+    """The expression for each of the call's leaves, such as `batch['x']`."""
+    positions = with_leaves((call.batch, call.options), call.leaves, itertools.count())
+    return list(nest.leaves_by_name("", {"batch": positions[0], **positions[1]}))
+
+
 def _traced_arguments(
     call: Arguments,
     plan: Plan,
@@ -279,18 +231,23 @@ def _traced_arguments(
     symbols: Sequence[Any],
     looked_at: set[int],
 ) -> Any:
-    leaves = list(call.leaves)
+    leaves, names = list(call.leaves), names_of(call)
     for position, fake in fakes.items():
         is_array = plan.kinds[position] is Kind.ARRAY
         leaves[position] = (
-            ArrayPlaceholder(leaves[position], position, looked_at, fake) if is_array else fake
+            ArrayPlaceholder(leaves[position], position, looked_at, names[position], fake)
+            if is_array
+            else fake
         )
         if subclasses.is_label(call.leaves[position]):
             leaves[position] = subclasses.labelled_like(fake, call.leaves[position])
     for position in plan.positions(Kind.OPAQUE):
         if isinstance(leaves[position], Tensor):
-            raise Untraceable("the batch holds a sparse or nested tensor, or a subclass")
-        leaves[position] = Placeholder(leaves[position], position, looked_at)
+            raise Untraceable(
+                f"{names[position]} is a sparse or nested tensor, or a subclass",
+                "Pass its parts as plain tensors.",
+            )
+        leaves[position] = Placeholder(leaves[position], position, looked_at, names[position])
     for symbol, places in zip(symbols, plan.symbols, strict=True):
         for position in (position for position, dim in places if dim is None):
             leaves[position] = symbol
@@ -355,3 +312,16 @@ def _attention_for(leaves: Sequence[Tensor]) -> AbstractContextManager[Any]:
     has_fp64 = any(leaf.dtype == torch.float64 and leaf.ndim > 1 for leaf in leaves)
     is_mistraced = has_fp64 and torch.__version__ < "2.13"
     return sdpa_kernel(SDPBackend.MATH) if is_mistraced else nullcontext()
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Dynamo stays out of a trace, also where the loss calls it: what it learnt there would break
+    later calls. And a failure is told in a line, where torch would log its traceback."""
+    logger = logging.getLogger(FakeTensorMode.__module__)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        logger.disabled = was_disabled

@@ -11,7 +11,7 @@ import torch
 import torch.utils._pytree as pytree
 from torch import Tensor
 
-from fstep.compiler.errors import Untraceable
+from fstep.compiler.errors import TORCHS_GENERATOR, Untraceable
 from fstep.compiler.ops import written_arguments
 from fstep.core.contexts import set_variable
 from fstep.core.operations import define
@@ -33,7 +33,9 @@ def traced_call(
     """
     leaves, structure = pytree.tree_flatten((args, kwargs))
     if any(isinstance(x, torch.Generator | torch.SymFloat | torch.SymBool) for x in leaves):
-        raise Untraceable(f"{op} is given its own generator or a number from a tensor")
+        raise Untraceable(
+            f"{op} is given its own generator or a number from a tensor", TORCHS_GENERATOR
+        )
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     sizes = [leaf for leaf in leaves if isinstance(leaf, torch.SymInt)]
     holes = [_hole(leaf) for leaf in leaves]

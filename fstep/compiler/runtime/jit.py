@@ -12,8 +12,9 @@ from typing import Any
 import torch
 
 from fstep.compiler.backends.cuda.graph_pool import GraphPool
+from fstep.compiler.capture.api import capture
 from fstep.compiler.capture.arguments import Kind, Plan, can_pin, is_names, scan
-from fstep.compiler.capture.trace import Arguments, Trace, capture
+from fstep.compiler.capture.trace import Arguments, Trace
 from fstep.compiler.errors import (
     OUT_OF_RANGE,
     UNCHANGED,
@@ -130,11 +131,12 @@ class Jitted:
         if changed := changed or self._changed or (self._fused._changed if self._fused else None):
             raise NotCompiled(
                 f"{changed} keeps changing, and {where(self._source)} has been compiled "
-                f"{kinds} times. Keep a value that changes in the batch, a hyper or a tensor"
+                f"{kinds} times",
+                "Keep a value that changes in the batch, a hyper or a tensor.",
             )
         raise NotCompiled(
-            f"it has met {kinds} kinds of batch already, in {where(self._source)}. "
-            "Keep numbers in tensors and pad them to a few shapes, or raise `exact_shapes`"
+            f"it has met {kinds} kinds of batch already, in {where(self._source)}",
+            "Keep numbers in tensors and pad them to a few shapes, or raise `exact_shapes`.",
         )
 
     def _find_or_compile(self, cache: GuardCache, call: Arguments) -> Ready:

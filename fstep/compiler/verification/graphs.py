@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fstep.compiler import barrier
+from fstep.compiler.capture.arguments import with_leaves
 from fstep.compiler.capture.reachable import restored
 from fstep.compiler.capture.trace import Arguments
 from fstep.compiler.errors import CheckFailed, summary
@@ -19,7 +20,9 @@ from fstep.compiler.verification.memory import free_host_memory
 from fstep.compiler.verification.result import Verification
 from fstep.core import nest, tracing
 from fstep.core.contexts import set_variable
-from fstep.core.internals import dtensor_parts, in_func_transform, is_dtensor
+from fstep.core.history import keeps_history
+from fstep.core.internals import dtensor_parts, is_dtensor
+from fstep.core.sparse import stored_values
 from fstep.core.state import Store, TrainState, fields_of, store_of
 from fstep.distributed.collectives import simulated_collectives
 from fstep.step.rng import AROUND_STEPS, Key, seeded
@@ -50,7 +53,7 @@ class GraphCheck:
         if properties.has_own_collectives:
             return Verification(obstacle="the loss has collectives of its own")
         # The host holds the compiled results, and on a CPU the eager run as well.
-        held = sum(leaf.nbytes for leaf in self._leaves if leaf.layout == torch.strided)
+        held = sum(leaf.nbytes for leaf in self._leaves)
         needed = 2 * held + (2 * properties.peak if all(x.is_cpu for x in tensors) else 0)
         if needed > free_host_memory():
             return Verification(obstacle=f"that may take {needed / 1e9:.1f} GB more memory")
@@ -91,7 +94,7 @@ class GraphCheck:
             if next(passes) != self._properties.backward_passes:
                 return gradients
             own.update({k: torch.func.debug_unwrap(g).detach() for k, g in gradients.items()})
-            if in_func_transform():
+            if keeps_history():
                 return gradients
             given = {
                 k: g.to(own[k].device, copy=True) for k, g in self._gradients.items() if k in own
@@ -100,13 +103,14 @@ class GraphCheck:
                 given = {name: perturb(grad, precision.results) for name, grad in given.items()}
             return gradients | given
 
-        leaves, batch = list(self._leaves), list(self._call.leaves)
+        call, leaves = self._call, list(self._leaves)
+        batch = call.leaves
         if perturb is not None:
             for position in (*self._layout.spans["params"], *self._layout.spans["frozen"]):
                 leaves[position] = perturb(leaves[position], precision.gradients)
             batch = [perturb(leaf, precision.gradients, is_data=True) for leaf in batch]
         state = TrainState(Store({}, (leaves, self._layout)))
-        batch, options = nest.with_leaves((self._call.batch, self._call.options), batch)
+        batch, options = with_leaves((call.batch, call.options), call.leaves, batch)
         with (
             self.without_effects(),
             set_variable(tracing.gradient_observer, exchange),
@@ -159,5 +163,5 @@ def _named(result: Any) -> dict[str, Tensor]:
             prefix = ""
         else:
             leaves[name] = torch.tensor(leaf) if type(leaf) in (bool, int, float) else leaf
-    tensors = {name: x.detach() for name, x in leaves.items() if isinstance(x, Tensor)}
+    tensors = {k: stored_values(x).detach() for k, x in leaves.items() if isinstance(x, Tensor)}
     return {name: dtensor_parts(x)[0] if is_dtensor(x) else x for name, x in tensors.items()}

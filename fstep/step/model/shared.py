@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fstep.core.internals import write_count
+from fstep.core.sparse import is_sparse
 from fstep.core.tracing import current_tracer
 
 _DATA: Any = Tensor.data
@@ -69,8 +70,9 @@ for _name in (*_METHODS, *(f"__{operator}__" for operator in _OPERATORS)):
 
 
 def shared(tensor: Tensor, kind: type[SharedParameter] = SharedParameter) -> Tensor:
-    """A stand-in for a frozen weight. A subclass of `Tensor` has its own, and is left as it is."""
-    return kind(tensor, requires_grad=False) if type(tensor) is Tensor else tensor.detach()
+    """A stand-in for a frozen weight. A sparse one, or one of a subclass, is left as it is."""
+    is_plain = type(tensor) is Tensor and not is_sparse(tensor)
+    return kind(tensor, requires_grad=False) if is_plain else tensor.detach()
 
 
 @contextmanager
@@ -98,7 +100,7 @@ def lent(frozen: Mapping[str, Tensor]) -> Iterator[tuple[dict[str, Tensor], dict
     if refused:
         raise refusal(refused[0])
     if tracer is not None and loans:
-        written |= tracer.written_among(loans)
+        written |= tracer.written_among({k: p for k, p in loans.items() if not is_sparse(p)})
 
 
 def refusal(name: str) -> ValueError:
