@@ -10,13 +10,13 @@ import struct
 import time
 from pathlib import Path
 
-from torch._inductor.runtime.cache_dir_utils import cache_dir
-
 _SETTLED = 2  # Seconds. Another process may still be writing a younger file.
 
 
 def remove_damaged() -> None:
     """Look through the cache, unless this process has done so."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir  # A slow import.
+
     _remove_from(cache_dir())
 
 
