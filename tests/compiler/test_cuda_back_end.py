@@ -7,6 +7,7 @@ from torch import nn
 import fstep
 from tests import zoo
 from tests.compiler.as_if_cuda import cpu_as_device, needs_interpreter
+from tests.compiler.faults import miscompiled
 from tests.support import (
     assert_close,
     assert_refused,
@@ -30,8 +31,8 @@ def counts(monkeypatch):
     return cpu_as_device(monkeypatch)
 
 
-def assert_equals_eager(step, data, tolerance=1e-9, *, donate=True):
-    compiled = fstep.compile(step, donate=donate, fullgraph=True)
+def assert_equals_eager(step, data, tolerance=1e-9, *, donate=True, verify=True):
+    compiled = fstep.compile(step, donate=donate, fullgraph=True, verify=verify)
     ours, theirs = step.init(), step.init()
     for batch in data:
         (ours, metrics), (theirs, expected) = compiled(ours, batch), step(theirs, batch)
@@ -99,7 +100,7 @@ def test_the_launches_are_fewer_than_the_leaves(optimizer, counts):
         fstep.skip_nonfinite(), fstep.clip_by_global_norm(1.0), optimizer, fstep.ema(0.9)
     )
     step = fstep.make_step(model, lambda m, x: torch.cat([*m.values()]).cumsum(0) @ x, transform)
-    assert_equals_eager(step, [torch.randn(90, dtype=torch.float64)])
+    assert_equals_eager(step, [torch.randn(90, dtype=torch.float64)], verify=False)
     assert counts["launches"] <= 8
     assert counts["parts"] == 1
 
@@ -132,3 +133,12 @@ def test_it_can_be_turned_off(counts):
     compiled = fstep.compile(step, donate=True, fullgraph=True, without="multi_tensor")
     assert_close(train(compiled, data), train(step, data))
     assert counts["launches"] == 0
+
+
+@pytest.mark.parametrize("donate", [False, True])
+def test_the_check_sees_the_gradients(counts, donate):
+    step = fstep.compile(fstep.make_step(mlp(), classify, fstep.sgd(0.0)), donate=donate)
+    with miscompiled(torch.ops.aten.tanh_backward.default):
+        result = fstep.verify(step, step.init(), batches(1)[0])
+    wrong = [difference.leaf for difference in result.differences]
+    assert wrong == ["the gradient of 0.weight", "the gradient of 0.bias"]

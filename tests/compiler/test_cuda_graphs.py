@@ -38,7 +38,9 @@ def with_dropout():
 def both(model=None, loss=regress, transform=None, **options):
     model = model or mlp(nn.BatchNorm1d(8))
     eager = fstep.make_step(model, loss, transform or full_chain(), **options)
-    return eager, fstep.compile(eager, donate=True, fullgraph=True, cuda_graphs=True)
+    # Here a graph draws as a GPU does, and eager code as the CPU does.
+    verify = not any(isinstance(module, nn.Dropout) for module in model.modules())
+    return eager, fstep.compile(eager, donate=True, fullgraph=True, cuda_graphs=True, verify=verify)
 
 
 def run(step, data):
@@ -60,7 +62,7 @@ def test_replays_equal_eager_code_and_their_metrics_last(counts, microbatches, m
 def test_replays_draw_anew_and_as_a_step_without_a_graph_does(counts):
     (eager, step), data = both(with_dropout(), transform=fstep.sgd(0.0)), batches(1) * 4
     generator, (state, history) = torch.get_rng_state(), run(step, data)
-    assert_same((state, history), run(fstep.compile(eager, fullgraph=True), data))
+    assert_same((state, history), run(fstep.compile(eager, fullgraph=True, verify=False), data))
     assert len({float(metrics["loss"]) for metrics in history}) == 4
     assert_same(torch.get_rng_state(), generator)
     assert counts["replays"] == 3
@@ -76,7 +78,9 @@ def test_activation_checkpointing_gets_the_same_masks_again(counts, without):
 
     model, data = mlp(nn.Dropout(), nn.Tanh(), nn.Dropout(0.2)), batches(3)
     options = {"donate": True, "fullgraph": True, "cuda_graphs": True, "without": without}
-    steps = [fstep.compile(both(model, loss)[0], **options) for loss in (recomputed, twice)]
+    steps = [
+        fstep.compile(both(model, loss)[0], **options, verify=False) for loss in (recomputed, twice)
+    ]
     assert_close(*(train(step, data) for step in steps))
     assert counts["replays"] == 4
 

@@ -63,6 +63,7 @@ CASES = {
     "vars": (lambda c: vars(c.items[0])["scale"], lambda c: setattr(c.items[0], "scale", 2.0)),
     "array": (lambda c: torch.as_tensor(c.array)[0], lambda c: c.array.fill(2)),
     "set": (lambda c: 1 + ("b" in c.names), lambda c: c.names.add("b")),
+    "of a function": (lambda c: getattr(agree, "k", 1), lambda c: setattr(agree, "k", 2)),
     "global": (lambda c: SCALE, lambda c: globals().update(SCALE=SCALE + 1)),
 }
 

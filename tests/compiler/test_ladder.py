@@ -1,8 +1,11 @@
 """Which rung a step takes, what the report says of it, and that each rung trains as eager code."""
 
 import contextlib
+import functools
 import logging
+import re
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -221,3 +224,42 @@ class TestBeforeInductor:
         step = fstep.compile(fstep.make_step(mlp(), classify, full_chain()))
         assert step.report().rows == []
         assert "not been called" in repr(step.report())
+
+
+class Reading:
+    def __call__(self, model, batch):
+        return classify(model, batch) * batch["weights"].sum()
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "extra", "message"),
+    [
+        (Reading(), {"weights": np.ones(2)}, r"batch\['weights'\], a ndarray.*Turn it into"),
+        (
+            functools.partial(Reading()),
+            {"weights": torch.ones(2).to_sparse()},
+            r"batch\['weights'\] is a sparse.*, in a Reading\. Pass its parts",
+        ),
+        (lambda m, b: classify(m, b) * len(b["y"].unique()), {}, r"test_ladder\.py.*torch\.where"),
+        (
+            lambda m, b: torch.cond(b["y"][0] > 0, torch.sin, torch.cos, (classify(m, b),)),
+            {},
+            r"test_ladder\.py",
+        ),
+    ],
+)
+def test_a_fallback_says_what_where_and_the_fix(loss_fn, extra, message, without_inductor, capfd):
+    step, data = fstep.make_step(mlp(), loss_fn, fstep.sgd()), [b | extra for b in batches(2)]
+    with pytest.warns(fstep.FallbackWarning, match=message) as caught:
+        state = train(fstep.compile(step), data)
+    assert_close(state, train(step, data))
+    assert not re.search(r"\n|0x", str(caught[0].message))
+    assert not capfd.readouterr().err
+
+
+def test_a_submodule_under_torch_compile_is_traced_through(without_inductor):
+    step = fstep.make_step(
+        mlp(torch.compile(nn.Linear(8, 8), backend="eager")), classify, fstep.sgd()
+    )
+    data = batches(2)
+    assert_close(train(fstep.compile(step, fullgraph=True), data), train(step, data))

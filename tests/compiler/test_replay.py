@@ -1,6 +1,7 @@
 """The CPU route as a whole: its switches, its memory, its cache, and what it leaves to Inductor."""
 
 import itertools
+import os
 import subprocess
 import sys
 import threading
@@ -217,3 +218,25 @@ class TestCache:
         self.run()
         self.run()
         assert len(links) == 2
+
+
+def test_a_library_that_is_cut_short_in_inductors_cache_is_compiled_again(tmp_path):
+    script = """
+import torch, fstep
+step = fstep.make_step({"w": torch.zeros(())}, lambda m, b: m["w"].sin(), fstep.sgd(0.25))
+step = fstep.compile(step, fullgraph=True, without="replay")
+print(step(step.init(), None)[0].params["w"].item())
+"""
+
+    def run():
+        folder = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "TORCHINDUCTOR_VEC_ISA_OK": "1"}
+        command = [sys.executable, "-c", script]
+        return subprocess.check_output(command, env=os.environ | folder, text=True)
+
+    assert run() == "-0.25\n"
+    libraries = {path: path.read_bytes() for path in tmp_path.glob("??/*.so")}
+    for path, content in libraries.items():
+        path.write_bytes(content[:5000])
+        os.utime(path, (0, 0))
+    assert run() == "-0.25\n"
+    assert any(path.read_bytes() == content for path, content in libraries.items())

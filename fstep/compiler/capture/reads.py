@@ -194,7 +194,9 @@ class Reads:
         kind = type(value)
         if issubclass(kind, type | types.ModuleType):
             return is_model_code(value.__module__ if issubclass(kind, type) else value.__name__)
-        return self._reachable.reaches(value) and is_plain_object(kind)
+        return self._reachable.reaches(value) and (
+            is_plain_object(kind) or kind is types.FunctionType
+        )
 
     def _find(self, owner: Any, name: str) -> tuple[list[Link], Any]:
         """An attribute's value, with no code run, and the places that decide it."""

@@ -132,7 +132,7 @@ def attempt(check: Callable[[], Verification], tensors: Sequence[Tensor]) -> Ver
         stack.enter_context(torch.inference_mode(False))
         # A GPU's backward pass has its own thread, which would not see the context variables.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        if any(tensor.is_cuda for tensor in tensors):
+        if any(tensor.device.type == "cuda" for tensor in tensors):
             stack.callback(torch.cuda.empty_cache)
             stack.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
             torch.cuda.set_sync_debug_mode(0)
