@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import importlib.util
 import logging
 import sys
@@ -94,6 +95,14 @@ def test_so_does_a_change_to_the_model_a_closure_or_a_teacher(caplog):
     assert all(f"{name} has changed" in caplog.text for name in ("Dropout.p", "weight"))
 
 
+def test_so_does_a_change_to_what_a_partial_holds():
+    weights = [1.0]
+    eager, compiled = both(functools.partial(lambda w, m, b: classify(m, b) * sum(w), weights))
+    agree(eager, compiled)
+    weights.append(2.0)
+    agree(eager, compiled)
+
+
 def test_what_the_loss_does_not_read_or_what_stays_equal_costs_nothing():
     class Trainer:
         def __init__(self):
@@ -168,6 +177,18 @@ def test_a_hook_that_keeps_an_activation_is_named_unless_the_loss_reads_it():
     eager, compiled = both(lambda m, b: classify(m, b) + kept["hidden"].square().mean(), model)
     data = batches()
     assert_close(train(compiled, data), train(eager, data))
+
+
+def test_a_list_that_the_model_makes_at_each_call_is_its_own_business():
+    def forward(m, x):
+        m.sizes = []
+        m.sizes.append(len(x))
+        return m.b(m.a(x)) / m.sizes[0]
+
+    model, loss, _ = zoo.two_layers(forward)
+    eager, compiled = both(loss, model)
+    agree(eager, compiled)
+    assert compiled.compilations == 1
 
 
 def test_a_count_of_calls_is_named():

@@ -102,10 +102,13 @@ class ReachableObjects:
                     waiting.append(child)
 
     def add(self, link: Link) -> None:
-        """Take in a global, or an attribute of a class."""
-        self._copy(link.holder)
-        if type(value := lookup(*link)) not in PLAIN and value is not MISSING:
-            self._links[id(value)].append(link)
+        """Take in a global or an attribute of a class, as it was when its holder was first seen."""
+        value = self._copy(link.holder).get(link.key)
+        if type(value) not in PLAIN and value is not MISSING:
+            homes = self._links[id(value)]
+            homes += (
+                [] if any(h.holder is link.holder and h.key == link.key for h in homes) else [link]
+            )
             self.walk(value)
 
     def reaches(self, value: Any) -> bool:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from fstep.compiler.capture.bytecode import Item, Line, Path, lines_of
@@ -27,6 +28,7 @@ _TRACERS_OWN = {"fstep", "torch", "sympy", "mpmath", "numpy", "optree", "typing_
 _ACCESSORS = (nn.Module.__getattr__.__code__, nn.Module.__setattr__.__code__)
 _MODELS_OWN = ("torch.nn.modules", "torch.nn.utils", "torch.ao", "fstep.demo")
 _MUTABLE = (dict, list, deque)
+_ARGUMENTS = (*_MUTABLE, set, np.ndarray)
 _TABLES = ("_parameters", "_buffers", "_modules")
 
 
@@ -65,6 +67,7 @@ class Reads:
         self._overridden: set[tuple[int, Any]] = set()
         self._objects: dict[int, Any] = {}
         self._containers: dict[int, tuple[Any, str]] = {}
+        self._arguments: dict[int, dict[str, Any]] = {}
         self._attributes: set[str] = set()
         self._is_importing = False
         self._lines_of = functools.cache(lines_of)
@@ -130,6 +133,9 @@ class Reads:
         links = self._reachable.cells(name, value) if path.scope == "cell" else []
         if path.scope == "global" and (value is not MISSING or path.is_store):
             links = [Link(namespace, name)]
+        elif not links and issubclass(type(value), _ARGUMENTS) and self._reachable.reaches(value):
+            # It has come from a default or a `partial`, say. Only what it holds can change.
+            links = [Link(self._arguments.setdefault(id(value), {"value": value}), "value")]
         reads = [self._note(link, name) for link in links]
         return self._follow(value, path.steps, name, reads, is_store=path.is_store)
 

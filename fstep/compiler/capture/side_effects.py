@@ -62,8 +62,9 @@ def side_effects_of(
             for key, value in values.items():
                 fakes = [fake for fake in fakes_in(value) if varies(fake)]
                 is_read = not reads.tensors.isdisjoint(map(id, fakes))
-                if fakes and not (is_read or reads.has_loaded(holder, key)):
-                    stored.append(reads.name_of(holder, key) or f"a {type(holder).__name__}")
+                name = reads.name_of(holder, key)
+                if fakes and name and not (is_read or reads.has_loaded(holder, key)):
+                    stored.append(name)
             change.undo()
             holders.append(holder)
         # A change that no line of the code names may be another thread's.
