@@ -1,11 +1,16 @@
 """A Python value that a graph was compiled for takes effect when it changes."""
 
 import argparse
+import contextvars
+import ctypes
 import dataclasses
 import functools
 import importlib.util
+import itertools
 import logging
+import os
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -43,6 +48,7 @@ class Config:
     def __init__(self):
         self.own, self.table, self.items = 1.0, {"a": 1.0}, [argparse.Namespace(scale=1.0)]
         self.slots, self.array, self.names, self.scale_2 = Slots(), np.ones(1), {"a"}, 1.0
+        self.counter, self.variable = ctypes.c_int(1), contextvars.ContextVar("scale")
 
     @property
     def through_a_property(self):
@@ -65,13 +71,19 @@ CASES = {
     "array": (lambda c: torch.as_tensor(c.array)[0], lambda c: c.array.fill(2)),
     "set": (lambda c: 1 + ("b" in c.names), lambda c: c.names.add("b")),
     "of a function": (lambda c: getattr(agree, "k", 1), lambda c: setattr(agree, "k", 2)),
+    "of a result": (lambda c: max([c], key=id).own, lambda c: setattr(c, "own", 2.0)),
+    "method": (lambda c: c.rate(), lambda c: setattr(type(c), "rate", lambda self: 2)),
+    "shared": (lambda c: c.counter.value, lambda c: setattr(c.counter, "value", 2)),
+    "context": (lambda c: c.variable.get(1), lambda c: c.variable.set(2)),
+    "environment": (lambda c: int(os.getenv("GAIN", "1")), lambda c: os.environ.update(GAIN="2")),
     "global": (lambda c: SCALE, lambda c: globals().update(SCALE=SCALE + 1)),
 }
 
 
 @pytest.mark.parametrize(("read", "change"), CASES.values(), ids=CASES)
-def test_a_changed_value_compiles_again(read, change):
-    config = type("Config", (Config,), {"shared": 1.0})()
+def test_a_changed_value_compiles_again(read, change, monkeypatch):
+    monkeypatch.setenv("GAIN", "1")
+    config = type("Config", (Config,), {"shared": 1.0, "rate": lambda self: 1})()
     eager, compiled = both(lambda m, b: classify(m, b) * read(config))
     agree(eager, compiled)
     change(config)
@@ -189,6 +201,24 @@ def test_a_list_that_the_model_makes_at_each_call_is_its_own_business():
     eager, compiled = both(loss, model)
     agree(eager, compiled)
     assert compiled.compilations == 1
+
+
+def test_what_cannot_be_watched_is_named(caplog):
+    table = np.ones(100_000)
+    train(both(lambda m, b: classify(m, b) * float(table[1]) * (time.time() > 0))[1], batches())
+    assert caplog.text.count("may go unnoticed") == 1
+    assert all(name in caplog.text for name in ("the clock at", "the entries of table"))
+
+
+def test_a_loss_that_advances_an_iterator_gets_every_item():
+    (eager, compiled), data = (
+        both(lambda m, b: classify(m, b) * next(items), fullgraph=False),
+        batches(),
+    )
+    items = itertools.count(1)
+    expected, items = train(eager, data), itertools.count(1)
+    with pytest.warns(fstep.FallbackWarning, match=r"advances an iterator, at .*next\(items\)"):
+        assert_close(train(compiled, data), expected)
 
 
 def test_a_count_of_calls_is_named():

@@ -232,8 +232,9 @@ def test_each_microbatch_sees_what_the_last_wrote_into_a_frozen_weight(route):
     )
 
 
-def test_a_refused_write_into_a_frozen_weight_leaves_it_as_it_was(route):
-    model, loss, _ = zoo.two_layers(lambda m, x: m.b(m.a(x) * m.a.bias.mul_(2)))
+@pytest.mark.parametrize("alias", [lambda p: p, torch.detach, lambda p: p[:1]])
+def test_a_refused_write_into_a_frozen_weight_leaves_it_as_it_was(route, alias):
+    model, loss, _ = zoo.two_layers(lambda m, x: m.b(m.a(x) * alias(m.a.bias).mul_(2)))
     model.a.requires_grad_(False)
     step = route(fstep.make_step(model, loss, fstep.sgd()))
     before = snapshot(state := step.init())

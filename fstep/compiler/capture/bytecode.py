@@ -42,6 +42,7 @@ class Line:
     Attributes:
         attributes: Those that it reads from something other than a path, such as a call's result.
         strings: Its string constants.
+        names: Those, and the names of all its variables and attributes.
         reads_by_name: Whether it has a `getattr` or the like.
         reads_all: Whether it may read any attribute, as `vars` does.
     """
@@ -49,6 +50,7 @@ class Line:
     paths: list[Path] = field(default_factory=list)
     attributes: set[str] = field(default_factory=set)
     strings: set[str] = field(default_factory=set)
+    names: set[str] = field(default_factory=set)
     reads_by_name: bool = False
     reads_all: bool = False
 
@@ -80,7 +82,7 @@ def lines_of(code: CodeType) -> dict[int | None, Line]:
             line.attributes |= {this.argval} if _loads_data(this) else set()
             path = None
     for number, line in lines.items():
-        names = {i.argval for i in by_line[number] if isinstance(i.argval, str)}
+        names = line.names = {i.argval for i in by_line[number] if isinstance(i.argval, str)}
         line.strings = {i.argval for i in by_line[number] if i.opname == "LOAD_CONST"} & names
         line.reads_by_name = not names.isdisjoint(_BY_NAME)
         is_made = any(i.opname.startswith(_MAKES_A_STRING) for i in by_line[number])

@@ -34,6 +34,7 @@ class ClosureGuards:
 
     Attributes:
         tensors: The closed-over tensors, which are the graph's last inputs.
+        unwatched: What the function reads that may change unnoticed.
     """
 
     def __init__(self, tensors: Sequence[Tensor], reachable: ReachableObjects, reads: Reads):
@@ -45,7 +46,9 @@ class ClosureGuards:
         paths = {(id(link.holder), link.key): link for link in reachable.paths(tensors)}
         ways = [Read(link, names.get(place, _HOLDER)) for place, link in paths.items()]
         self._reads = [*loaded, *ways]
-        self._watched = [(read, read()) for read in reads.watched]
+        self._watched = [(name, read, read()) for name, read in reads.watched.values()]
+        self.unwatched = sorted(reads.unwatched)
+        self.unwatched += [f"the entries of {read.name}" for read in loaded if _is_too_large(read)]
         self._values = self._take_snapshot()
 
     def now(self) -> list[Tensor] | None:
@@ -67,8 +70,9 @@ class ClosureGuards:
         for read, value in zip(self._reads, self._values, strict=True):
             if _summary(lookup(*read.link), read.is_whole) != value:
                 return read.name
-        if any(read() != value for read, value in self._watched):
-            return "a parameter's hook"
+        for name, watched, value in self._watched:
+            if watched() != value:
+                return name
         if self.tensors_now() is None:
             return "a closed-over tensor"
         self._take_snapshot()
@@ -95,7 +99,7 @@ class ClosureGuards:
     def _take_snapshot(self) -> list[Any]:
         links: dict[tuple[int, Any], Link] = {}
         containers: dict[int, Any] = {}
-        readers: list[Callable[[], Any]] = [read for read, _ in self._watched]
+        readers: list[Callable[[], Any]] = [read for _, read, _ in self._watched]
 
         def add(value: Any, depth: int) -> None:
             if _is_compared_whole(value):
@@ -167,3 +171,10 @@ def _is_compared_whole(value: Any) -> bool:
 
 def _is_small(container: Any) -> bool:
     return len(container) <= LARGEST_CONTAINER
+
+
+def _is_too_large(read: Read) -> bool:
+    value = lookup(*read.link)
+    if isinstance(value, np.ndarray):
+        return value.size > _MOST_COMPARED
+    return read.is_whole and isinstance(value, dict | list | set | deque) and not _is_small(value)

@@ -1,21 +1,32 @@
 """Which Python values from outside a function's arguments its code reads, line by line."""
 
+import ctypes
 import functools
 import sys
+import threading
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
+from multiprocessing.sharedctypes import Synchronized
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
 from fstep.compiler.capture.bytecode import Item, Line, Path, lines_of
+from fstep.compiler.capture.outside import (
+    environment_read_by,
+    refuse_iterators,
+    unwatched_source_of,
+)
 from fstep.compiler.capture.reachable import (
     LARGEST_CONTAINER,
     MISSING,
+    PLAIN,
     Link,
     ReachableObjects,
     entries,
@@ -29,6 +40,7 @@ _ACCESSORS = (nn.Module.__getattr__.__code__, nn.Module.__setattr__.__code__)
 _MODELS_OWN = ("torch.nn.modules", "torch.nn.utils", "torch.ao", "fstep.demo")
 _MUTABLE = (dict, list, deque)
 _ARGUMENTS = (*_MUTABLE, set, np.ndarray)
+_HOLDS_A_VALUE = (ContextVar, threading.local, Synchronized, ctypes._SimpleCData)
 _TABLES = ("_parameters", "_buffers", "_modules")
 
 
@@ -56,13 +68,15 @@ class Reads:
     Attributes:
         places: Each `Read`, by the id of its holder and its key.
         tensors: The ids of the tensors that were read from those places.
-        watched: The functions that were given to `watch`.
+        watched: Functions that give a value that is in no such place, each with its name.
+        unwatched: What was read and cannot be read again.
     """
 
     def __init__(self, reachable: ReachableObjects) -> None:
         self.places: dict[tuple[int, Any], Read] = {}
         self.tensors: set[int] = set()
-        self.watched: list[Callable[[], Any]] = []
+        self.watched: dict[Any, tuple[str, Callable[[], Any]]] = {}
+        self.unwatched: set[str] = set()
         self._reachable = reachable
         self._overridden: set[tuple[int, Any]] = set()
         self._objects: dict[int, Any] = {}
@@ -74,8 +88,12 @@ class Reads:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with trace_function(self._on_call):
+        before = sys.gettrace()
+        sys.settrace(self._on_call)
+        try:
             yield
+        finally:
+            sys.settrace(before)
         applied = 0
         while applied < len(self._objects):  # Any of the objects may be what a call returned.
             objects = list(self._objects.values())[applied:]
@@ -90,7 +108,7 @@ class Reads:
     def watch(self, read: Callable[[], Any], overridden: Iterable[tuple[Any, Any]]) -> None:
         """See `fstep.core.tracing.watch`."""
         if read not in self.watched:
-            self.watched.append(read)
+            self.watched[read] = "a parameter's hook", read
             self._reachable.walk(read())
             self._overridden.update((id(holder), key) for holder, key in overridden)
 
@@ -123,6 +141,10 @@ class Reads:
             variables = frame.f_locals
             values = [self._read(path, variables, frame.f_globals) for path in line.paths]
             self._attributes |= line.attributes
+            refuse_iterators(line, values, self._reachable)
+            self.watched |= {k: (k, f) for k, f in environment_read_by(line, values).items()}
+            if source := unwatched_source_of(line, values):
+                self.unwatched.add(f"{source} at {frame.f_code.co_filename}:{frame.f_lineno}")
             if line.reads_by_name or line.reads_all:
                 self._read_by_name(line, [*values, variables.get("self")])
         return self._on_line
@@ -167,6 +189,7 @@ class Reads:
                 links, found = self._find(value, step)
                 name = f"{_name_of(value)}.{step}"
             else:
+                self._watch_attribute(value, step, f"{name}.{step}")
                 return self._escape(value, reads, steps[position:])
             for read in reads:
                 read.is_loaded = True
@@ -181,14 +204,23 @@ class Reads:
         if not issubclass(type(value), Tensor | types.ModuleType):
             unknown = rest if value is MISSING else rest[1:]
             self._attributes.update(step for step in unknown if isinstance(step, str))
-        for item in _contents(value) if reads else ():
-            if issubclass(type(item), Tensor):
+        for item in _contents(value) if reads else [value]:
+            if reads and issubclass(type(item), Tensor):
                 self.tensors.add(id(item))
-            elif issubclass(type(item), _MUTABLE):
+            elif reads and issubclass(type(item), _MUTABLE):
                 self._containers.setdefault(id(item), (item, reads[-1].name))
             if self._has_attributes(item):
                 self._objects[id(item)] = item
         return value
+
+    def _watch_attribute(self, owner: Any, attribute: str, name: str) -> None:
+        """For what keeps its value out of sight, as a context variable or a shared counter does."""
+        if not issubclass(type(owner), _HOLDS_A_VALUE) or not self._reachable.reaches(owner):
+            return
+        is_variable = type(owner) is ContextVar
+        read = partial(owner.get, None) if is_variable else partial(getattr, owner, attribute, None)
+        if type(read()) in PLAIN:
+            self.watched[id(owner), attribute] = name, read
 
     def _note(self, link: Link, name: str) -> Read:
         if (place := (id(link.holder), link.key)) not in self.places:
@@ -223,20 +255,10 @@ class Reads:
                 link, found = Link(self._reachable.holder_of(kind), name), vars(kind)[name]
                 self._reachable.walk(found)
                 if hasattr(type(found), "__get__"):  # A method or a property: its code is traced.
-                    return first, MISSING
+                    is_own = not kind.__module__.startswith("torch.")  # Tracing patches torch's.
+                    return [*first, link] if is_own else first, MISSING
                 return [*first, link], found
         return first, MISSING
-
-
-@contextmanager
-def trace_function(function: Any) -> Iterator[None]:
-    """A context with this as the thread's `sys.settrace`."""
-    before = sys.gettrace()
-    sys.settrace(function)
-    try:
-        yield
-    finally:
-        sys.settrace(before)
 
 
 @functools.cache

@@ -32,6 +32,7 @@ from fstep.compiler.runtime.guard_cache import GuardCache, Ready
 from fstep.compiler.verification.causes import likely_cause
 from fstep.compiler.verification.graphs import GraphCheck
 from fstep.compiler.verification.result import Verification
+from fstep.core import listing
 from fstep.core.contexts import exclusive
 from fstep.core.state import DonatedError, TrainState, store_of
 
@@ -187,6 +188,9 @@ class Jitted:
     def _warn_of(self, trace: Trace) -> None:
         is_stage = self._source is not self.function
         repeats = [_SAME_DRAWS.format(where(self._source))] * (trace.repeats_draws and not is_stage)
+        if unwatched := set(trace.guards.unwatched) - self._warned:
+            self._warned |= unwatched
+            logger.warning(_UNWATCHED, listing(sorted(unwatched)))
         for message in [*trace.warnings, *repeats]:
             if message not in self._warned:
                 self._warned.add(message)
@@ -222,6 +226,10 @@ _SAME_DRAWS = (
     "{} draws random numbers and returns no later state. A compiled function draws from its "
     "state's `rng` and `step`, so it gives the same numbers at every call. Return "
     "state.replace(step=state.step + 1) too, or pass the random numbers in with the batch."
+)
+_UNWATCHED = (
+    "The loss reads %s. That is compiled in as it is now, and a change may go unnoticed. Keep what "
+    "changes in the batch or in a tensor."
 )
 _SYMBOLIC = (
     "fstep.compile has met more than %d shapes of batch, and compiled a graph for many at once. "

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 
-def overlapping(tensors: Mapping[str, Tensor], trained: Collection[str]) -> list[tuple[str, str]]:
-    """The pairs that have an entry in common, and of which at least one is trained."""
+def overlapping(tensors: Mapping[str, Tensor], changing: Collection[str]) -> list[tuple[str, str]]:
+    """The pairs that have an entry in common, and of which at least one is `changing`."""
     by_storage = defaultdict(list)
     for name, x in tensors.items():
         if type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and x.numel():
@@ -18,7 +18,7 @@ def overlapping(tensors: Mapping[str, Tensor], trained: Collection[str]) -> list
         (a, b)
         for (_, address), names in by_storage.items()
         for a, b in itertools.combinations(names if address else (), 2)
-        if (a in trained or b in trained) and _overlap(tensors[a], tensors[b])
+        if (a in changing or b in changing) and _overlap(tensors[a], tensors[b])
     ]
 
 

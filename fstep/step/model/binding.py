@@ -158,8 +158,9 @@ class ModuleBinding(Binding):
         if self._settings is None:
             self._settings = Settings(self.model, self._notices)
             params, frozen, buffers = self.weights
-            pairs = overlapping(params | frozen | buffers | self._tensor_attributes(), params)
-            self._notices.give(ALIASED, [f"{a} and {b}" for a, b in pairs])
+            tensors = params | frozen | buffers | self._tensor_attributes()
+            for a, b in overlapping(tensors, params | buffers):  # A buffer may never change.
+                self._notices.give(ALIASED, [f"{a} and {b}"], is_sure=a in params or b in params)
 
     def refresh(self) -> Any:
         if self._settings is not None:

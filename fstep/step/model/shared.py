@@ -10,6 +10,7 @@ from fstep.core.internals import write_count
 from fstep.core.sparse import is_sparse
 from fstep.core.tracing import current_tracer
 
+_MOST_COPIED = 2**25  # Entries.
 _DATA: Any = Tensor.data
 
 
@@ -76,9 +77,15 @@ def shared(tensor: Tensor, kind: type[SharedParameter] = SharedParameter) -> Ten
 
 
 @contextmanager
-def lent(frozen: Mapping[str, Tensor]) -> Iterator[tuple[dict[str, Tensor], dict[str, Tensor]]]:
+def lent(
+    frozen: Mapping[str, Tensor], *, is_first: bool
+) -> Iterator[tuple[dict[str, Tensor], dict[str, Tensor]]]:
     """Gives stand-ins for a step's frozen weights, and a dict that afterwards holds the new value
     of each that was written in place through `.data`. The weights themselves end as they began.
+
+    Args:
+        is_first: Whether the model has not run before. A write through a view shows only once it
+            is done, so the weights are then copied beforehand, unless they are large.
 
     Raises:
         ValueError: One was written in another way.
@@ -86,6 +93,10 @@ def lent(frozen: Mapping[str, Tensor]) -> Iterator[tuple[dict[str, Tensor], dict
     tracer, written = current_tracer(), dict[str, Tensor]()
     # Compiling drops the copies that nothing writes into.
     loans = {k: p.clone() if tracer else shared(p, _RestoredParameter) for k, p in frozen.items()}
+    if is_first and sum(p.numel() for p in frozen.values()) <= _MOST_COPIED:
+        for loan in loans.values():
+            if isinstance(loan, SharedParameter):
+                loan.before_write()
     counts = {name: write_count(loan) for name, loan in loans.items()}
     try:
         yield loans, written
