@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from fstep.step.grad.objective import Objective
+
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
 _STANDARD_LIBRARY = Path(traceback.__file__).parent
 _CONDITIONS = ("is_Relational", "is_Boolean")  # Of SymPy's expressions.
@@ -51,7 +53,8 @@ class NotCompiled(Exception):
         fix: What the user can do about it, as a sentence.
         is_branch: Whether the cause is that Python branches on a tensor's value.
         is_mismatch: Whether the cause is that the graph's results are not eager code's.
-        may_be_mistake: Whether the cause is an exception that eager code may raise too.
+        may_be_mistake: Whether the cause is an exception in the update, or around the stages, that
+            eager code may raise too. One in the loss shows soon enough on a lower rung.
         is_new: Whether this kind of batch has not failed before.
     """
 
@@ -91,8 +94,12 @@ def explain(error: BaseException, function: Any) -> NotCompiled:
     place = f"at {', called from '.join(lines)}" if lines else f"in {where(function)}"
     condition = getattr(error, "cond", None)
     is_branch = needs_value and any(getattr(condition, k, False) for k in _CONDITIONS)
+    codes = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
+    is_in_loss = Objective.call.__code__ in codes
     fix = _USE_TENSORS if needs_value else getattr(error, "fix", "") if is_known else _SEE_THE_LOG
-    return NotCompiled(f"{what}, {place}", fix, is_branch=is_branch, may_be_mistake=not is_known)
+    return NotCompiled(
+        f"{what}, {place}", fix, is_branch=is_branch, may_be_mistake=not (is_known or is_in_loss)
+    )
 
 
 def summary(error: BaseException) -> str:

@@ -11,6 +11,7 @@ import logging
 import os
 import sys
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -149,6 +150,18 @@ def test_a_flag_that_goes_back_and_forth_keeps_both_graphs():
         agree(eager, compiled)
         model.flag = not model.flag
     assert compiled.compilations == 2
+
+
+def test_a_hook_that_no_graph_can_hold_costs_speed_only_while_it_is_there():
+    model, seen = mlp(), []
+    eager, compiled = both(classify, model, fullgraph=False)
+    agree(eager, compiled)
+    hook = model[0].register_forward_hook(lambda m, x, out: seen.append(out.detach().numpy()))
+    with hook, pytest.warns(fstep.FallbackWarning):
+        train(compiled, batches(2))
+    assert len(seen) == 2
+    with mock.patch.object(nn.functional, "linear", side_effect=AssertionError):  # No eager code.
+        train(compiled, batches(2))
 
 
 def test_a_value_that_keeps_changing_is_named_and_still_takes_effect():

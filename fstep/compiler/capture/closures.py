@@ -79,7 +79,12 @@ class ClosureGuards:
         return None
 
     def may_hold_again(self) -> bool:
-        """Whether only plain values have changed, which may change back, as a flag does."""
+        """Whether to keep the graph in case a change is undone, as a flag's or a hook's may be.
+
+        Not if that might keep a replaced teacher's weights alive.
+        """
+        if not self.tensors:
+            return True
         pairs = zip(self._reads, self._values, strict=True)
         changed = [old for r, old in pairs if _summary(lookup(*r.link), r.is_whole) != old]
         return bool(changed) and all(old[0] in PLAIN for old in changed)

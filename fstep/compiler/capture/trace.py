@@ -176,16 +176,22 @@ def trace_once(
         raise Untraceable(f"Python needs the value of a tensor, at {functions.assertions[0]}")
     _lift(module, [fake for _, fake in operations.closed_over.values()])
     states = [x for _, x in nest.named_leaves(results[0]) if isinstance(x, StateFromOutputs)]
-    old_key = {id(inputs[i]) for name in ("rng", "step") for i in layout.spans[name]}
-    spans = [(state, spans_of(state.structures)) for state in states]
-    keys = [s.positions[i] for s, of in spans for name in ("rng", "step") for i in of[name]]
-    moves_on = any(id(outputs[position]) not in old_key for position in keys)
+    moves_on = any(_has_new_key(state, outputs, inputs, layout) for state in states)
     return Trace(
         *(module, fake_mode, layout, symbols, ClosureGuards(used, reachable, reads)),
         *(results[0], states, functions.assertions),
         gradients=gradients.names,
         backward_passes=gradients.count,
         repeats_draws=rng.has_drawn_outside_steps and not moves_on,
+    )
+
+
+def _has_new_key(state: StateFromOutputs, outputs: Any, inputs: Any, layout: Layout) -> bool:
+    """Whether a returned state would draw other numbers than the one that the function got."""
+    spans = spans_of(state.structures)
+    return any(
+        outputs[state.positions[spans[name].start]] is not inputs[layout.spans[name].start]
+        for name in ("rng", "step")
     )
 
 

@@ -30,6 +30,7 @@ class GuardCache:
         self._symbolic: list[tuple[Executable, Any]] = []
         self._met: set[Any] = set()
         self._history: list[dict[Place, int]] = []
+        self._exact: list[dict[Place, int]] = []
         self.plan = Plan([kind_of(leaf) for leaf in leaves])
         self._found: dict[Any, list[Ready]] = {}
         self._tensors = self.plan.positions(Kind.TENSOR)
@@ -38,7 +39,7 @@ class GuardCache:
 
     def find(self, leaves: Sequence[Any]) -> Ready | None:
         """A graph that has served these shapes before, and for which nothing else has moved."""
-        for executable, symbols in self._found.get(self._key(leaves), ()):
+        for executable, symbols in self._found.get(self._key(leaves), ()):  # The oldest first.
             if (tensors := executable.guards.now()) is not None:
                 return executable, symbols + tensors
         return None
@@ -57,6 +58,10 @@ class GuardCache:
             if not executable.guards.may_hold_again():
                 self._discard(executable)
         return None
+
+    def had_own_graph(self, leaves: Sequence[Any]) -> bool:
+        """Whether these sizes have had a graph for them alone, before a value changed."""
+        return self.changed is not None and sizes_of(leaves, self.plan.kinds) in self._exact
 
     def give_up(self, failure: NotCompiled) -> None:
         """Drop all graphs, since one of them is wrong, and compile no more."""
@@ -86,8 +91,10 @@ class GuardCache:
         self._history.append(sizes)
         if plan.symbols:
             self._symbolic.append((executable, self._fixed(leaves, plan)))
+        else:
+            self._exact.append(sizes)
         symbols = [sizes[places[0]] for places in plan.symbols]
-        self._found.setdefault(self._key(leaves), []).insert(0, (executable, symbols))
+        self._found.setdefault(self._key(leaves), []).append((executable, symbols))
         return executable, [*symbols, *executable.guards.tensors]
 
     def _discard(self, executable: Executable) -> None:

@@ -5,7 +5,6 @@ import logging
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -29,9 +28,8 @@ from fstep.compiler.options import Options
 from fstep.compiler.runtime.donation import DonatedTensor
 from fstep.compiler.runtime.executable import Executable
 from fstep.compiler.runtime.guard_cache import GuardCache, Ready
-from fstep.compiler.verification.causes import likely_cause
+from fstep.compiler.verification.causes import with_cause
 from fstep.compiler.verification.graphs import GraphCheck
-from fstep.compiler.verification.result import Verification
 from fstep.core import listing
 from fstep.core.contexts import exclusive
 from fstep.core.state import DonatedError, TrainState, store_of
@@ -68,7 +66,6 @@ class Jitted:
         self.function, self._source, self._note, self._fused = function, source, note, fused
         self._options, self._exact_shapes = options, options.exact_shapes
         self._warned: set[str] = set()
-        self._inlines_draws = "draws" not in options.without
         self._executable = functools.partial(
             Executable, options=options, lend=lend, graph_pool=GraphPool()
         )
@@ -160,15 +157,16 @@ class Jitted:
         if cache.changed is not None:
             self._changed = cache.changed
             logger.warning("fstep.compile compiles again, since %s has changed.", cache.changed)
-        is_exact = self.compilations < self._exact_shapes
+        is_exact = self.compilations < self._exact_shapes or cache.had_own_graph(call.leaves)
         plan: Plan | None = cache.plan if is_exact else cache.symbolic_plan(call.leaves)
         self._attempts += 1
         while plan is not None:
             looked_at: set[int] = set()
             try:
                 with torch.inference_mode(False), seldom_collecting():
-                    trace = capture(self.function, call, plan, looked_at, self._inlines_draws)
-                    executable = self._executable(trace, plan)
+                    executable = self._executable(
+                        trace := self._capture(call, plan, looked_at), plan
+                    )
             except Exception as error:
                 logger.debug("A trace failed.", exc_info=True)
                 failure = explain(error, self._source)
@@ -185,6 +183,9 @@ class Jitted:
         cache.failure, self._failed = replace(failure), cache  # A copy keeps no traceback.
         raise failure
 
+    def _capture(self, call: Arguments, plan: Plan, looked_at: set[int]) -> Trace:
+        return capture(self.function, call, plan, looked_at, "draws" not in self._options.without)
+
     def _warn_of(self, trace: Trace) -> None:
         is_stage = self._source is not self.function
         repeats = [_SAME_DRAWS.format(where(self._source))] * (trace.repeats_draws and not is_stage)
@@ -199,21 +200,12 @@ class Jitted:
     def _verify(
         self, cache: GuardCache, executable: Executable, call: Arguments, extra: Any
     ) -> None:
-        def compared() -> Verification:
-            check = GraphCheck(self.function, executable, call, extra)
-            if not (result := check.run()).differences:
-                return result
-            cause = None
-            with suppress(Exception), torch.inference_mode(False):  # It is only a hint.
-                trace = capture(self.function, call, executable.plan, set(), self._inlines_draws)
-                options = replace(self._options, cuda_graphs=False)
-                cause = likely_cause(trace, check, result.differences, options)
-            return replace(result, cause=cause)
-
+        check = GraphCheck(self.function, executable, call, extra)
+        retrace = functools.partial(self._capture, call, executable.plan, set())
         began = time.perf_counter()
         try:
             with exclusive():
-                executable.checks.run(compared)
+                executable.checks.run(lambda: with_cause(check, retrace, self._options))
         except NotCompiled as failure:
             cache.give_up(replace(failure))
             self._failed = None

@@ -1,7 +1,9 @@
 """Finding the operator and the line that a wrong result is likely to come from."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,20 +22,28 @@ from fstep.compiler.verification.comparison import relative_error
 from fstep.compiler.verification.graphs import GraphCheck, gradient_name
 from fstep.compiler.verification.memory import free_host_memory
 from fstep.compiler.verification.properties import bytes_of, epsilon_of
-from fstep.compiler.verification.result import Difference
+from fstep.compiler.verification.result import Difference, Verification
 from fstep.core import listing
 
 
-def likely_cause(
+def with_cause(check: GraphCheck, retrace: Callable[[], Trace], options: Options) -> Verification:
+    """Run a check. If values differ, look for the cause in a new trace of the function."""
+    if (result := check.run()).differences:
+        with suppress(Exception), torch.inference_mode(False):  # It is only a hint.
+            options = replace(options, cuda_graphs=False)
+            return replace(
+                result, cause=_likely_cause(retrace(), check, result.differences, options)
+            )
+    return result
+
+
+def _likely_cause(
     trace: Trace, check: GraphCheck, differences: Sequence[Difference], options: Options
 ) -> str | None:
     """Compile the suspects again, each as an output, and name the first that is wrong.
 
     A fault that needs two operators in one kernel does not show then. Its suspects are named if
     they are few.
-
-    Args:
-        trace: A new trace of the function, which this uses up.
     """
     suspects = _suspects(trace, {difference.leaf for difference in differences})
     sources = list(dict.fromkeys(node.meta["source"] for node in suspects))

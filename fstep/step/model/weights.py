@@ -14,7 +14,7 @@ from fstep.core.internals import in_func_transform, is_dtensor
 from fstep.core.numerics import cast
 from fstep.core.tracing import current_tracer
 from fstep.distributed.gather import unshard
-from fstep.step.model.binding import binding_for
+from fstep.step.model.binding import Binding, binding_for
 from fstep.step.model.checks import check_weights
 from fstep.step.model.shared import shared
 from fstep.step.model.snapshot import lists_of_names_restored
@@ -55,7 +55,8 @@ def bind(model: Any, state: TrainState, *, weights: str = "params") -> Iterator[
     >>> step = fstep.make_step(nn.Linear(2, 2), loss_fn, fstep.chain(fstep.sgd(), fstep.ema()))
     >>> state, _ = step(step.init(), torch.ones(3, 2))
     """
-    with nullcontext() if torch.compiler.is_dynamo_compiling() else exclusive():
+    is_dynamo = torch.compiler.is_dynamo_compiling()
+    with nullcontext() if is_dynamo else exclusive():
         binding = binding_for(model)
     check_weights(state, binding)
     state = with_whole_weights(state, weights)
@@ -65,34 +66,47 @@ def bind(model: Any, state: TrainState, *, weights: str = "params") -> Iterator[
     if not isinstance(model, nn.Module):
         yield binding.lend(tensors)
         return
-    originals = binding.weights.params | binding.weights.frozen | binding.weights.buffers
-    if not (torch.compiler.is_dynamo_compiling() or in_func_transform()):
+    if not (is_dynamo or in_func_transform()):
         tensors |= {
             k: p.clone() if current_tracer() else shared(p) for k, p in state.frozen.items()
         }
+    originals = binding.weights.params | binding.weights.frozen | binding.weights.buffers
     for name, tensor in originals.items():
         # Within a step, it has plain tensors.
         if isinstance(tensor, nn.Parameter) and not isinstance(tensors[name], nn.Parameter):
             tensors[name] = nn.Parameter(tensors[name], requires_grad=False)
-    if torch.compiler.is_dynamo_compiling():  # The step preserves the model, but only at its end.
-        modes = [(module, module.training) for module in model.modules()]
-        try:
-            yield binding.lend(tensors)
-        finally:
-            binding.lend(originals)
-            for module, mode in modes:
-                module.training = mode
-        return
-    # Another thread's step may have the model. It need not wait for the whole block.
-    with ExitStack() as outer, ExitStack() as preserved:
+    with _lent_in_dynamo(binding, tensors, originals) if is_dynamo else _lent(binding, tensors):
+        yield model
+
+
+@contextmanager
+def _lent(binding: Binding, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+    """The weights go in and out between another thread's steps, which need not wait meanwhile."""
+    with exclusive(), ExitStack() as stack:
+        stack.enter_context(binding.preserved(set_modes=False))
+        stack.enter_context(lists_of_names_restored(binding.model))
+        binding.lend(tensors)
+        restore = stack.pop_all()
+    try:
+        yield
+    finally:
         with exclusive():
-            preserved.enter_context(binding.preserved(set_modes=False))
-            preserved.enter_context(lists_of_names_restored(model))
-            binding.lend(tensors)
-        try:
-            yield model
-        finally:
-            outer.enter_context(exclusive())
+            restore.close()
+
+
+@contextmanager
+def _lent_in_dynamo(
+    binding: Binding, tensors: Mapping[str, Tensor], originals: Mapping[str, Tensor]
+) -> Iterator[None]:
+    """There the step preserves the model, but only until its own end."""
+    modes = [(module, module.training) for module in binding.model.modules()]
+    try:
+        binding.lend(tensors)
+        yield
+    finally:
+        binding.lend(originals)
+        for module, mode in modes:
+            module.training = mode
 
 
 def state_dict(model: Any, state: TrainState, *, weights: str = "params") -> dict[str, Any]:
