@@ -89,7 +89,7 @@ def _compile(module: fx.GraphModule, inputs: list[Any]) -> Any:
     def run(*args: Any) -> Any:
         # Dynamo shares a graph among all functions, whatever their options.
         if schedule.is_due() and (_verifies.get() or current_request.get() is not None):
-            schedule.run(lambda: check.run(compiled, args))
+            schedule.run(lambda _: check.run(compiled, args))
         return compiled(*args)
 
     return run

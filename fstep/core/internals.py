@@ -1,5 +1,6 @@
 """The private torch APIs that fstep needs outside its compiler."""
 
+import re
 import textwrap
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -170,12 +171,11 @@ def gradient_hooks(tensor: Tensor) -> list[tuple[Callable[..., Any], ...]]:
     return [tuple((table or {}).values()) for table in tables]
 
 
-def remove_hooks_since(module: nn.Module, first_id: int) -> None:
-    """Remove the module's hooks whose handles have this id or a later one."""
-    for name, table in vars(module).items():
-        if name.startswith(("_forward_", "_backward_")) and "hooks" in name:
-            for number in [number for number in table if number >= first_id]:
-                del table[number]
+def hooks_since(module: nn.Module, first_id: int) -> list[tuple[dict[int, Any], int]]:
+    """The tables and the keys of the module's hooks whose handles have this id or a later one."""
+    is_table = re.compile("_(forward|backward)_.*hooks").match
+    tables = [table for name, table in vars(module).items() if is_table(name)]
+    return [(table, number) for table in tables for number in table if number >= first_id]
 
 
 def coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:

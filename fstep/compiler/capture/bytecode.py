@@ -2,6 +2,7 @@
 
 import dis
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, Literal
@@ -9,9 +10,11 @@ from typing import Any, Literal
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 _BY_NAME = {"getattr", "hasattr", "__getattribute__"}
 _ALL_AT_ONCE = {"vars", "asdict", "astuple", "attrgetter"}
+_COPIERS = {"copy", "deepcopy", "dataclasses", "replace"}
+_WRITERS = {"append", "clear", "extend", "insert", "setdefault", "update"}
 _MAKES_A_STRING = ("FORMAT_", "BUILD_STRING")
 
-Scope = Literal["local", "cell", "global"]
+Scope = Literal["local", "cell", "global", "import"]
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class Line:
         names: Those, and the names of all its variables and attributes.
         reads_by_name: Whether it has a `getattr` or the like.
         reads_all: Whether it may read any attribute, as `vars` does.
+        writes: Whether it puts something into a container, or empties one.
+        tests_for_none: Whether it has an `is None` or an `is not None`.
     """
 
     paths: list[Path] = field(default_factory=list)
@@ -53,6 +58,8 @@ class Line:
     names: set[str] = field(default_factory=set)
     reads_by_name: bool = False
     reads_all: bool = False
+    writes: bool = False
+    tests_for_none: bool = False
 
 
 def lines_of(code: CodeType) -> dict[int | None, Line]:
@@ -61,34 +68,61 @@ def lines_of(code: CodeType) -> dict[int | None, Line]:
     lines: dict[int | None, Line] = defaultdict(Line)
     by_line = defaultdict(list)
     path: Path | None = None
-    for before, this, following in zip(
-        instructions, instructions[1:], [*instructions[2:], None], strict=False
-    ):
+    imported = ""
+    for position, this in enumerate(instructions):
         number = this.positions.lineno if this.positions else None
         line, path = lines[number], None if this.is_jump_target else path
+        following = instructions[position + 1 : position + 3]
         by_line[number].append(this)
         if (started := _path_from(this)) is not None:
             line.paths.append(started)
             path = None if started.is_store else started
-        elif path and this.opname in (*_ATTRIBUTE_LOADS[:2], "STORE_ATTR"):
+        elif this.opname == "IMPORT_NAME":
+            imported, path = this.argval, None
+        elif this.opname == "IMPORT_FROM":
+            line.paths.append(Path("import", imported, [this.argval]))
+        elif path and this.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
             path.steps.append(this.argval)
             path.is_store = this.opname == "STORE_ATTR"
             path = None if path.is_store else path
-        elif path and this.opname == "LOAD_CONST" and _is_subscript(following):
+        elif path and this.opname == "LOAD_CONST" and _is_subscript(following[0]):
             path.steps.append(Item(this.argval))
-        elif _is_subscript(this) and before.opname == "LOAD_CONST":
+        elif path and this.opname == "LOAD_CONST" and _ends_get(path, following):
+            path.steps[-1], path = Item(this.argval), None
+        elif _is_subscript(this) and instructions[position - 1].opname == "LOAD_CONST":
             continue
         elif (this.opname, this.arg) != ("COPY", 1):  # As in `self.count += 1`.
-            line.attributes |= {this.argval} if _loads_data(this) else set()
+            if _loads_data(this):
+                line.attributes.add(this.argval)
             path = None
     for number, line in lines.items():
-        names = line.names = {i.argval for i in by_line[number] if isinstance(i.argval, str)}
-        line.strings = {i.argval for i in by_line[number] if i.opname == "LOAD_CONST"} & names
-        line.reads_by_name = not names.isdisjoint(_BY_NAME)
-        is_made = any(i.opname.startswith(_MAKES_A_STRING) for i in by_line[number])
-        is_made |= "format" in names or any(i.argrepr in ("+", "%") for i in by_line[number])
-        line.reads_all = not names.isdisjoint(_ALL_AT_ONCE) or (line.reads_by_name and is_made)
+        _summarize(line, by_line[number])
     return dict(lines)
+
+
+def _summarize(line: Line, instructions: Sequence[dis.Instruction]) -> None:
+    names = line.names = {i.argval for i in instructions if isinstance(i.argval, str)}
+    operations = {i.opname for i in instructions}
+    line.strings = {i.argval for i in instructions if i.opname == "LOAD_CONST"} & names
+    line.reads_by_name = not names.isdisjoint(_BY_NAME)
+    makes_a_name = "format" in names or any(
+        i.opname.startswith(_MAKES_A_STRING) or i.argrepr in ("+", "%") for i in instructions
+    )
+    line.reads_all = (
+        (line.reads_by_name and makes_a_name)
+        or not names.isdisjoint(_ALL_AT_ONCE)
+        or any(path.scope == "global" and path.variable in _COPIERS for path in line.paths)
+        or "MATCH_CLASS" in operations
+    )
+    line.writes = "STORE_SUBSCR" in operations or not names.isdisjoint(_WRITERS)
+    line.tests_for_none = any(name == "IS_OP" or name.endswith("_NONE") for name in operations)
+
+
+def _ends_get(path: Path, following: Sequence[dis.Instruction]) -> bool:
+    """Whether the constant at hand is the key of a `.get(key)` or a `.get(key, default)`."""
+    names = [instruction.opname for instruction in following]
+    call = names[-1] if names[0].startswith("LOAD_") else names[0]
+    return path.steps[-1:] == ["get"] and call in ("PRECALL", "CALL")
 
 
 def _path_from(instruction: dis.Instruction) -> Path | None:
@@ -102,10 +136,9 @@ def _path_from(instruction: dis.Instruction) -> Path | None:
     return None
 
 
-def _is_subscript(instruction: dis.Instruction | None) -> bool:
-    if instruction is None or instruction.is_jump_target:
-        return False
-    return instruction.opname == "BINARY_SUBSCR" or instruction.argrepr == "[]"
+def _is_subscript(instruction: dis.Instruction) -> bool:
+    is_subscript = instruction.opname == "BINARY_SUBSCR" or instruction.argrepr == "[]"
+    return is_subscript and not instruction.is_jump_target
 
 
 def _loads_data(instruction: dis.Instruction) -> bool:

@@ -1,7 +1,7 @@
 """Guards on all that a graph has taken from outside its arguments."""
 
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import call, contains, getitem, is_
@@ -10,8 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from fstep.compiler.capture.reachable import (
+    DEEPEST,
+    LARGEST_ARRAY,
     LARGEST_CONTAINER,
     MISSING,
     PLAIN,
@@ -21,9 +24,6 @@ from fstep.compiler.capture.reachable import (
     lookup,
 )
 from fstep.compiler.capture.reads import Read, Reads
-
-_DEEPEST = 4
-_MOST_COMPARED = 2**16  # Entries of an array. Of a larger one, only a sample is compared.
 
 
 class ClosureGuards:
@@ -58,6 +58,7 @@ class ClosureGuards:
                 list(map(len, self._containers)) != self._lengths
                 or not all(map(is_, map(getitem, self._holders, self._keys), self._objects))
                 or any(map(contains, *self._absent))
+                or RemovableHandle.next_id != self._next_hook
                 or list(map(call, self._readers)) != self._readings
             ):
                 return None
@@ -104,22 +105,32 @@ class ClosureGuards:
     def _take_snapshot(self) -> list[Any]:
         links: dict[tuple[int, Any], Link] = {}
         containers: dict[int, Any] = {}
+        opened: set[int] = set()
         readers: list[Callable[[], Any]] = [read for _, read, _ in self._watched]
 
         def add(value: Any, depth: int) -> None:
-            if _is_compared_whole(value):
+            if depth >= 0 and _is_compared_whole(value):
                 readers.append(partial(_summary, value, True))
-            elif depth and issubclass(type(value), _CONTAINERS) and id(value) not in containers:
+            elif depth > 0 and issubclass(type(value), _CONTAINERS) and id(value) not in opened:
+                opened.add(id(value))
                 containers[id(value)] = value
                 for key, item in entries(value).items() if _is_small(value) else ():
                     links[id(value), key] = Link(value, key)
                     add(item, depth - 1)
 
+        self._next_hook = RemovableHandle.next_id
         for read in self._reads:
-            links[id(read.link.holder), read.link.key] = read.link
-            add(lookup(*read.link), _DEEPEST) if read.is_whole else None
-        present = [link for link in links.values() if lookup(*link) is not MISSING]
+            holder, key = read.link
+            value = lookup(holder, key)
+            if value is MISSING and type(holder) is dict and "_modules" in holder:
+                containers.setdefault(
+                    id(holder), holder
+                )  # One length serves for all that it lacks.
+            elif not (str(key).endswith("_hooks") and type(value) is OrderedDict and not value):
+                links[id(holder), key] = read.link  # A new hook shows by its number.
+                add(value, DEEPEST if read.is_whole else -1)
         absent = [link for link in links.values() if lookup(*link) is MISSING]
+        present = [link for link in links.values() if lookup(*link) is not MISSING]
         present = [link for link in present if not isinstance(link.holder, tuple)]
         self._holders, self._keys = [x.holder for x in present], [x.key for x in present]
         self._objects = [lookup(*link) for link in present]
@@ -144,7 +155,7 @@ class _Identity:
         return type(other) is _Identity and self._value is other._value
 
 
-def _summary(value: Any, is_whole: bool, depth: int = _DEEPEST) -> tuple[Any, Any]:
+def _summary(value: Any, is_whole: bool, depth: int = DEEPEST) -> tuple[Any, Any]:
     """Equal for two values that give the same graph."""
     kind = type(value)
     if kind in PLAIN or issubclass(kind, np.generic):
@@ -156,7 +167,7 @@ def _summary(value: Any, is_whole: bool, depth: int = _DEEPEST) -> tuple[Any, An
     if is_whole and _is_compared_whole(value):
         if isinstance(value, set):
             return kind, frozenset(value) if _is_small(value) else len(value)
-        sample = value if value.size <= _MOST_COMPARED else value.flat[:: value.size // 1021]
+        sample = value if value.size <= LARGEST_ARRAY else value.flat[:: value.size // 1021]
         return kind, (value.dtype, value.shape, sample.tobytes())
     if is_whole and depth and issubclass(kind, _CONTAINERS):
         if not _is_small(value):
@@ -181,5 +192,5 @@ def _is_small(container: Any) -> bool:
 def _is_too_large(read: Read) -> bool:
     value = lookup(*read.link)
     if isinstance(value, np.ndarray):
-        return value.size > _MOST_COMPARED
+        return value.size > LARGEST_ARRAY
     return read.is_whole and isinstance(value, dict | list | set | deque) and not _is_small(value)

@@ -9,20 +9,32 @@ import functools
 import gc
 import sys
 import types
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 
 from fstep.compiler.wrapper import Wrapper
 
 LARGEST_CONTAINER = 10_000  # A larger one is a data set, not part of a model.
+LARGEST_ARRAY = 2**16
+DEEPEST = 8  # Containers within containers.
 MISSING = object()
-PLAIN = (type(None), bool, int, float, complex, str, bytes)
-_STANDARD_HOLDERS = ("Namespace", "SimpleNamespace", "UserDict", "UserList")
+PLAIN = (type(None), bool, int, float, complex, str, bytes, frozenset)
+_STANDARD_HOLDERS = (
+    "Namespace",
+    "SimpleNamespace",
+    "UserDict",
+    "UserList",
+    "ChainMap",
+    "ConfigParser",
+    "SectionProxy",
+)
 _TRACERS = ("torch.fx.", "torch._", "fstep.compiler.")
 _NOT_DATA = (type, Tensor, types.ModuleType, types.FunctionType, types.FrameType)
 
@@ -46,6 +58,26 @@ class _Attributes:
 
     def __setitem__(self, name: str, value: Any) -> None:
         setattr(self._owner, name, None if value is MISSING else value)
+
+
+class _Contents:
+    """A set's or an array's content as one item, whose value can be compared and put back."""
+
+    def __init__(self, owner: set[Any] | np.ndarray) -> None:
+        self._owner = owner
+
+    def items(self) -> list[tuple[str, Any]]:
+        return [("content", self["content"])]
+
+    def __getitem__(self, key: str) -> Any:
+        return frozenset(self._owner) if isinstance(self._owner, set) else self._owner.tobytes()
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if isinstance(self._owner, set):
+            self._owner.clear()
+            self._owner.update(value)
+        else:
+            self._owner[...] = np.frombuffer(value, self._owner.dtype).reshape(self._owner.shape)
 
 
 class Link(NamedTuple):
@@ -85,8 +117,9 @@ class ReachableObjects:
         self._links: dict[int, list[Link]] = defaultdict(list)  # By the id of their value.
         self._parents: dict[int, list[Any]] = defaultdict(list)
         self._copies: dict[int, tuple[Any, dict[Any, Any]]] = {}
-        self._holders: dict[int, _Attributes] = {}
+        self._holders: dict[int, Any] = {}
         self._cells: dict[str, list[Any]] = defaultdict(list)
+        self._keywords: dict[int, list[dict[str, Any]]] = defaultdict(list)
         self.walk(root)
 
     def walk(self, root: Any) -> None:
@@ -105,10 +138,8 @@ class ReachableObjects:
         """Take in a global or an attribute of a class, as it was when its holder was first seen."""
         value = self._copy(link.holder).get(link.key)
         if type(value) not in PLAIN and value is not MISSING:
-            homes = self._links[id(value)]
-            homes += (
-                [] if any(h.holder is link.holder and h.key == link.key for h in homes) else [link]
-            )
+            if not any(h.holder is link.holder and h.key == link.key for h in self.homes(value)):
+                self._links[id(value)].append(link)
             self.walk(value)
 
     def reaches(self, value: Any) -> bool:
@@ -124,6 +155,13 @@ class ReachableObjects:
             names = ["cell_contents"] if kind is types.CellType else names
             self._holders[id(owner)] = _Attributes(owner, names)
         return self._holders[id(owner)]
+
+    def content_of(self, owner: set[Any] | np.ndarray) -> Link:
+        return Link(self._holders.setdefault(id(owner), _Contents(owner)), "content")
+
+    def keywords_for(self, code: types.CodeType) -> list[dict[str, Any]]:
+        """The keywords of the partial functions that run this code."""
+        return self._keywords.get(id(code), [])
 
     def cells(self, name: str, value: Any) -> list[Link]:
         """The closures' variables of this name that hold this value. A frame does not say which."""
@@ -169,9 +207,13 @@ class ReachableObjects:
         elif kind is types.MethodType:
             yield from (node.__func__, node.__self__)
         elif kind is functools.partial:
+            if node.keywords and isinstance(node.func, types.FunctionType | types.MethodType):
+                self._keywords[id(node.func.__code__)].append(node.keywords)
             yield from (node.func, node.args, node.keywords)
         elif kind in (staticmethod, classmethod):
             yield node.__func__
+        elif kind is weakref.ref or kind in weakref.ProxyTypes:
+            yield referent(node)
         elif kind is property:
             yield node.fget
         elif issubclass(kind, Wrapper):
@@ -219,6 +261,21 @@ def entries(holder: Any) -> dict[Any, Any]:
     if isinstance(holder, list | deque | tuple):
         return dict(enumerate(holder))
     return dict(dict.items(holder) if isinstance(holder, dict) else holder.items())
+
+
+def referent(value: Any) -> Any:
+    """What a weak reference or a proxy stands for. Anything else as it is."""
+    try:
+        is_proxy = type(value) in weakref.ProxyTypes
+        return (
+            value()
+            if type(value) is weakref.ref
+            else value.__repr__.__self__
+            if is_proxy
+            else value
+        )
+    except (ReferenceError, AttributeError):
+        return None
 
 
 def fakes_in(value: Any, depth: int = 5) -> Iterator[Tensor]:

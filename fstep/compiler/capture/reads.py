@@ -5,6 +5,7 @@ import functools
 import sys
 import threading
 import types
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -24,6 +25,8 @@ from fstep.compiler.capture.outside import (
     unwatched_source_of,
 )
 from fstep.compiler.capture.reachable import (
+    DEEPEST,
+    LARGEST_ARRAY,
     LARGEST_CONTAINER,
     MISSING,
     PLAIN,
@@ -32,12 +35,22 @@ from fstep.compiler.capture.reachable import (
     entries,
     is_plain_object,
     lookup,
+    referent,
 )
 
 _TRACERS_OWN = {"fstep", "torch", "sympy", "mpmath", "numpy", "optree", "typing_extensions"}
 # They look through all of a module's tables. `Reads` does what they do for the name at hand.
 _ACCESSORS = (nn.Module.__getattr__.__code__, nn.Module.__setattr__.__code__)
-_MODELS_OWN = ("torch.nn.modules", "torch.nn.utils", "torch.ao", "fstep.demo")
+_MODELS_OWN = (
+    "torch.nn.modules",
+    "torch.nn.utils",
+    "torch.ao",
+    "torch.distributions",
+    "torch.optim.lr_scheduler",
+    "collections",
+    "configparser",
+    "fstep.demo",
+)
 _MUTABLE = (dict, list, deque)
 _ARGUMENTS = (*_MUTABLE, set, np.ndarray)
 _HOLDS_A_VALUE = (ContextVar, threading.local, Synchronized, ctypes._SimpleCData)
@@ -52,12 +65,16 @@ class Read:
         name: What messages call it.
         is_loaded: Whether it was read, and not only assigned to.
         is_whole: Whether the items of a container there may have been read too.
+        is_stored: Whether it was assigned to.
+        was_none: Whether the code has tested it for `None`, and it was.
     """
 
     link: Link
     name: str
     is_loaded: bool = False
     is_whole: bool = False
+    is_stored: bool = False
+    was_none: bool = False
 
 
 class Reads:
@@ -67,14 +84,15 @@ class Reads:
 
     Attributes:
         places: Each `Read`, by the id of its holder and its key.
-        tensors: The ids of the tensors that were read from those places.
+        consumed: The ids of the containers that a line has used, other than to write into them.
         watched: Functions that give a value that is in no such place, each with its name.
         unwatched: What was read and cannot be read again.
     """
 
     def __init__(self, reachable: ReachableObjects) -> None:
         self.places: dict[tuple[int, Any], Read] = {}
-        self.tensors: set[int] = set()
+        self.consumed: set[int] = set()
+        self._line = Line()
         self.watched: dict[Any, tuple[str, Callable[[], Any]]] = {}
         self.unwatched: set[str] = set()
         self._reachable = reachable
@@ -118,9 +136,13 @@ class Reads:
             return read.name
         return self._containers.get(id(holder), (None, None))[1]
 
-    def has_loaded(self, holder: Any, key: Any) -> bool:
-        read = self.places.get((id(holder), key))
-        return read is not None and read.is_loaded
+    def forget(self, holder: Any, key: Any) -> None:
+        """The function overwrites this entry unread, so a tensor there does not matter."""
+        value = lookup(holder, key)
+        if value is None or value is MISSING or isinstance(value, Tensor):
+            self.places.pop((id(holder), key), None)
+        for read in self.places.values() if id(holder) in self._containers else ():
+            read.is_whole &= lookup(*read.link) is not holder
 
     def _on_call(self, frame: types.FrameType, event: str, _: Any) -> Any:
         if self._is_importing:
@@ -130,6 +152,8 @@ class Reads:
             return self._on_import
         if not is_model_code(frame.f_globals.get("__name__")) or frame.f_code in _ACCESSORS:
             return None
+        for keywords in self._reachable.keywords_for(frame.f_code):
+            self._escape(keywords, [self._argument(keywords, "a partial's keywords")], ())
         return self._on_line
 
     def _on_import(self, frame: types.FrameType, event: str, _: Any) -> Any:
@@ -138,7 +162,7 @@ class Reads:
 
     def _on_line(self, frame: types.FrameType, event: str, _: Any) -> Any:
         if event == "line" and (line := self._lines_of(frame.f_code).get(frame.f_lineno)):
-            variables = frame.f_locals
+            self._line, variables = line, frame.f_locals
             values = [self._read(path, variables, frame.f_globals) for path in line.paths]
             self._attributes |= line.attributes
             refuse_iterators(line, values, self._reachable)
@@ -146,26 +170,34 @@ class Reads:
             if source := unwatched_source_of(line, values):
                 self.unwatched.add(f"{source} at {frame.f_code.co_filename}:{frame.f_lineno}")
             if line.reads_by_name or line.reads_all:
-                self._read_by_name(line, [*values, variables.get("self")])
+                self._read_by_name(line, values, variables.get("self"))
+            for name in line.strings if "globals" in line.names else ():
+                self._read(Path("global", name), variables, frame.f_globals)
         return self._on_line
 
     def _read(self, path: Path, variables: Any, namespace: dict[str, Any]) -> Any:
-        name = path.variable
-        value = (namespace if path.scope == "global" else variables).get(name, MISSING)
-        links = self._reachable.cells(name, value) if path.scope == "cell" else []
-        if path.scope == "global" and (value is not MISSING or path.is_store):
-            links = [Link(namespace, name)]
-        elif not links and issubclass(type(value), _ARGUMENTS) and self._reachable.reaches(value):
-            # It has come from a default or a `partial`, say. Only what it holds can change.
-            links = [Link(self._arguments.setdefault(id(value), {"value": value}), "value")]
-        reads = [self._note(link, name) for link in links]
+        name, reads = path.variable, []
+        scope = {"global": namespace, "import": sys.modules}.get(path.scope, variables)
+        value = scope.get(name, MISSING)
+        if path.scope == "cell":
+            reads = [self._note(link, name) for link in self._reachable.cells(name, value)]
+        elif path.scope == "global" and (value is not MISSING or path.is_store):
+            reads = [self._note(Link(namespace, name), name)]
+        if not reads and issubclass(type(value), _ARGUMENTS) and self._reachable.reaches(value):
+            reads = [self._argument(value, name)]
         return self._follow(value, path.steps, name, reads, is_store=path.is_store)
 
-    def _read_by_name(self, line: Line, values: list[Any]) -> None:
-        names = line.strings | {value for value in values if type(value) is str}
-        for owner in filter(self._has_attributes, _contents(values)):
-            own = entries(self._reachable.holder_of(owner)) if line.reads_all else {}
-            for name in names | set(own):
+    def _argument(self, value: Any, name: str) -> Read:
+        """A place for a container from a default or a `partial`, whose content alone can change."""
+        return self._note(Link(self._arguments.setdefault(id(value), {"": value}), ""), name)
+
+    def _read_by_name(self, line: Line, values: list[Any], own: Any) -> None:
+        names = line.strings | {x for x in _contents(values, 2) if type(x) is str}
+        for owner in filter(
+            self._has_attributes, _contents([*values, own] if line.reads_by_name else values)
+        ):
+            everything = entries(self._reachable.holder_of(owner)) if line.reads_all else {}
+            for name in names | set(everything):
                 self._follow(owner, [name], name)
 
     def _follow(
@@ -179,6 +211,7 @@ class Reads:
     ) -> Any:
         """Take the steps from a value that was found at `reads`. Returns the last value."""
         for position, step in enumerate(steps):
+            value = value if type(value) is weakref.ref else referent(value)
             if isinstance(step, Item):
                 is_known = type(value) is dict and self._reachable.reaches(value)
                 if not is_known or not isinstance(step.key, str | int):
@@ -195,6 +228,9 @@ class Reads:
                 read.is_loaded = True
                 read.is_whole |= isinstance(step, str) and isinstance(value, dict | list)
             value, reads = found, [self._note(link, name) for link in links]
+        for read in reads:
+            read.is_stored |= is_store
+            read.was_none |= self._line.tests_for_none and (value is None or value is MISSING)
         return value if is_store else self._escape(value, reads, ())
 
     def _escape(self, value: Any, reads: Sequence[Read], rest: Sequence[str | Item]) -> Any:
@@ -204,11 +240,12 @@ class Reads:
         if not issubclass(type(value), Tensor | types.ModuleType):
             unknown = rest if value is MISSING else rest[1:]
             self._attributes.update(step for step in unknown if isinstance(step, str))
-        for item in _contents(value) if reads else [value]:
-            if reads and issubclass(type(item), Tensor):
-                self.tensors.add(id(item))
-            elif reads and issubclass(type(item), _MUTABLE):
+        for item in map(referent, _contents(value) if reads else [value]):
+            if reads and issubclass(type(item), _MUTABLE):
                 self._containers.setdefault(id(item), (item, reads[-1].name))
+                self.consumed.update([] if self._line.writes else [id(item)])
+            elif reads and _has_small_content(item) and self._reachable.reaches(item):
+                self._note(self._reachable.content_of(item), reads[-1].name)
             if self._has_attributes(item):
                 self._objects[id(item)] = item
         return value
@@ -242,6 +279,8 @@ class Reads:
             first, others = [], list(owner.__mro__)
         else:
             holder = self._reachable.holder_of(owner)
+            if name == "__class__":
+                return [], type(owner)
             if name == "__dict__":
                 return [Link(holder, key) for key in entries(holder)], holder
             first, others = [Link(holder, name)], list(type(owner).__mro__)
@@ -250,15 +289,16 @@ class Reads:
             for table in _TABLES if issubclass(type(owner), nn.Module) else ():
                 if type(holder.get(table)) is dict and name in holder[table]:
                     return [Link(holder[table], name)], holder[table][name]
-        for kind in others:
-            if name in vars(kind):
-                link, found = Link(self._reachable.holder_of(kind), name), vars(kind)[name]
-                self._reachable.walk(found)
-                if hasattr(type(found), "__get__"):  # A method or a property: its code is traced.
-                    is_own = not kind.__module__.startswith("torch.")  # Tracing patches torch's.
-                    return [*first, link] if is_own else first, MISSING
-                return [*first, link], found
-        return first, MISSING
+        kinds = [kind for kind in others if name in vars(kind)]
+        if not kinds:
+            return first, MISSING
+        for kind in kinds:  # `super()` may lead to the closures of the later ones.
+            self._reachable.walk(vars(kind)[name])
+        link, found = Link(self._reachable.holder_of(kinds[0]), name), vars(kinds[0])[name]
+        if not hasattr(type(found), "__get__"):
+            return [*first, link], found
+        # A method or a property, whose code is traced. Tracing itself patches some of torch's.
+        return first if kinds[0].__module__.startswith("torch.") else [*first, link], MISSING
 
 
 @functools.cache
@@ -269,12 +309,18 @@ def is_model_code(module: str | None) -> bool:
     return not is_library or str(module).startswith(_MODELS_OWN)
 
 
-def _contents(value: Any, depth: int = 4) -> Iterator[Any]:
+def _contents(value: Any, depth: int = DEEPEST) -> Iterator[Any]:
     yield value
     is_container = issubclass(type(value), (*_MUTABLE, tuple))
     if is_container and depth and len(value) <= LARGEST_CONTAINER:
         for item in entries(value).values():
             yield from _contents(item, depth - 1)
+
+
+def _has_small_content(value: Any) -> bool:
+    if type(value) is np.ndarray:
+        return value.size <= LARGEST_ARRAY and not value.dtype.hasobject
+    return type(value) is set and len(value) <= LARGEST_CONTAINER
 
 
 def _name_of(owner: Any) -> str:

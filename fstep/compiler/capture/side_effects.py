@@ -60,18 +60,23 @@ def side_effects_of(
         if any(map(holds_fake, values.values())):
             is_stateful |= any(id(before.get(key)) in closed_over for key in keys)
             for key, value in values.items():
-                fakes = [fake for fake in fakes_in(value) if varies(fake)]
-                is_read = not reads.tensors.isdisjoint(map(id, fakes))
-                name = reads.name_of(holder, key)
-                if fakes and name and not (is_read or reads.has_loaded(holder, key)):
-                    stored.append(name)
+                read, name = reads.places.get((id(holder), key)), reads.name_of(holder, key)
+                if name and any(map(varies, fakes_in(value))):
+                    is_stateful |= read is not None and read.was_none
+                    if not (id(holder) in reads.consumed or (read and read.is_loaded)):
+                        stored.append(name)
             change.undo()
+            for key in keys:
+                reads.forget(holder, key)
             holders.append(holder)
         # A change that no line of the code names may be another thread's.
         elif names := {key: name for key in keys if (name := reads.name_of(holder, key))}:
             changes.append(change._replace(keys=[*names]))
             changed += names.values()
             holders.append(holder)
+    for read in list(reads.places.values()):  # A step undoes these in its model.
+        if read.is_stored and not read.was_none:
+            reads.forget(*read.link)
     return SideEffects(
         changes, [*dict.fromkeys(changed)], [*dict.fromkeys(stored)], holders, is_stateful
     )

@@ -205,7 +205,7 @@ class Jitted:
         began = time.perf_counter()
         try:
             with exclusive():
-                executable.checks.run(lambda: with_cause(check, retrace, self._options))
+                executable.checks.run(functools.partial(with_cause, check, retrace, self._options))
         except NotCompiled as failure:
             cache.give_up(replace(failure))
             self._failed = None

@@ -26,9 +26,11 @@ from fstep.compiler.verification.result import Difference, Verification
 from fstep.core import listing
 
 
-def with_cause(check: GraphCheck, retrace: Callable[[], Trace], options: Options) -> Verification:
+def with_cause(
+    check: GraphCheck, retrace: Callable[[], Trace], options: Options, awaits_update: bool
+) -> Verification:
     """Run a check. If values differ, look for the cause in a new trace of the function."""
-    if (result := check.run()).differences:
+    if (result := check.run(awaits_update)).differences:
         with suppress(Exception), torch.inference_mode(False):  # It is only a hint.
             options = replace(options, cuda_graphs=False)
             return replace(
@@ -45,6 +47,8 @@ def _likely_cause(
     A fault that needs two operators in one kernel does not show then. Its suspects are named if
     they are few.
     """
+    if trace.guards.unwatched:
+        return f"that the loss reads {listing(trace.guards.unwatched)}, which is compiled in"
     suspects = _suspects(trace, {difference.leaf for difference in differences})
     sources = list(dict.fromkeys(node.meta["source"] for node in suspects))
     if len(sources) > 1 and (node := _first_wrong(trace.module, suspects, check, options)):

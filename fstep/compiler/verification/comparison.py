@@ -16,6 +16,7 @@ from torch import Tensor
 from fstep.compiler.verification.result import NOT_FINITE, Difference, Verification
 from fstep.core.numerics import is_inexact
 
+FP32 = torch.finfo(torch.float32).eps
 _PERTURBED_RUNS = 8
 _MARGIN = 4  # How many times as far as a perturbed run the compiled one may be.
 
@@ -75,7 +76,7 @@ def compare(
     if not _are_finite(actual.gradients.values()) and not _are_finite(expected.gradients.values()):
         return NOT_FINITE  # The two need not pass a NaN on to the same entries.
     doubts = dict(_doubts(actual, expected, precision))
-    if doubts and not _computes(expected[next(iter(doubts))].device):
+    if doubts and not computes(expected[next(iter(doubts))].device):
         return Verification()
     del expected
     for run in range(_PERTURBED_RUNS):
@@ -116,7 +117,7 @@ def _doubts(actual: Values, expected: Values, precision: Precision) -> Iterator[
             eps, typical = precision.results, float(not _is_learned(name))
         typical *= math.sqrt(value.numel())
         size = _norm(change := _change(expected, name))
-        excess = distance - math.sqrt(eps) * size - eps * typical
+        excess = distance - math.sqrt(eps) * size - FP32 * typical
         if name in expected.before and is_inexact(value):
             excess -= 2 * torch.finfo(value.dtype).eps * _norm(value)
         # A value that is zero but for rounding, as is the gradient of a bias before a BatchNorm,
@@ -169,6 +170,6 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor if is_inexact(tensor) and tensor.element_size() >= 4 else tensor.float()
 
 
-def _computes(device: torch.device) -> bool:
+def computes(device: torch.device) -> bool:
     """A mock of a device launches kernels that do nothing, and its memory holds anything."""
     return torch.arange(5, device=device).square().tolist() == [0, 1, 4, 9, 16]

@@ -15,9 +15,9 @@ from fstep.compiler.capture.reachable import restored
 from fstep.compiler.capture.trace import Arguments
 from fstep.compiler.errors import CheckFailed, summary
 from fstep.compiler.runtime.executable import Executable
-from fstep.compiler.verification.comparison import Perturbation, Values, compare
+from fstep.compiler.verification.comparison import Perturbation, Values, compare, computes
 from fstep.compiler.verification.memory import free_host_memory
-from fstep.compiler.verification.result import Verification
+from fstep.compiler.verification.result import NO_UPDATE, Verification
 from fstep.core import nest, tracing
 from fstep.core.contexts import set_variable
 from fstep.core.history import keeps_history
@@ -45,8 +45,12 @@ class GraphCheck:
         self.inputs = executable.inputs(self._leaves, call.leaves, extra)
         self._gradients: dict[str, Tensor] = {}
 
-    def run(self) -> Verification:
-        """Raises `CheckFailed` if the graph does. Any other failure is an `obstacle`."""
+    def run(self, awaits_update: bool) -> Verification:
+        """Raises `CheckFailed` if the graph does. Any other failure is an `obstacle`.
+
+        Args:
+            awaits_update: Compare nothing unless the call changes the weights.
+        """
         properties, tensors = self._properties, nest.tensors_of(self.inputs)
         if any(tensor.is_meta for tensor in tensors):
             return Verification()
@@ -57,9 +61,14 @@ class GraphCheck:
         needed = 2 * held + (2 * properties.peak if all(x.is_cpu for x in tensors) else 0)
         if needed > free_host_memory():
             return Verification(obstacle=f"that may take {needed / 1e9:.1f} GB more memory")
-        return attempt(
-            lambda: compare(self._compiled(), self._eager, properties.precision), tensors
-        )
+        return attempt(lambda: self._compared(awaits_update), tensors)
+
+    def _compared(self, awaits_update: bool) -> Verification:
+        actual, is_idle = self._compiled()
+        if is_idle and awaits_update:
+            return NO_UPDATE
+        result = compare(actual, self._eager, self._properties.precision)
+        return NO_UPDATE if is_idle and result else result
 
     @contextmanager
     def without_effects(self) -> Iterator[None]:
@@ -73,7 +82,9 @@ class GraphCheck:
             for tensor, copy in zip(mutated, copies, strict=True):
                 tensor.copy_(copy)
 
-    def _compiled(self) -> Values:
+    def _compiled(self) -> tuple[Values, bool]:
+        """The graph's results, and whether it has left weights as they were that it can change."""
+
         def keep(gradients: Sequence[Tensor]) -> None:
             pairs = zip(self._properties.gradients, gradients, strict=False)
             self._gradients = {name: grad.to("cpu", copy=True) for name, grad in pairs}
@@ -82,8 +93,18 @@ class GraphCheck:
         leaves = [x.clone() if i in writes else x for i, x in enumerate(self._leaves)]
         with self.without_effects(), barrier.observed_by(keep), torch._C._DisableAutocast():
             store = Store({}, (leaves, self._layout), writes)
-            results = self._own(self._executable(store, self._call.leaves, self._extra))
-        return Values(_by_leaf(self._gradients), {name: x.cpu() for name, x in results.items()})
+            result = self._executable(store, self._call.leaves, self._extra)
+            results, is_idle = self._own(result), self._is_idle(result)
+        on_host = {name: x.cpu() for name, x in results.items()}
+        return Values(_by_leaf(self._gradients), on_host), is_idle
+
+    def _is_idle(self, result: Any) -> bool:
+        states = [x for _, x in nest.named_leaves(result) if isinstance(x, TrainState)]
+        if not states or store_of(states[0]).flat()[1].spans != self._layout.spans:
+            return False
+        new, span = store_of(states[0]).flat()[0], self._layout.spans["params"]
+        pairs = [(new[i], self._leaves[i]) for i in span if new[i] is not self._leaves[i]]
+        return bool(pairs) and all(torch.equal(*p) for p in pairs) and computes(pairs[0][0].device)
 
     def _eager(self, perturb: Perturbation | None) -> Values:
         """The update gets the compiled gradients. Adam would turn a gradient that is nothing but

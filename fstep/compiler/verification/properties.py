@@ -11,9 +11,9 @@ from torch import Tensor, fx
 from fstep.compiler.capture.trace import Trace
 from fstep.compiler.passes.alias_analysis import AliasAnalysis
 from fstep.compiler.passes.nodes import tensors_of
-from fstep.compiler.verification.comparison import Precision
+from fstep.compiler.verification.comparison import FP32, Precision
 
-_FP32, _TF32, _BF16 = 2.0**-23, 2.0**-10, 2.0**-7
+_TF32, _BF16 = 2.0**-10, 2.0**-7
 _TORCH_COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
 
 
@@ -63,7 +63,7 @@ def epsilon_of(tensors: Iterable[Tensor]) -> float:
         products = [backends.mkldnn.matmul if is_cpu else backends.cuda.matmul]
         products += [backends.mkldnn.conv if is_cpu else backends.cudnn.conv] * may_convolve
         eps = max(eps, *({"tf32": _TF32, "bf16": _BF16}.get(p.fp32_precision, 0) for p in products))
-    return max(eps, _FP32)
+    return max(eps, FP32)
 
 
 def bytes_of(tensor: Tensor) -> int:

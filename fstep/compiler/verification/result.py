@@ -51,3 +51,5 @@ class Verification:
 
 
 NOT_FINITE = Verification(obstacle="the gradients are not finite in either")
+# All that the call has computed is equal, but it has left the weights as they were.
+NO_UPDATE = Verification()

@@ -11,12 +11,12 @@ from fstep.core.checks import require_choice
 from fstep.core.internals import in_func_transform
 from fstep.core.numerics import scalar
 from fstep.core.state import TrainState, as_leaves, evolve
-from fstep.core.tracing import current_tracer, model_scope
+from fstep.core.tracing import model_scope
 from fstep.step.grad.losses import LossFunction, LossOutput, read_result, takes_state
 from fstep.step.model.batches import fresh_copy
 from fstep.step.model.binding import Binding
 from fstep.step.model.precision import Precision, autocast
-from fstep.step.model.shared import lent, refusal
+from fstep.step.model.shared import FrozenLender, refusal
 
 Result = TypeVar("Result")
 
@@ -31,7 +31,7 @@ class Objective:
         self.binding = binding
         self.precision = precision
         self._needs_loss = needs_loss
-        self._has_run = False
+        self._frozen = FrozenLender()
         self._takes_state = takes_state(loss_fn)
 
     def call(
@@ -50,9 +50,8 @@ class Objective:
         flattened = self.binding.flattened
         moved = {k: p.clone() for k, p in frozen.items() if k in flattened and p.is_cuda}
         shared = {name: p for name, p in frozen.items() if name not in moved}
-        with model_scope(), lent(shared, is_first=not self._has_run) as (loans, written):
+        with model_scope(), self._frozen.lend(shared) as (loans, written):
             result, after = self.binding.call(loans | moved | own, function)
-        self._has_run |= current_tracer() is None
         for name, loan in loans.items():
             if after[name] is not loan:
                 raise refusal(name)

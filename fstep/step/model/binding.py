@@ -1,5 +1,6 @@
 """Running a model, module or pytree, on weights that are not its own."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from fstep.core import FrozenDict, describe, tree
-from fstep.core.internals import remove_hooks_since, tensor_tables, transient_buffers, write_count
+from fstep.core.internals import tensor_tables, transient_buffers, write_count
 from fstep.core.numerics import is_inexact
 from fstep.core.tracing import watch
 from fstep.step.model.aliases import overlapping
@@ -22,7 +23,7 @@ from fstep.step.model.changes import (
     Settings,
     undone_state,
 )
-from fstep.step.model.hooks import ParameterHooks
+from fstep.step.model.hooks import ParameterHooks, settle_new_hooks
 from fstep.step.model.snapshot import Snapshot
 
 Result = TypeVar("Result")
@@ -138,6 +139,8 @@ class ModuleBinding(Binding):
         self, tensors: Mapping[str, Tensor], function: Callable[[Any], Result]
     ) -> tuple[Result, dict[str, Tensor]]:
         with self.preserved():
+            if not torch.compiler.is_dynamo_compiling():
+                self._copy_attributes(tensors)
             originals = self._swap([tensors[name] for *_, name in self._slots])
             try:
                 result = function(self.model)
@@ -176,7 +179,9 @@ class ModuleBinding(Binding):
                 saved = {path: Snapshot(module) for path, module in self._modules.items()}
                 self._outline = [snapshot.outline() for snapshot in saved.values()]
             self.refresh()
-            watch(self.refresh, ((vars(module), "training") for module in self._modules.values()))
+            modes = ((vars(module), "training") for module in self._modules.values())
+            slots = ((tensor_tables(module)[kind], key) for module, kind, key, _ in self._slots)
+            watch(self.refresh, itertools.chain(modes, slots))
         writes = {name: write_count(tensor) for name, tensor in self._attributes.items()}
         first_hook = RemovableHandle.next_id
         try:
@@ -186,11 +191,10 @@ class ModuleBinding(Binding):
             yield
         finally:
             new = {path: found for path, old in saved.items() if (found := old.restore())}
-            # A library that installs hooks at first use notes that in a flag, which is gone now.
-            values = (value for found in new.values() for value in found.values())
-            if RemovableHandle.next_id != first_hook and any(map(_is_flag, values)):
-                for module in self._modules.values():
-                    remove_hooks_since(module, first_hook)
+            if RemovableHandle.next_id != first_hook:
+                changed = {self._modules[path]: found for path, found in new.items()}
+                if settle_new_hooks(self._modules.values(), changed, first_hook, set_modes):
+                    new = {}
         if set_modes and self._training is not False:
             undone = {
                 _join(path, key): is_sure
@@ -230,6 +234,12 @@ class ModuleBinding(Binding):
             for key, value in vars(module).items()
             if isinstance(value, Tensor) and not hasattr(module, f"{key}_orig")
         }
+
+    def _copy_attributes(self, tensors: Mapping[str, Tensor]) -> None:
+        """A parameter may have attributes of the user's, such as a flag that the loss looks for."""
+        for name, own in self.weights.params.items():
+            for key, value in vars(own).items():
+                vars(tensors[name]).setdefault(key, value)
 
     def _swap(self, tensors: list[Tensor]) -> list[Tensor]:
         replaced = []
@@ -289,10 +299,6 @@ def _sort(
         FrozenDict({name: p for name, p in params.items() if not trains(p)}),
         buffers,
     )
-
-
-def _is_flag(value: Any) -> bool:
-    return not any(isinstance(leaf, Tensor) for leaf in tree.leaves(value))
 
 
 def _join(path: str, key: str) -> str:

@@ -1,13 +1,14 @@
-"""The gradient hooks of a model's parameters, which a step runs on its own copies of them."""
+"""The hooks of a model's parameters, and those that a model adds to itself as it runs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from fstep.core.internals import gradient_hooks
+from fstep.core import nest
+from fstep.core.internals import gradient_hooks, hooks_since, in_func_transform, tensor_tables
 
 
 class Hooks(NamedTuple):
@@ -46,13 +47,47 @@ class ParameterHooks:
         self, copies: Mapping[str, Tensor], grads: dict[str, Tensor]
     ) -> dict[str, Tensor]:
         """The gradients as the post-accumulate hooks leave them in `.grad`."""
-        for name, hooks in self.by_name.items():
-            if hooks.post_accumulate and name in grads:
+        by_name = {name: hooks.post_accumulate for name, hooks in self.by_name.items()}
+        if not torch.compiler.is_dynamo_compiling() and RemovableHandle.next_id != self._next_id:
+            # The forward pass may have added some, to the copies.
+            by_name = {k: by_name.get(k, ()) + gradient_hooks(copies[k])[1] for k in grads}
+        for name, hooks in by_name.items():
+            if hooks and name in grads:
                 param = copies[name]
                 with torch.no_grad():
                     param.grad = grads[name].clone()  # Autograd may give two the same tensor.
-                    for hook in hooks.post_accumulate:
+                    for hook in hooks:
                         hook(param)
                 grads = {k: g for k, g in (grads | {name: param.grad}).items() if g is not None}
                 param.grad = None
         return grads
+
+
+def settle_new_hooks(
+    modules: Collection[nn.Module],
+    undone: Mapping[nn.Module, Mapping[str, Any]],
+    first_id: int,
+    is_step: bool,
+) -> bool:
+    """Keep hooks that a model has added at first use in line with its note that it has done so.
+
+    If the note is plainly a flag that a step has undone, the hooks go too. Otherwise they stay, and
+    the attributes that were undone come back, as in a torch loop. Returns whether they have.
+    """
+    hooks = [hook for module in modules for hook in hooks_since(module, first_id)]
+    if not hooks:
+        return False
+    kept = (leaf for module in modules for _, leaf in nest.named_leaves(vars(module)))
+    has_handle = any(type(leaf) is RemovableHandle and leaf.id >= first_id for leaf in kept)
+    has_flag = any(value is True for found in undone.values() for value in found.values())
+    if is_step and has_flag and not has_handle:
+        for table, number in hooks:
+            del table[number]
+        return False
+    for module, found in undone.items():
+        for key, value in found.items():
+            is_registered = key in tensor_tables(module)[1] or isinstance(value, nn.Module)
+            is_tracked = any(x.requires_grad or in_func_transform() for x in nest.tensors_of(value))
+            if not (is_registered or is_tracked):
+                vars(module)[key] = value
+    return True

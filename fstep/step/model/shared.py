@@ -1,16 +1,19 @@
 """Lending frozen weights, which are too large to copy, to code that may write into them."""
 
+import copy
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from fstep.core.internals import write_count
+from fstep.core.internals import is_readable, write_count
 from fstep.core.sparse import is_sparse
 from fstep.core.tracing import current_tracer
 
-_MOST_COPIED = 2**25  # Entries.
+_COPIED_AT_FIRST, _COPIED_BY_BIND = 2**25, 2**22  # Entries, of the smallest weights.
 _DATA: Any = Tensor.data
 
 
@@ -20,7 +23,7 @@ class SharedParameter(nn.Parameter):
 
     Attributes:
         aliases: What `.data` has given. Each counts its own writes.
-        copy: The values from before any write.
+        copy: The copy, once there is one.
     """
 
     aliases: tuple[Tensor, ...] = ()
@@ -43,8 +46,17 @@ class SharedParameter(nn.Parameter):
         self.before_write()
         _DATA.__set__(self, value)
 
+    def _plain(self) -> nn.Parameter:
+        return nn.Parameter(self.detach(), self.requires_grad)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return nn.Parameter(self.detach(), self.requires_grad).__reduce_ex__(protocol)
+        return self._plain().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        return memo.setdefault(id(self), copy.deepcopy(self._plain()))
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._plain())
 
 
 class _RestoredParameter(SharedParameter):
@@ -70,53 +82,100 @@ for _name in (*_METHODS, *(f"__{operator}__" for operator in _OPERATORS)):
     setattr(SharedParameter, _name, _copying_first(_name))
 
 
-def shared(tensor: Tensor, kind: type[SharedParameter] = SharedParameter) -> Tensor:
-    """A stand-in for a frozen weight. A sparse one, or one of a subclass, is left as it is."""
-    is_plain = type(tensor) is Tensor and not is_sparse(tensor)
-    return kind(tensor, requires_grad=False) if is_plain else tensor.detach()
+class FrozenLender:
+    """The lender of frozen weights to the calls of one step.
+
+    A write through a view shows only once it is done, or not at all. So the first call copies the
+    smaller weights beforehand, and later calls copy those that it has found written.
+    """
+
+    def __init__(self) -> None:
+        self._written: set[str] | None = None
+
+    @contextmanager
+    def lend(
+        self, frozen: Mapping[str, Tensor]
+    ) -> Iterator[tuple[dict[str, Tensor], dict[str, Tensor]]]:
+        """Gives stand-ins, and a dict that afterwards holds the new value of each that was written
+        in place unseen by autograd, as through `.data`. The weights themselves end as they began.
+
+        Raises:
+            ValueError: One was written in another way.
+        """
+        tracer, written = current_tracer(), dict[str, Tensor]()
+        # Compiling drops the copies that nothing writes into.
+        loans = {
+            k: p.clone() if tracer else _shared(p, _RestoredParameter) for k, p in frozen.items()
+        }
+        shared = {k: loan for k, loan in loans.items() if isinstance(loan, SharedParameter)}
+        copied = _smallest(shared, _COPIED_AT_FIRST) if self._written is None else self._written
+        for name in shared.keys() & copied:
+            shared[name].before_write()
+        counts = list(map(write_count, loans.values()))
+        try:
+            yield loans, written
+        finally:
+            refused = [k for k, n in zip(loans, counts, strict=True) if write_count(loans[k]) != n]
+            for name, loan in shared.items():
+                if (before := loan.copy) is None:
+                    continue
+                if loan.data_ptr() != frozen[name].data_ptr():
+                    refused.append(name)
+                if (
+                    name in refused
+                    or any(map(write_count, loan.aliases))
+                    or _differ(frozen[name], before)
+                ):
+                    written[name] = loan.detach().clone()
+                    frozen[name].data.copy_(before)
+        if refused:
+            raise refusal(refused[0])
+        if tracer is not None:
+            written |= tracer.written_among({k: p for k, p in loans.items() if not is_sparse(p)})
+        if tracer is None or written:
+            self._written = written.keys() | (self._written or set())
 
 
 @contextmanager
-def lent(
-    frozen: Mapping[str, Tensor], *, is_first: bool
-) -> Iterator[tuple[dict[str, Tensor], dict[str, Tensor]]]:
-    """Gives stand-ins for a step's frozen weights, and a dict that afterwards holds the new value
-    of each that was written in place through `.data`. The weights themselves end as they began.
-
-    Args:
-        is_first: Whether the model has not run before. A write through a view shows only once it
-            is done, so the weights are then copied beforehand, unless they are large.
+def lent_to_user(frozen: Mapping[str, Tensor], *, copies: bool) -> Iterator[dict[str, Tensor]]:
+    """Gives stand-ins whose changes are dropped. With `copies`, the smaller ones are copies.
 
     Raises:
-        ValueError: One was written in another way.
+        RuntimeError: A write has reached one of the weights all the same.
     """
-    tracer, written = current_tracer(), dict[str, Tensor]()
-    # Compiling drops the copies that nothing writes into.
-    loans = {k: p.clone() if tracer else shared(p, _RestoredParameter) for k, p in frozen.items()}
-    if is_first and sum(p.numel() for p in frozen.values()) <= _MOST_COPIED:
-        for loan in loans.values():
-            if isinstance(loan, SharedParameter):
-                loan.before_write()
-    counts = {name: write_count(loan) for name, loan in loans.items()}
-    try:
-        yield loans, written
-    finally:
-        refused = [name for name, loan in loans.items() if write_count(loan) != counts[name]]
-        for name, loan in loans.items():
-            if isinstance(loan, SharedParameter) and loan.copy is not None:
-                refused += [name] if loan.data_ptr() != frozen[name].data_ptr() else []
-                if name in refused or any(map(write_count, loan.aliases)):
-                    written[name] = loan.detach().clone()
-                    frozen[name].data.copy_(loan.copy)
-    if refused:
-        raise refusal(refused[0])
-    if tracer is not None and loans:
-        written |= tracer.written_among({k: p for k, p in loans.items() if not is_sparse(p)})
+    own = frozen.keys() if current_tracer() else _smallest(frozen, _COPIED_BY_BIND * copies)
+    loans = {k: p.clone() if k in own else _shared(p, SharedParameter) for k, p in frozen.items()}
+    counts = list(map(write_count, loans.values()))
+    yield loans
+    for (name, loan), count in zip(loans.items(), counts, strict=True):
+        if write_count(loan) != count and name not in own and getattr(loan, "copy", None) is None:
+            raise RuntimeError(
+                f"{name} was written inside `bind`, through a view or a function. It is frozen, so "
+                "the model's and the state's have changed too. Write into a copy of the model."
+            )
 
 
 def refusal(name: str) -> ValueError:
     return ValueError(
         f"The model wrote into {name}, which has requires_grad=False and is therefore shared with "
-        "the module. To let the forward pass change it, leave requires_grad on and select it with "
-        "make_step(freeze=...)."
+        "the module. Write in place through `.data`, as in `weight.data.copy_(new)`, or leave "
+        "requires_grad on and select it with make_step(freeze=...)."
     )
+
+
+def _shared(tensor: Tensor, kind: type[SharedParameter]) -> Tensor:
+    """A sparse tensor, or one of a subclass, is left as it is."""
+    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided
+    return tensor.as_subclass(kind) if is_plain else tensor.detach()
+
+
+def _smallest(tensors: Mapping[str, Tensor], entries: int) -> set[str]:
+    """The names of as many of the tensors as have so many entries in all."""
+    names = sorted(tensors, key=lambda name: tensors[name].numel())
+    totals = itertools.accumulate(tensors[name].numel() for name in names)
+    return {name for name, total in zip(names, totals, strict=True) if total <= entries}
+
+
+def _differ(now: Tensor, before: Tensor) -> bool:
+    """As far as can be told with no wait for an accelerator."""
+    return is_readable(now) and not torch.equal(now, before)

@@ -12,11 +12,10 @@ from fstep.core.contexts import exclusive
 from fstep.core.foreach import copies
 from fstep.core.internals import in_func_transform, is_dtensor
 from fstep.core.numerics import cast
-from fstep.core.tracing import current_tracer
 from fstep.distributed.gather import unshard
 from fstep.step.model.binding import Binding, binding_for
 from fstep.step.model.checks import check_weights
-from fstep.step.model.shared import shared
+from fstep.step.model.shared import lent_to_user
 from fstep.step.model.snapshot import lists_of_names_restored
 
 
@@ -55,6 +54,12 @@ def bind(model: Any, state: TrainState, *, weights: str = "params") -> Iterator[
     >>> step = fstep.make_step(nn.Linear(2, 2), loss_fn, fstep.chain(fstep.sgd(), fstep.ema()))
     >>> state, _ = step(step.init(), torch.ones(3, 2))
     """
+    with _bound(model, state, weights, copies_frozen=True) as bound:
+        yield bound
+
+
+@contextmanager
+def _bound(model: Any, state: TrainState, weights: str, *, copies_frozen: bool) -> Iterator[Any]:
     is_dynamo = torch.compiler.is_dynamo_compiling()
     with nullcontext() if is_dynamo else exclusive():
         binding = binding_for(model)
@@ -66,17 +71,23 @@ def bind(model: Any, state: TrainState, *, weights: str = "params") -> Iterator[
     if not isinstance(model, nn.Module):
         yield binding.lend(tensors)
         return
-    if not (is_dynamo or in_func_transform()):
-        tensors |= {
-            k: p.clone() if current_tracer() else shared(p) for k, p in state.frozen.items()
-        }
     originals = binding.weights.params | binding.weights.frozen | binding.weights.buffers
-    for name, tensor in originals.items():
-        # Within a step, it has plain tensors.
-        if isinstance(tensor, nn.Parameter) and not isinstance(tensors[name], nn.Parameter):
-            tensors[name] = nn.Parameter(tensors[name], requires_grad=False)
-    with _lent_in_dynamo(binding, tensors, originals) if is_dynamo else _lent(binding, tensors):
+    if is_dynamo:
+        with _lent_in_dynamo(binding, _as_parameters(tensors, originals), originals):
+            yield model
+        return
+    with (
+        lent_to_user({} if in_func_transform() else state.frozen, copies=copies_frozen) as frozen,
+        _lent(binding, _as_parameters(tensors | frozen, originals)),
+    ):
         yield model
+
+
+def _as_parameters(tensors: dict[str, Tensor], like: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Within a step, the model has plain tensors in place of its parameters."""
+    names = [name for name, own in like.items() if isinstance(own, nn.Parameter)]
+    names = [name for name in names if not isinstance(tensors[name], nn.Parameter)]
+    return tensors | {name: nn.Parameter(tensors[name], requires_grad=False) for name in names}
 
 
 @contextmanager
@@ -127,7 +138,7 @@ def state_dict(model: Any, state: TrainState, *, weights: str = "params") -> dic
         ValueError: The state belongs to another model, or has no such weights.
     """
     if isinstance(model, nn.Module):
-        with exclusive(), bind(model, state, weights=weights):
+        with exclusive(), _bound(model, state, weights, copies_frozen=False):
             return model.state_dict()
     check_weights(state, binding_for(model))
     params, buffers = copy_of_weights(state, weights)
