@@ -1,6 +1,7 @@
 """A Python value that a graph was compiled for takes effect when it changes."""
 
 import argparse
+import collections
 import contextvars
 import ctypes
 import dataclasses
@@ -11,6 +12,7 @@ import logging
 import os
 import sys
 import time
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -50,6 +52,7 @@ class Config:
         self.own, self.table, self.items = 1.0, {"a": 1.0}, [argparse.Namespace(scale=1.0)]
         self.slots, self.array, self.names, self.scale_2 = Slots(), np.ones(1), {"a"}, 1.0
         self.counter, self.variable = ctypes.c_int(1), contextvars.ContextVar("scale")
+        self.proxy, self.chain = weakref.proxy(self.items[0]), collections.ChainMap(self.table)
 
     @property
     def through_a_property(self):
@@ -77,6 +80,14 @@ CASES = {
     "shared": (lambda c: c.counter.value, lambda c: setattr(c.counter, "value", 2)),
     "context": (lambda c: c.variable.get(1), lambda c: c.variable.set(2)),
     "environment": (lambda c: int(os.getenv("GAIN", "1")), lambda c: os.environ.update(GAIN="2")),
+    "got": (lambda c: c.table.get("b", 1), lambda c: c.table.update(b=2.0)),
+    "weak": (lambda c: c.proxy.scale, lambda c: setattr(c.items[0], "scale", 2.0)),
+    "copied": (
+        lambda c: dataclasses.replace(c.slots).scale,
+        lambda c: setattr(c.slots, "scale", 2),
+    ),
+    "own class": (lambda c: c.__class__.shared, lambda c: setattr(type(c), "shared", 2.0)),
+    "chained": (lambda c: c.chain["a"], lambda c: c.table.update(a=2.0)),
     "global": (lambda c: SCALE, lambda c: globals().update(SCALE=SCALE + 1)),
 }
 
@@ -125,7 +136,11 @@ def test_what_the_loss_does_not_read_or_what_stays_equal_costs_nothing():
             if not self.weights:
                 print(step, self.step)
             out = argparse.Namespace(loss=classify(model, batch))
-            return out.loss * self.weights[0] * self.options["scale"] + state.step
+            return (
+                out.loss * self.weights[0] * self.options["scale"]
+                + state.step
+                + self.options.get("shift", 0)
+            )
 
     trainer = Trainer()
     _, compiled = both(trainer.loss_fn)
@@ -200,8 +215,36 @@ def test_a_hook_that_keeps_an_activation_is_named_unless_the_loss_reads_it():
         train(both(classify, model)[1], batches())
     assert kept == {}
     eager, compiled = both(lambda m, b: classify(m, b) + kept["hidden"].square().mean(), model)
-    data = batches()
-    assert_close(train(compiled, data), train(eager, data))
+    for size in range(1, 4):
+        data = batches(1)
+        assert_close(train(compiled, data), train(eager, data))
+        model(batch_of(size)["x"])
+    assert compiled.compilations == 1
+
+
+def test_an_activation_kept_for_the_next_call_keeps_the_loss_eager():
+    def loss(model, batch):
+        out = model(batch["x"])
+        target = 0 if memory.last is None else memory.last
+        memory.last = out.detach()
+        return (out - target).square().mean()
+
+    (eager, compiled), data = both(loss, fullgraph=False), batches()
+    memory = argparse.Namespace(last=None)
+    expected, memory.last = train(eager, data), None
+    with pytest.warns(fstep.FallbackWarning, match="from call to call"):
+        assert_close(train(compiled, data), expected)
+
+
+def test_a_count_in_an_array_is_not_moved_by_the_check():
+    def loss(model, batch):
+        count[0] += 1
+        return classify(model, batch) * int(count[0])
+
+    count = np.zeros(1)
+    with pytest.warns(fstep.FallbackWarning, match="changes count, and depends on that"):
+        train(both(loss, fullgraph=False)[1], batches(3))
+    assert count[0] == 3
 
 
 def test_a_list_that_the_model_makes_at_each_call_is_its_own_business():

@@ -2,11 +2,13 @@
 
 import copy
 import logging
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fstep
 from fstep.compiler import dynamo
@@ -15,6 +17,8 @@ from tests import zoo
 from tests.compiler.faults import aten, miscompiled
 from tests.support import assert_close, assert_same, batches, classify, full_chain, mlp, train
 
+COMPILATION = "fstep.compiler.backends.inductor.compilation"
+DYNAMO_BACKEND = dynamo._compile
 WRONG_SLOPE = aten.sigmoid_backward.default
 
 
@@ -53,17 +57,13 @@ def test_a_wrong_gradient_in_one_small_leaf_is_caught_in_compiled_code(without):
 
 
 def test_an_operator_that_is_lowered_wrongly_is_caught():
-    from torch._inductor import lowering
+    from torch._inductor.lowering import lowerings as rules
 
     step = fstep.make_step({"w": torch.ones(3)}, lambda m, x: m["w"].atan() @ x, fstep.sgd())
-    wrong = {aten.atan.default: lowering.lowerings[aten.tanh.default]}
     with (
         torch._inductor.config.patch(force_disable_caches=True),
-        pytest.MonkeyPatch.context() as patch,
+        mock.patch.dict(rules, {aten.atan.default: rules[aten.tanh.default]}),
     ):
-        patch.setattr(lowering, "lowerings", lowering.lowerings | wrong)
-        for op, rule in wrong.items():
-            patch.setitem(torch._inductor.graph.lowerings, op, rule)
         result = fstep.verify(fstep.compile(step), step.init(), torch.ones(3))
     assert [difference.leaf for difference in result.differences] == ["metrics['loss']"]
     assert result.cause.startswith("atan at ")
@@ -137,6 +137,21 @@ class TestBeforeInductor:
                 after, _ = watched(state, data[2])
         assert_close(after, step(state, data[2])[0], 1e-6)
 
+    @pytest.mark.parametrize(
+        "transform", [fstep.adam(fstep.linear(0, 0.1, steps=5)), fstep.accumulate(3, fstep.adam())]
+    )
+    def test_an_update_that_comes_later_is_checked_then(self, transform):
+        compiled = fstep.compile(gated_step(transform), fullgraph=True, donate=True)
+        with miscompiled(aten.sqrt.default), pytest.raises(fstep.CompileError, match="params"):
+            train(compiled, floats())
+
+    def test_a_gradient_far_below_the_others_is_checked_in_bf16(self):
+        model, loss, make_batch = zoo.llama()
+        step = fstep.make_step(model.float(), loss, fstep.sgd(), precision="bf16")
+        with miscompiled(aten._softmax_backward_data.default, 0.0), sdpa_kernel(SDPBackend.MATH):
+            result = fstep.verify(fstep.compile(step), step.init(), make_batch())
+        assert "q_proj" in repr(result)
+
     def test_gradients_that_are_not_finite_put_the_check_off(self):
         step, data = gated_step(), floats(1)
         compiled = fstep.compile(step, fullgraph=True)
@@ -193,7 +208,7 @@ class TestBeforeInductor:
         def forward(m, x):
             return m.deep(m.a(x if x.sum() > 0 else -x).tanh())
 
-        monkeypatch.setattr(dynamo, "_compile", dynamo_backend)
+        monkeypatch.setattr(dynamo, "_compile", DYNAMO_BACKEND)
         monkeypatch.setattr(f"{COMPILATION}.compile_for_dynamo", backend)
         deep = nn.Sequential(*(nn.Linear(8, 8) for _ in range(12)))
         model, loss, _ = zoo.two_layers(forward, deep=deep)
@@ -202,10 +217,6 @@ class TestBeforeInductor:
         with pytest.warns(fstep.FallbackWarning, match="wrong graph: with Dynamo"):
             assert_close(train(compiled, data), train(step, data))
         assert rungs(compiled)["grad"] == "eager"
-
-
-COMPILATION = "fstep.compiler.backends.inductor.compilation"
-dynamo_backend = dynamo._compile
 
 
 def at_the_edges(m, x):

@@ -106,7 +106,8 @@ def test_counts_do_not_round_beside_half_precision_gradients():
         return fstep.Mean((model["w"] * x).sum(), len(x)), {"n": fstep.Sum(len(x) * 2**25 + 1)}
 
     model = {"w": torch.ones(4, dtype=torch.bfloat16)}
-    step = fstep.make_step(model, loss_fn, fstep.sgd(0.5), mesh=mesh_of())
+    with pytest.warns(UserWarning, match="half precision"):
+        step = fstep.make_step(model, loss_fn, fstep.sgd(0.5), mesh=mesh_of())
     state, metrics = step(step.init(), torch.ones(301 if dist.get_rank() else 2, 4).bfloat16())
     assert (int(metrics["loss"].count), int(metrics["n"].value)) == (303, 303 * 2**25 + 2)
     assert_same(state.params["w"], torch.full((4,), 0.5, dtype=torch.bfloat16))

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fstep
+from fstep.step.model import shared
 from tests import zoo
 from tests.support import (
     assert_close,
@@ -65,6 +66,45 @@ def test_hooks_whose_flag_is_not_the_models_stay(route):
     assert_matches(
         model, train(route(fstep.make_step(model, loss, fstep.sgd(0.1))), data), expected
     )
+
+
+def by_a_list_of_handles(m, x):
+    m.has_run = True
+    if not m.handles:
+        m.handles.append(m.a.register_forward_hook(lambda _, x, out: 2 * out))
+    return m.b(m.a(x))
+
+
+def by_a_tensor(m, x):
+    if m.mask is None:
+        m.mask = torch.ones(8)
+        m.a.register_forward_hook(lambda _, x, out: 2 * out)
+    return m.b(m.a(x) * m.mask)
+
+
+def on_a_parameter(m, x):
+    if not hasattr(m, "is_hooked"):
+        m.is_hooked = True
+        m.a.weight.register_post_accumulate_grad_hook(halve)
+    return m.b(m.a(x))
+
+
+@pytest.mark.filterwarnings("ignore::fstep.FallbackWarning")
+@pytest.mark.parametrize("forward", [by_a_list_of_handles, by_a_tensor, on_a_parameter])
+@pytest.mark.parametrize("wrap", [lambda step: step, fstep.compile], ids=["eager", "compiled"])
+def test_a_hook_that_is_added_at_first_use_acts_once(wrap, forward, without_inductor):
+    model, loss, _ = zoo.two_layers(forward, handles=[], mask=None)
+    expected = torch_train(model, loss, data := batches(), sgd)
+    assert_matches(model, train(wrap(fstep.make_step(model, loss, fstep.sgd(0.1))), data), expected)
+
+
+def test_a_parameters_own_attribute_is_there(route):
+    model, loss, _ = zoo.two_layers(lambda m, x: m.b(m.a(x)) * getattr(m.a.weight, "gain", 1))
+    plain = train(fstep.make_step(model, loss, fstep.sgd()), data := batches(1))
+    model.a.weight.gain = 0
+    state = train(route(fstep.make_step(model, loss, fstep.sgd())), data)
+    assert_same(state.params["a.weight"], model.a.weight.detach())
+    assert not torch.equal(plain.params["a.weight"], model.a.weight)
 
 
 def halve(param):
@@ -123,7 +163,6 @@ def test_a_hook_acts_from_when_it_is_added_until_it_is_removed(route, register, 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m[1].eval(), "The mode of 1 has changed"),
         (lambda m: m[0].bias.requires_grad_(False), r"requires_grad of 0\.bias has changed"),
         (lambda m: m.append(nn.Linear(3, 3).double()), r"got 4\.weight, 4\.bias after"),
         (lambda m: m.__setitem__(3, nn.Linear(8, 3).double()), r"got 3\.weight, 3\.bias after"),
@@ -139,7 +178,7 @@ def test_a_change_that_a_step_cannot_follow_is_named_once(route, change, message
     assert len(caught) == 1
 
 
-def test_eval_mode_for_sampling_and_another_steps_modes_are_no_news(route):
+def test_a_new_mode_is_named_unless_it_is_for_sampling_or_for_another_step(route, caplog):
     model, data = mlp(nn.Dropout()), batches(1)
     step = route(fstep.make_step(model, classify, fstep.sgd()))
     expected = train(step, data)
@@ -148,6 +187,10 @@ def test_eval_mode_for_sampling_and_another_steps_modes_are_no_news(route):
     model[0].train()
     fstep.make_step(model, classify, fstep.sgd(), allow_eval_mode=True)
     assert_same(train(step, data), expected)
+    assert "The mode of" not in caplog.text
+    model.train()[1].eval()
+    assert_same(train(step, data * 2), train(step, data * 2))
+    assert caplog.text.count("The mode of 1 has changed") == 1
     assert getattr(step, "compilations", 1) == 1
 
 
@@ -193,11 +236,11 @@ def test_a_write_into_a_plain_tensor_attribute_is_named(route):
     assert model.calls == 4
 
 
-def quantizer():
+def quantizer(alias=lambda p: p):
     def forward(m, x):
         hidden = m.a(x)
         scores = hidden @ m.codebook.t()
-        m.codebook.data.mul_(0.9).add_(hidden.detach()[:1], alpha=0.1)
+        alias(m.codebook).data.mul_(0.9).add_(hidden.detach()[:1], alpha=0.1)
         return scores + m.b(hidden)
 
     model, loss, _ = zoo.two_layers(forward, codebook=nn.Parameter(torch.randn(3, 8), False))
@@ -205,8 +248,9 @@ def quantizer():
     return model, loss
 
 
-def test_a_frozen_codebook_that_is_written_through_data_moves_with_the_state(route):
-    (model, loss), data = quantizer(), batches()
+@pytest.mark.parametrize("alias", [lambda p: p, lambda p: p[:2]], ids=["whole", "view"])
+def test_a_frozen_codebook_that_is_written_through_data_moves_with_the_state(route, alias):
+    (model, loss), data = quantizer(alias), batches()
     expected, own = torch_train(model, loss, data, sgd), snapshot(dict(model.state_dict()))
     step = route(fstep.make_step(model, loss, fstep.chain(fstep.skip_nonfinite(), fstep.sgd(0.1))))
     state = train(step, data)
@@ -243,9 +287,23 @@ def test_a_refused_write_into_a_frozen_weight_leaves_it_as_it_was(route, alias):
     assert_same(state, before)
 
 
-def test_merging_adapters_inside_bind_changes_neither_state_nor_model():
+def test_a_write_through_a_view_inside_bind_is_dropped_or_named(monkeypatch):
+    model = mlp()
+    model[0].requires_grad_(False)
+    before = snapshot(state := fstep.make_step(model, classify, fstep.sgd()).init())
+    with fstep.bind(model, state):
+        model.state_dict()["0.bias"].zero_()
+    assert_same(state, before)
+    monkeypatch.setattr(shared, "_COPIED_BY_BIND", 0)
+    with pytest.raises(RuntimeError, match=r"0\.bias was written"), fstep.bind(model, state):
+        model.state_dict()["0.bias"].zero_()
+
+
+@pytest.mark.parametrize("copied", [0, 2**22], ids=["large", "small"])
+def test_merging_adapters_inside_bind_changes_neither_state_nor_model(copied, monkeypatch):
     import peft
 
+    monkeypatch.setattr(shared, "_COPIED_BY_BIND", copied)
     model = peft.get_peft_model(mlp(), peft.LoraConfig(target_modules=["0"], r=2))
     step, x = fstep.make_step(model, classify, fstep.sgd(1.0)), batch_of()["x"]
     before = snapshot(state := train(step, batches()))

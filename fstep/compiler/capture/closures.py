@@ -18,6 +18,7 @@ from fstep.compiler.capture.reachable import (
     LARGEST_CONTAINER,
     MISSING,
     PLAIN,
+    Attributes,
     Link,
     ReachableObjects,
     entries,
@@ -56,7 +57,9 @@ class ClosureGuards:
         try:
             if (
                 list(map(len, self._containers)) != self._lengths
-                or not all(map(is_, map(getitem, self._holders, self._keys), self._objects))
+                or not all(map(is_, map(getitem, *self._items[:2]), self._items[2]))
+                or not all(map(is_, map(getattr, *self._attributes[:2]), self._attributes[2]))
+                or self._sets != self._members
                 or any(map(contains, *self._absent))
                 or RemovableHandle.next_id != self._next_hook
                 or list(map(call, self._readers)) != self._readings
@@ -105,11 +108,14 @@ class ClosureGuards:
     def _take_snapshot(self) -> list[Any]:
         links: dict[tuple[int, Any], Link] = {}
         containers: dict[int, Any] = {}
+        sets: list[Any] = []
         opened: set[int] = set()
         readers: list[Callable[[], Any]] = [read for _, read, _ in self._watched]
 
         def add(value: Any, depth: int) -> None:
-            if depth >= 0 and _is_compared_whole(value):
+            if depth >= 0 and type(value) is set and _is_small(value):
+                sets.append(value)
+            elif depth >= 0 and _is_compared_whole(value):
                 readers.append(partial(_summary, value, True))
             elif depth > 0 and issubclass(type(value), _CONTAINERS) and id(value) not in opened:
                 opened.add(id(value))
@@ -130,10 +136,19 @@ class ClosureGuards:
                 links[id(holder), key] = read.link  # A new hook shows by its number.
                 add(value, DEEPEST if read.is_whole else -1)
         absent = [link for link in links.values() if lookup(*link) is MISSING]
-        present = [link for link in links.values() if lookup(*link) is not MISSING]
-        present = [link for link in present if not isinstance(link.holder, tuple)]
-        self._holders, self._keys = [x.holder for x in present], [x.key for x in present]
-        self._objects = [lookup(*link) for link in present]
+        items, attributes = [], []
+        for holder, key in links.values():
+            if (value := lookup(holder, key)) is MISSING or isinstance(holder, tuple):
+                continue
+            if not isinstance(holder, Attributes):
+                items.append((holder, key, value))
+            elif isinstance(holder.owner, type):
+                items.append((vars(holder.owner), key, value))
+            else:
+                attributes.append((holder.owner, key, value))
+        self._items = list(zip(*items, strict=True)) or [()] * 3
+        self._attributes = list(zip(*attributes, strict=True)) or [()] * 3
+        self._sets, self._members = sets, list(map(frozenset, sets))
         self._absent = [link.holder for link in absent], [link.key for link in absent]
         self._containers = [x for x in containers.values() if not isinstance(x, tuple)]
         self._lengths = list(map(len, self._containers))

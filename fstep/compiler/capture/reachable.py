@@ -39,25 +39,25 @@ _TRACERS = ("torch.fx.", "torch._", "fstep.compiler.")
 _NOT_DATA = (type, Tensor, types.ModuleType, types.FunctionType, types.FrameType)
 
 
-class _Attributes:
+class Attributes:
     """Attributes as items, for what has no dict to write into: a cell, a class, slots."""
 
     def __init__(self, owner: Any, names: Iterable[str]) -> None:
-        self._owner = owner
+        self.owner = owner
         self._names = list(names)
 
     def items(self) -> list[tuple[str, Any]]:
         return [(name, lookup(self, name)) for name in self._names]
 
     def __getitem__(self, name: str) -> Any:
-        owner = self._owner
+        owner = self.owner
         return vars(owner)[name] if isinstance(owner, type) else getattr(owner, name)
 
     def __contains__(self, name: str) -> bool:
         return lookup(self, name) is not MISSING
 
     def __setitem__(self, name: str, value: Any) -> None:
-        setattr(self._owner, name, None if value is MISSING else value)
+        setattr(self.owner, name, None if value is MISSING else value)
 
 
 class _Contents:
@@ -153,7 +153,7 @@ class ReachableObjects:
         if id(owner) not in self._holders:
             names = vars(owner) if issubclass(kind, type) else copyreg._slotnames(kind)  # type: ignore[attr-defined]
             names = ["cell_contents"] if kind is types.CellType else names
-            self._holders[id(owner)] = _Attributes(owner, names)
+            self._holders[id(owner)] = Attributes(owner, names)
         return self._holders[id(owner)]
 
     def content_of(self, owner: set[Any] | np.ndarray) -> Link:

@@ -138,7 +138,11 @@ class GraphCheck:
             seeded(Key(state.rng, state.step, AROUND_STEPS), state),
         ):
             results = self._own(self._function(state, batch, **options))
-        return Values(_by_leaf(own), results, _named(state))
+        before = _named(state)
+        if self._executable.has_collectives and perturb is None:
+            # Eager code need not gather a weight that it left alone, and a gather is made up here.
+            results = {k: x for k, x in results.items() if not _is_same(x, before.get(k))}
+        return Values(_by_leaf(own), results, before)
 
     def _own(self, result: Any) -> dict[str, Tensor]:
         """A run's results, as copies if they may be among the inputs that are about to be reset."""
@@ -167,6 +171,10 @@ def attempt(check: Callable[[], Verification], tensors: Sequence[Tensor]) -> Ver
 
 def gradient_name(parameter: str) -> str:
     return f"the gradient of {parameter}"
+
+
+def _is_same(new: Tensor, old: Tensor | None) -> bool:
+    return old is not None and new.dtype == old.dtype and torch.equal(new, old)
 
 
 def _by_leaf(gradients: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -79,7 +79,8 @@ class Settings:
         with exclusive():  # Another thread's step may have had the model.
             modes, flags = self._last = self._read()
         if len(set(modes)) > 1 and all(modes != known[0] for known in self._known):
-            self._notices.give(_MODE, _differing(self._names[0], modes, self._own[0]))
+            names = _differing(self._names[0], modes, self._own[0])
+            self._notices.give(_MODE, names, is_sure=False)  # It may be meant for another use.
         if all(flags != known[1] for known in self._known):
             self._notices.give(_REQUIRES_GRAD, _differing(self._names[1], flags, self._own[1]))
 
