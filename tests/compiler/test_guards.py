@@ -53,6 +53,7 @@ class Config:
         self.slots, self.array, self.names, self.scale_2 = Slots(), np.ones(1), {"a"}, 1.0
         self.counter, self.variable = ctypes.c_int(1), contextvars.ContextVar("scale")
         self.proxy, self.chain = weakref.proxy(self.items[0]), collections.ChainMap(self.table)
+        self.pair = collections.namedtuple("Pair", "first")(self.items[0])
 
     @property
     def through_a_property(self):
@@ -88,6 +89,8 @@ CASES = {
     ),
     "own class": (lambda c: c.__class__.shared, lambda c: setattr(type(c), "shared", 2.0)),
     "chained": (lambda c: c.chain["a"], lambda c: c.table.update(a=2.0)),
+    "array's method": (lambda c: float(c.array.sum()), lambda c: c.array.fill(2)),
+    "named tuple": (lambda c: c.pair.first.scale, lambda c: setattr(c.items[0], "scale", 2.0)),
     "global": (lambda c: SCALE, lambda c: globals().update(SCALE=SCALE + 1)),
 }
 

@@ -138,7 +138,11 @@ class TestBeforeInductor:
         assert_close(after, step(state, data[2])[0], 1e-6)
 
     @pytest.mark.parametrize(
-        "transform", [fstep.adam(fstep.linear(0, 0.1, steps=5)), fstep.accumulate(3, fstep.adam())]
+        "transform",
+        [
+            fstep.adam(fstep.linear_schedule(0, total_steps=5, final=0.1)),
+            fstep.accumulate(3, fstep.adam()),
+        ],
     )
     def test_an_update_that_comes_later_is_checked_then(self, transform):
         compiled = fstep.compile(gated_step(transform), fullgraph=True, donate=True)

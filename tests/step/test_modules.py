@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 
 import fstep
 from fstep.step.model import shared
@@ -285,6 +286,14 @@ def test_a_refused_write_into_a_frozen_weight_leaves_it_as_it_was(route, alias):
     with pytest.raises(ValueError, match=r"wrote into a\.bias"):
         step(state, batch_of())
     assert_same(state, before)
+
+
+def test_pruning_inside_bind_ends_with_the_block():
+    model, x = mlp(), batch_of()["x"]
+    expected = model(x)
+    with fstep.bind(model, fstep.make_step(model, classify, fstep.sgd()).init()):
+        prune.l1_unstructured(model[0], "weight", 0.5)
+    assert_same(model(x), expected)
 
 
 def test_a_write_through_a_view_inside_bind_is_dropped_or_named(monkeypatch):

@@ -7,6 +7,7 @@ where to look for closed-over tensors at each later call.
 import copyreg
 import functools
 import gc
+import itertools
 import sys
 import types
 import weakref
@@ -36,7 +37,15 @@ _STANDARD_HOLDERS = (
     "SectionProxy",
 )
 _TRACERS = ("torch.fx.", "torch._", "fstep.compiler.")
-_NOT_DATA = (type, Tensor, types.ModuleType, types.FunctionType, types.FrameType)
+_NOT_DATA = (
+    type,
+    Tensor,
+    np.ndarray,
+    np.generic,
+    types.ModuleType,
+    types.FunctionType,
+    types.FrameType,
+)
 
 
 class Attributes:
@@ -194,12 +203,13 @@ class ReachableObjects:
         if issubclass(kind, dict | list | deque):
             if len(node) <= LARGEST_CONTAINER:
                 yield from self._follow(node)
+                yield from (key for key in self._copy(node) if type(key) not in PLAIN)
             if kind.__dictoffset__ and is_plain_object(kind):
                 yield self.holder_of(node)
         elif kind is types.CellType:
             yield from self._follow(self.holder_of(node))
-        elif issubclass(kind, tuple):
-            yield from node[:LARGEST_CONTAINER]
+        elif issubclass(kind, tuple | set | frozenset):
+            yield from itertools.islice(node, LARGEST_CONTAINER)
         elif kind is types.FunctionType:
             for name, cell in zip(node.__code__.co_freevars, node.__closure__ or (), strict=True):
                 self._cells[name].append(cell)

@@ -52,7 +52,7 @@ _MODELS_OWN = (
     "fstep.demo",
 )
 _MUTABLE = (dict, list, deque)
-_ARGUMENTS = (*_MUTABLE, set, np.ndarray)
+_ARGUMENTS = (*_MUTABLE, tuple, set, np.ndarray)
 _HOLDS_A_VALUE = (ContextVar, threading.local, Synchronized, ctypes._SimpleCData)
 _TABLES = ("_parameters", "_buffers", "_modules")
 
@@ -215,18 +215,20 @@ class Reads:
             if isinstance(step, Item):
                 is_known = type(value) is dict and self._reachable.reaches(value)
                 if not is_known or not isinstance(step.key, str | int):
+                    self._watch_attribute(value, "get", name)
                     return self._escape(value, reads, steps[position:])
                 links, name = [Link(value, step.key)], f"{name}[{step.key!r}]"
                 found = lookup(value, step.key)
             elif self._has_attributes(value):
                 links, found = self._find(value, step)
+                if issubclass(type(value), (*_MUTABLE, tuple)):  # Its items may be its attributes.
+                    self._escape(value, reads, steps[position:])
                 name = f"{_name_of(value)}.{step}"
             else:
                 self._watch_attribute(value, step, f"{name}.{step}")
                 return self._escape(value, reads, steps[position:])
             for read in reads:
                 read.is_loaded = True
-                read.is_whole |= isinstance(step, str) and isinstance(value, dict | list)
             value, reads = found, [self._note(link, name) for link in links]
         for read in reads:
             read.is_stored |= is_store

@@ -71,16 +71,18 @@ def settle_new_hooks(
 ) -> bool:
     """Keep hooks that a model has added at first use in line with its note that it has done so.
 
-    If the note is plainly a flag that a step has undone, the hooks go too. Otherwise they stay, and
-    the attributes that were undone come back, as in a torch loop. Returns whether they have.
+    If the note is plainly a flag that a step has undone, the hooks go too. So they do with a new
+    parameter, as pruning makes. Otherwise they stay, and the attributes that were undone come back,
+    as in a torch loop. Returns whether they have.
     """
     hooks = [hook for module in modules for hook in hooks_since(module, first_id)]
     if not hooks:
         return False
     kept = (leaf for module in modules for _, leaf in nest.named_leaves(vars(module)))
     has_handle = any(type(leaf) is RemovableHandle and leaf.id >= first_id for leaf in kept)
-    has_flag = any(value is True for found in undone.values() for value in found.values())
-    if is_step and has_flag and not has_handle:
+    values = [value for found in undone.values() for value in found.values()]
+    has_flag = is_step and not has_handle and any(value is True for value in values)
+    if has_flag or any(isinstance(value, nn.Parameter) for value in values):
         for table, number in hooks:
             del table[number]
         return False

@@ -31,10 +31,11 @@ class Snapshot:
         )
 
     def restore(self) -> dict[str, Any]:
-        """Put it all back. Returns the attributes, buffers and children that were new, by name."""
-        attributes, _, buffers, children = self._tables
+        """Put it all back. Returns what was new, by name."""
+        attributes, params, buffers, children = self._tables
         new = {k: x for k, x in attributes.items() if self.attributes.get(k) is not x}
         new |= {k: x for k, x in buffers.items() if self.buffers.get(k) is None and x is not None}
+        new |= {k: x for k, x in params.items() if k not in self.params}
         new |= {k: x for k, x in children.items() if k not in self.children}
         new.pop("training", None)
         for table, copy in zip(self._tables, self._copies, strict=True):
