@@ -36,14 +36,28 @@ def rnn_weights_left_in_place() -> Patch:
     return _replaced(nn.RNNBase, "flatten_parameters", lambda self: None)
 
 
-def fp16_casts_kept(cpp_kernel: type) -> Patch:
-    """torch 2.11 drops a cast to fp16 and back from a CPU kernel, whatever its settings say."""
-    return _replaced(cpp_kernel, "cache_dtype_convert", lambda *args, **kwargs: None)
+def transformer_encoder_replaced(forward: Callable[..., Any]) -> Patch:
+    """Its result at padded positions depends on whether it is being traced."""
+    return _replaced(nn.TransformerEncoder, "forward", forward)
 
 
-def reductions_tiled_safely(tiling_select: Any) -> Patch:
+@contextmanager
+def casts_kept(is_on: bool) -> Iterator[None]:
+    """torch 2.11 drops a cast to fp16 and back from a CPU kernel, whatever its setting says."""
+    kernel = import_module("torch._inductor.codegen.cpp").CppKernel
+    usual = getattr(kernel, "cache_dtype_convert", None)
+    convert = (lambda *args, **kwargs: None) if is_on else usual
+    with (
+        import_module("torch._inductor.config").patch(emulate_precision_casts=is_on),
+        _replaced(kernel, "cache_dtype_convert", convert),
+    ):
+        yield
+
+
+def reductions_tiled_safely() -> Patch:
     """Inductor may vectorize a CPU loop that has another between it and a reduction. It then stores
     a whole vector for the loop's tail, and past the buffer: pytorch/pytorch#196681."""
+    tiling_select = import_module("torch._inductor.codegen.cpp").TilingSelect
     select = tiling_select._select_tiling_indices
 
     def safe(self: Any, functions: Any, sizes: Any, factor: int) -> list[int]:

@@ -9,9 +9,13 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fstep.compiler import passes
+from fstep.compiler.passes import workarounds
 from fstep.compiler.passes.alias_analysis import AliasAnalysis
+from fstep.compiler.passes.convolutions import keep_narrow_convolutions
+from fstep.compiler.passes.embeddings import keep_embedding_backward
 from fstep.compiler.passes.leaves import roll_leaves
-from fstep.compiler.passes.scatters import keep_indexing_kernels
+from fstep.compiler.passes.scatters import keep_indexing_kernels, order_scatters
+from fstep.compiler.passes.views import relax_views
 
 aten = torch.ops.aten
 
@@ -115,21 +119,21 @@ CHANGED = [
     ([passes.merge_duplicates], lambda x: x.sum() * x.sum(), matrix, "sum", set()),
     ([passes.merge_duplicates], lambda x: torch.where(x > 0, x, x) + 1, matrix, "gt where", set()),
     (
-        [passes.keep_embedding_backward],
+        [keep_embedding_backward],
         table_gradient,
         rows,
         "embedding_dense_backward",
         {"embedding_backward"},
     ),
     (
-        [passes.keep_embedding_backward, passes.add_rows_in_place],
+        [keep_embedding_backward, passes.add_rows_in_place],
         lambda x, indices: table_gradient(x, indices) + torch.ones(5, 3),
         rows,
         "add embedding_dense_backward",
         {"add_rows"},
     ),
     (
-        [passes.keep_narrow_convolutions],
+        [keep_narrow_convolutions],
         convolution_gradients(2),
         lambda: convolved(2),
         "convolution_backward getitem",
@@ -149,7 +153,7 @@ CHANGED = [
         "linalg_vector_norm " * 4 + "stack",
         {"norms"},
     ),
-    ([passes.relax_views], lambda x: (x * 2).view(-1), matrix, "view", {"reshape"}),
+    ([relax_views], lambda x: (x * 2).view(-1), matrix, "view", {"reshape"}),
     (
         [passes.inline_literals],
         lambda x: x * torch.tensor(3.0),
@@ -165,7 +169,7 @@ CHANGED = [
         {"add", "mul"},
     ),
     (
-        [passes.order_scatters],
+        [order_scatters],
         lambda x, indices: torch.ones(5, 3).index_put([indices], x, accumulate=True),
         rows,
         "index_put",
@@ -185,7 +189,7 @@ CHANGED = [
         "getitem getitem var_mean",
         {"sum", "div", "sub", "mul"},
     ),
-    ([passes.multiply_by_alpha], lambda x: x.add(x @ x[:3], alpha=0.1), matrix, "", {"mul"}),
+    ([workarounds.multiply_by_alpha], lambda x: x.add(x @ x[:3], alpha=0.1), matrix, "", {"mul"}),
     ([passes.hoist_scalars], lambda x: x * x.sum().exp(), matrix, "", {"stored"}),
 ]
 
@@ -193,14 +197,14 @@ UNCHANGED = [
     (passes.drop_needless_copies, lambda x: x.clone().add_(1) * x, matrix),
     (passes.merge_duplicates, lambda x: (x * 0.0, x * -0.0), matrix),
     (passes.merge_duplicates, read_around_a_write, matrix),
-    (passes.keep_narrow_convolutions, convolution_gradients(1), lambda: convolved(1)),
+    (keep_narrow_convolutions, convolution_gradients(1), lambda: convolved(1)),
     (passes.shorten_cross_entropy, cross_entropy_gradient(True), labelled),
     (passes.gather_stacks, lambda x: norms(x, x, x, x, order=1), matrix),
-    (passes.relax_views, lambda x: (x * 2).view(-1).add_(1), matrix),
+    (relax_views, lambda x: (x * 2).view(-1).add_(1), matrix),
     (passes.inline_literals, lambda x: x * torch.tensor([1.0, 2.0, 3.0]), matrix),
     (passes.undo_in_place, lambda x: x.add_(1) * 2, matrix),
     (passes.undo_in_place, read_through_an_early_view, matrix),
-    (passes.order_scatters, lambda x, i: torch.ones(5, 3).index_put([i[:3]], x[:3]), rows),
+    (order_scatters, lambda x, i: torch.ones(5, 3).index_put([i[:3]], x[:3]), rows),
     (
         passes.differentiate_channels_last,
         convolution_gradients(1),
@@ -208,7 +212,7 @@ UNCHANGED = [
     ),
     (passes.sum_channels_by_line, channel_statistics, lambda: images(8)),
     (passes.hoist_scalars, lambda x: x * x.sum(0), matrix),
-    (passes.multiply_by_alpha, lambda x: x.add(x.exp(), alpha=0.1), matrix),
+    (workarounds.multiply_by_alpha, lambda x: x.add(x.exp(), alpha=0.1), matrix),
 ]
 
 
@@ -225,10 +229,10 @@ def is_greatest(x, _):
 # A rewrite and a function of `rows()`, then the nodes that are left to torch's kernels.
 MARKED = [
     (keep_indexing_kernels, lambda x, indices: x[indices - 1].exp(), ["index"]),
-    (passes.store_compared_values, is_greatest, ["exp"]),
-    (passes.store_compared_values, lambda x, _: x.exp() == x.sin(), []),
-    (passes.keep_pooling_kernels, lambda *x: pooled(*x, True), ["avg_pool2d_backward"]),
-    (passes.keep_pooling_kernels, lambda *x: pooled(*x, False), []),
+    (workarounds.store_compared_values, is_greatest, ["exp"]),
+    (workarounds.store_compared_values, lambda x, _: x.exp() == x.sin(), []),
+    (workarounds.keep_pooling_kernels, lambda *x: pooled(*x, True), ["avg_pool2d_backward"]),
+    (workarounds.keep_pooling_kernels, lambda *x: pooled(*x, False), []),
 ]
 
 

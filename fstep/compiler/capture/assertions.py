@@ -12,6 +12,17 @@ _ENDS = ("RETURN", "YIELD")
 _RAISES = ("RAISE_VARARGS", "RERAISE")
 
 
+def validates(frame: FrameType) -> bool:
+    """Whether `frame` is at a test by which a distribution validates an argument or a sample.
+
+    Those that pass are true. Some of the constraints return early where the others raise.
+    """
+    package, _, module = frame.f_globals.get("__name__", "").rpartition(".")
+    return package == "torch.distributions" and (
+        module == "constraints" or asserted_value(frame) is True
+    )
+
+
 def asserted_value(frame: FrameType) -> bool | None:
     """The truth value with which `frame` gets past its present branch without raising.
 

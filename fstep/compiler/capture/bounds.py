@@ -28,6 +28,7 @@ _LABELS = {
     *(aten.nll_loss_forward, aten.nll_loss_backward),
     *(aten.nll_loss2d_forward, aten.nll_loss2d_backward, aten.multi_margin_loss),
 }
+_FAILED = "index out of range, or a distribution's argument invalid"
 
 
 class Bounds:
@@ -45,7 +46,7 @@ class Bounds:
         """Reading the other checks would wait for their device. They fail as eager code does."""
         for checks in self._on_devices.values():
             is_sound = functools.reduce(torch.logical_and, checks)
-            torch._assert_async(is_sound.all() if is_sound.ndim else is_sound, "index out of range")
+            torch._assert_async(is_sound.all() if is_sound.ndim else is_sound, _FAILED)
 
     def made_safe(self, op: Any, args: Any, kwargs: Any) -> Any:
         """`args`, with any indices among them in range."""
@@ -83,9 +84,14 @@ class Bounds:
         if allowed is not None:
             safe = torch.where(index == allowed, index, safe)
             is_sound = is_sound | (index == allowed)
-        checks = self.checks if index.is_cpu else self._on_devices.setdefault(index.device, [])
-        checks.append(torch.func.debug_unwrap(is_sound.all()))  # Under vmap, one a member.
+        self.check(is_sound.all())
         return safe
+
+    def check(self, is_sound: Tensor) -> None:
+        """Add a 0-d bool that must be true, on any device."""
+        device = is_sound.device
+        checks = self.checks if is_sound.is_cpu else self._on_devices.setdefault(device, [])
+        checks.append(torch.func.debug_unwrap(is_sound))  # Under vmap, one a member.
 
     def _advanced(self, tensor: Tensor, indices: list[Tensor | None]) -> list[Tensor | None]:
         safe, dim = [], 0

@@ -14,17 +14,19 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fstep.compiler.capture.assertions import asserted_value
+from fstep.compiler.capture.assertions import asserted_value, validates
 from fstep.compiler.capture.bounds import Bounds
 from fstep.compiler.capture.placeholders import ArrayPlaceholder
 from fstep.compiler.capture.recurrent import RECURRENT, layer_by_layer
 from fstep.compiler.capture.rng import FunctionalRng, may_draw
 from fstep.compiler.capture.unrolling import can_unroll, unrolled
 from fstep.compiler.errors import Untraceable
+from fstep.compiler.passes.inductor_faults import replacements
 from fstep.core.internals import in_func_transform
 from fstep.core.numerics import is_inexact
 from fstep.distributed.sharded_tensor import ShardedTensor
 
+_REPLACED = {torch._is_all_true: torch.all, **replacements("function")}
 _READS_VALUES = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 _TRUTH_TESTS = (Tensor.__bool__, Tensor.item)
 _CONVERTERS = (torch.as_tensor, torch.tensor, torch.asarray)
@@ -82,6 +84,7 @@ class Functions(TorchFunctionMode):
     Attributes:
         gradients: What the last backward pass gave.
         assertions: The lines whose checks of a tensor's value have gone into the graph.
+        validates: Whether the graph checks the arguments of a distribution.
     """
 
     def __init__(self, floats: Sequence[Tensor], bounds: Bounds) -> None:
@@ -90,11 +93,17 @@ class Functions(TorchFunctionMode):
         self._bounds = bounds
         self.gradients: list[Tensor] = []
         self.assertions: list[str] = []
+        self.validates = False
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        function = _REPLACED.get(function, function)
+        if function is Tensor.__bool__ and validates(sys._getframe(1)):
+            self._bounds.check(args[0].all())
+            self.validates = True
+            return True
         if function in _TRUTH_TESTS and _is_checkable(function, args[0]):
             frame = sys._getframe(1)
             if (expected := asserted_value(frame)) is not None:

@@ -11,7 +11,6 @@ from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.distributions import Distribution
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -26,6 +25,7 @@ from fstep.compiler.capture.modes import Functions, Operations, fake_like
 from fstep.compiler.capture.placeholders import ArrayPlaceholder, Placeholder, position_of
 from fstep.compiler.capture.rng import FunctionalRng
 from fstep.compiler.capture.tracer import FxTracer
+from fstep.compiler.capture.transformer_encoder import padding_as_in_eager_code
 from fstep.compiler.errors import Untraceable
 from fstep.core import nest, patches, tracing
 from fstep.core.contexts import set_variable
@@ -167,7 +167,7 @@ def _trace(
     _lift(module, [fake for _, fake in operations.closed_over.values()])
     states = [x for _, x in nest.named_leaves(results[0]) if isinstance(x, StateFromOutputs)]
     closed_over = reachable.closed_over(used)
-    assertions = functions.assertions
+    assertions = functions.assertions + ["the arguments of distributions"] * functions.validates
     return Trace(module, fake_mode, layout, symbols, closed_over, results[0], states, assertions)
 
 
@@ -261,16 +261,14 @@ def _lift(module: fx.GraphModule, fakes: Sequence[Tensor]) -> None:
 @contextmanager
 def _traceable_torch() -> Iterator[None]:
     """oneDNN's LSTM has a workspace whose size a fake tensor cannot know, cuDNN's goes by its
-    weights' addresses, and a distribution branches on its arguments in order to validate them."""
-    onednn, validates = torch._C._get_mkldnn_enabled(), Distribution._validate_args
+    weights' addresses, and `nn.TransformerEncoder` makes nested tensors."""
+    onednn = torch._C._get_mkldnn_enabled()
     torch._C._set_mkldnn_enabled(False)
-    Distribution.set_default_validate_args(False)
     try:
-        with patches.rnn_weights_left_in_place():
+        with patches.rnn_weights_left_in_place(), padding_as_in_eager_code():
             yield
     finally:
         torch._C._set_mkldnn_enabled(onednn)
-        Distribution.set_default_validate_args(validates)
 
 
 def _attention_for(leaves: Sequence[Tensor]) -> AbstractContextManager[Any]:

@@ -1,29 +1,22 @@
 """Rewrites of a traced graph. Each keeps the graph's meaning.
 
-They are listed in order, each with the switch that turns it off. One without a switch mends
-something that Inductor would get wrong.
+They are listed in order, each with the switch that turns it off. Those without a switch are from
+`inductor_faults`, and mend what Inductor would get wrong.
 """
 
 from collections.abc import Callable, Sequence
 
 from fstep.compiler.passes.channels import sum_channels_by_line
-from fstep.compiler.passes.convolutions import keep_narrow_convolutions
 from fstep.compiler.passes.copies import drop_needless_copies
 from fstep.compiler.passes.cross_entropy import shorten_cross_entropy
 from fstep.compiler.passes.duplicates import merge_duplicates
-from fstep.compiler.passes.embeddings import add_rows_in_place, keep_embedding_backward
+from fstep.compiler.passes.embeddings import add_rows_in_place
 from fstep.compiler.passes.in_place import undo_in_place
-from fstep.compiler.passes.inductor_faults import (
-    keep_pooling_kernels,
-    multiply_by_alpha,
-    store_compared_values,
-)
+from fstep.compiler.passes.inductor_faults import remedies
 from fstep.compiler.passes.layouts import differentiate_channels_last
 from fstep.compiler.passes.literals import inline_literals
 from fstep.compiler.passes.scalars import hoist_scalars
-from fstep.compiler.passes.scatters import order_scatters
 from fstep.compiler.passes.stacks import gather_stacks
-from fstep.compiler.passes.views import relax_views
 
 Passes = Sequence[tuple[str | None, Callable[..., None]]]
 
@@ -31,12 +24,10 @@ Passes = Sequence[tuple[str | None, Callable[..., None]]]
 PASSES: Passes = (
     ("copies", drop_needless_copies),
     ("duplicates", merge_duplicates),
-    (None, keep_embedding_backward),
-    (None, keep_narrow_convolutions),
+    *((None, remedy) for remedy in remedies("captured")),
     ("rows", add_rows_in_place),
     ("cross_entropy", shorten_cross_entropy),
     ("stacks", gather_stacks),
-    (None, relax_views),
 )
 
 CUDA_PASSES: Passes = (
@@ -47,10 +38,7 @@ CUDA_PASSES: Passes = (
 
 # These run inside Inductor, on the graph without in-place operations that it has decomposed.
 LOWERED_PASSES: Passes = (
-    (None, order_scatters),
-    (None, multiply_by_alpha),
-    (None, store_compared_values),
-    (None, keep_pooling_kernels),
+    *((None, remedy) for remedy in remedies("lowered")),
     ("channels_last", differentiate_channels_last),
     ("channel_sums", sum_channels_by_line),
     ("scalars", hoist_scalars),

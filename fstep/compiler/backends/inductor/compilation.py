@@ -3,7 +3,8 @@
 import hashlib
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,18 @@ import torch._functorch.config
 import torch._inductor.config
 from torch import Tensor, fx
 from torch._guards import TracingContext, detect_fake_mode, tracing
-from torch._inductor.codegen.cpp import CppKernel, TilingSelect
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.virtualized import V
 
 from fstep.compiler.backends.inductor.lowerings import Choices
 from fstep.compiler.ops import Kernels
-from fstep.compiler.options import SWITCHES
 from fstep.compiler.passes import LOWERED_PASSES, chosen
-from fstep.compiler.passes.inductor_faults import rounds_to_bf16, separate_casts
+from fstep.compiler.passes.inductor_faults import remedies, replacements
 from fstep.compiler.passes.layouts import wants_channels_last
 from fstep.compiler.passes.scatters import keep_indexing_kernels
+from fstep.compiler.passes.workarounds import must_keep_casts
 from fstep.core import patches
 
 _SHORTEST_THREADED_LOOP = 4096  # Shorter loops are done before a second thread has begun.
@@ -36,29 +37,29 @@ def compile_stock(module: fx.GraphModule, off: frozenset[str], threads: int) -> 
     # It would try kernels out on made-up inputs, and an index among those may kill the context.
     later = {"triton.autotune_at_compile_time": False}
     with prepared(module, off, threads) as inputs:
+        options = {"config_patches": later, "decompositions": decompositions()}
         compiled = torch._inductor.standalone_compile(
-            module, inputs, dynamic_shapes="from_tracing_context", options={"config_patches": later}
+            module, inputs, dynamic_shapes="from_tracing_context", options=options
         )
     return lambda arguments: compiled(*arguments)
 
 
 def compile_for_dynamo(module: fx.GraphModule, inputs: list[Any]) -> Any:
     """A back end for `torch.compile` that draws, indexes and rounds as eager code does."""
-    fixes = [*chosen(LOWERED_PASSES, frozenset(SWITCHES)), keep_indexing_kernels]
+    functions = replacements("function")
+    for node in module.graph.nodes:
+        node.target = functions.get(node.target, node.target)
+    module.recompile()
     settings = {
-        "post_grad_custom_pre_pass": _LoweredPasses(fixes),
         "fallback_random": True,
-        "emulate_precision_casts": True,
         **_REPEATABLE,
         "layout_optimization": False,  # See `passes/convolutions.py`.
-        "cpp.min_chunk_size": _SHORTEST_THREADED_LOOP,
     }
     with (
-        warnings.catch_warnings(action="ignore"),
-        patches.reductions_tiled_safely(TilingSelect),
-        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),  # Within the patch.
+        _mended([*remedies("lowered"), keep_indexing_kernels], settings, keeps_casts=True),
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),  # Within the patches.
     ):
-        return compile_fx(module, inputs, config_patches=settings)
+        return compile_fx(module, inputs, decompositions=decompositions())
 
 
 @contextmanager
@@ -71,16 +72,6 @@ def prepared(
     inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
     values = [node.meta.get("val") for node in module.graph.nodes]
     tensors = [value for value in values if isinstance(value, Tensor)]
-    has_fp16 = any(tensor.dtype == torch.float16 for tensor in tensors)
-    keeps_casts = has_fp16 or any(map(rounds_to_bf16, module.graph.nodes))
-    settings |= {
-        "post_grad_custom_pre_pass": _LoweredPasses(chosen(LOWERED_PASSES, off)),
-        "cpp.min_chunk_size": _SHORTEST_THREADED_LOOP,
-        # A fused kernel would keep fp32 between operations, and so hide an overflow of fp16.
-        "emulate_precision_casts": keeps_casts,
-    }
-    if keeps_casts and torch.__version__ < "2.13":
-        settings |= {"joint_custom_pre_pass": _LoweredPasses([separate_casts])}
     if not all(tensor.is_cpu for tensor in tensors):
         settings |= _REPEATABLE
     settings |= {"cpp.threads": 1} if threads == 1 else {}
@@ -90,23 +81,51 @@ def prepared(
         # Inductor gives it up where convolutions are few among the nodes, as in a whole step.
         settings |= {"force_layout_optimization": True}
     with (
-        torch._inductor.config.patch(settings),
+        _mended(chosen(LOWERED_PASSES, off), settings, keeps_casts=must_keep_casts(module.graph)),
         tracing(TracingContext(detect_fake_mode(values))),
         V.set_choices_handler(Choices()),
         torch._C._DisableAutocast(),  # The graph has its casts already.
-        patches.fp16_casts_kept(CppKernel) if keeps_casts else nullcontext(),
-        patches.reductions_tiled_safely(TilingSelect),
         torch.no_grad(),
-        warnings.catch_warnings(action="ignore"),
     ):
         yield inputs
+
+
+@contextmanager
+def _mended(
+    lowered: list[Callable[..., None]], settings: dict[str, Any], *, keeps_casts: bool
+) -> Iterator[None]:
+    """Inductor with these settings and passes, and the remedies for its faults."""
+    common = {
+        "joint_custom_pre_pass": _Passes(remedies("joint")),
+        "post_grad_custom_pre_pass": _Passes(lowered),
+        "cpp.min_chunk_size": _SHORTEST_THREADED_LOOP,
+    }
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(torch._inductor.config.patch(common | settings))
+        for patch in remedies("patch"):
+            stack.enter_context(patch(keeps_casts))
+        yield
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """Inductor's, each behind the remedy for it. They depend on its settings."""
+    inductors = select_decomp_table()
+
+    def decompose(op: Any, remedy: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = remedy(*args, **kwargs)
+        is_left = result is NotImplemented and op in inductors
+        return inductors[op](*args, **kwargs) if is_left else result
+
+    mended = replacements("decomposition").items()
+    return inductors | {op: partial(decompose, op, remedy) for op, remedy in mended}
 
 
 def without_autograd_cache() -> AbstractContextManager[Any]:
     return torch._functorch.config.patch(enable_autograd_cache=False)
 
 
-class _LoweredPasses(CustomGraphPass):
+class _Passes(CustomGraphPass):
     def __init__(self, rewrites: list[Callable[..., None]]) -> None:
         self._rewrites = rewrites
 

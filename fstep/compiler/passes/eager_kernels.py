@@ -1,0 +1,27 @@
+"""torch's operations under other names, which nothing decomposes or rewrites."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.utils._pytree as pytree
+from torch import Tensor
+
+from fstep.core.operations import define
+
+
+@functools.cache
+def eager_kernel(op: Any) -> Any:
+    """An operation that runs `op` as eager code does. A cached graph calls it by name, so ask for
+    it at import."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        # A kernel and its fake may disagree on the layout of a result.
+        return pytree.tree_map_only(Tensor, _with_contiguous_strides, op(*args, **kwargs))
+
+    signature = "(" + str(op._schema).partition("(")[2]
+    return define(f"eager_{op.__name__.replace('.', '_')}{signature}", run, run)
+
+
+def _with_contiguous_strides(tensor: Tensor) -> Tensor:
+    return tensor.contiguous(memory_format=torch.contiguous_format)

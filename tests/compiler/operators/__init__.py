@@ -1,0 +1,1 @@
+"""Many operators through a compiled step, against plain autograd: `make test-operators`."""
