@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fstep.compiler.capture.transformer_encoder import padding_as_in_eager_code
 from fstep.compiler.errors import NotCompiled, summary
 from fstep.compiler.ladder import Rung
 from fstep.compiler.options import Options
@@ -63,7 +64,7 @@ class DynamoRung(Rung):
     def _loss(self, *args: Any, **kwargs: Any) -> Any:
         if self._compiled_loss is None:
             self._compiled_loss = torch.compile(self._eager_loss, backend=_compile, dynamic=False)
-        with torch._dynamo.config.patch(self._settings):
+        with torch._dynamo.config.patch(self._settings), padding_as_in_eager_code():
             return self._compiled_loss(*args, **kwargs)
 
 

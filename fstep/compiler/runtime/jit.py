@@ -85,6 +85,8 @@ class Jitted:
             return executable(store, leaves, extra)
         except CheckFailed:
             note = UNCHANGED if executable.assertions else f"{OUT_OF_RANGE} {UNCHANGED}"
+            if executable.has_collectives and executable.assertions:
+                note = f"A distribution has an invalid argument, or an index is too large. {note}"
             # An eager run would repeat the collectives, on this rank alone.
             raise (IndexError if executable.has_collectives else CheckFailed)(note) from None
 
