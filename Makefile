@@ -6,7 +6,7 @@ CUDA_TORCH ?= torch==2.14.1
 CUDA_VENV ?= .venv-cuda
 ON_THE_MOCK := $(CUDA_VENV)/bin/python -m tests.gpu.mock
 
-.PHONY: demo test test-torch test-mock-gpu gpu-check gpu-check-on-mock lint docs notebooks benchmark
+.PHONY: demo test test-operators test-torch test-mock-gpu gpu-check gpu-check-on-mock lint docs notebooks benchmark
 
 demo: $(VENV)/.runtime
 	$(BIN)/python -m fstep.demo $(ARGS)
@@ -14,7 +14,15 @@ demo: $(VENV)/.runtime
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
-# The same against another torch, in an environment of its own: make test-torch VERSION=2.11.0
+# All of torch's own samples, and random chains of operators, through a compiled step. It takes
+# hours, and goes on where it has stopped: delete the results to begin again.
+# A part of it: make test-operators ARGS="--only pool --samples 3 --chains 0"
+test-operators: $(VENV)/.dev
+	FSTEP_ALL_FAULTS=1 $(BIN)/python -m pytest tests/compiler/test_inductor_faults.py
+	mkdir -p build
+	$(BIN)/python -m tests.compiler.operators build/operators.jsonl $(ARGS)
+
+# `make test` against another torch, in an environment of its own: make test-torch VERSION=2.11.0
 test-torch:
 	$(if $(VERSION),,$(error Name a version of torch: make test-torch VERSION=2.11.0))
 	$(MAKE) test TORCH=torch==$(VERSION) VENV=$(VENV)-$(VERSION)

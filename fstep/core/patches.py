@@ -7,6 +7,7 @@ goes away, the nuisance comes back and a test fails, but checkpoints still work.
 
 import asyncio
 import concurrent.futures.thread as pools
+import inspect
 import logging
 import random
 import sys
@@ -23,7 +24,7 @@ Patch = AbstractContextManager[None]
 
 @contextmanager
 def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name, None)
+    before = inspect.getattr_static(owner, name, None)
     setattr(owner, name, value)
     try:
         yield
@@ -67,6 +68,18 @@ def reductions_tiled_safely() -> Patch:
         return [len(kept) + len(reduced) - 1] if is_unsafe else loops
 
     return _replaced(tiling_select, "_select_tiling_indices", safe)
+
+
+@contextmanager
+def accurate_near_zero() -> Iterator[None]:
+    """Inductor's vectorized `expm1` and `atanh` add 1 to their argument or its exponential."""
+    vectors = import_module("torch._inductor.codegen.cpp").CppVecOverrides
+    expm1, atanh = "{0}.expm1()", "decltype({0})(0.5) * ({0}.log1p() - {0}.neg().log1p())"
+    with (
+        _replaced(vectors, "expm1", staticmethod(lambda x: expm1.format(x))),
+        _replaced(vectors, "atanh", staticmethod(lambda x: atanh.format(x))),
+    ):
+        yield
 
 
 def cpp_compilation_replaced(async_compile: type, function: Callable[..., Any]) -> Patch:

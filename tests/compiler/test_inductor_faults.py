@@ -1,5 +1,7 @@
 """Lines that stock Inductor compiles wrongly: a case for each row of the table of faults."""
 
+import os
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,11 +17,13 @@ from tests.compiler.operators.cases import (
 
 
 def interpolation(w, x):
-    y = w * x
-    modes = ["nearest", "nearest-exact", "bilinear", "bicubic"]
-    near_one = [F.interpolate(y, scale_factor=(1.15, 2), mode=mode) for mode in modes]
-    line = F.interpolate(y[0], scale_factor=1.1, mode="linear")
-    return near_one, line, F.interpolate(y, scale_factor=2.15)
+    near_one = [F.interpolate(w, scale_factor=(1.15, 2), mode=m) for m in ("nearest", "bilinear")]
+    line = F.interpolate(w[0], scale_factor=1.1, mode="linear")
+    return near_one, line, F.interpolate(w, scale_factor=2.15)
+
+
+def padded_labels(w, x):
+    return F.multilabel_margin_loss(w, torch.tensor([[2, 1, -1, 3], [0, 3, 1, 2]]))
 
 
 def sums_by_index(w, x):
@@ -28,16 +32,23 @@ def sums_by_index(w, x):
 
 
 def narrow_convolution(w, x):
-    return F.conv2d(x.expand(2, 3, 8, 8) * w[0, 0], w[:, :3, None, None], stride=2)
+    return F.conv2d(x.expand(4, 4, 32, 32), w[:8, :4, None, None], stride=2)
 
 
 def view_of_a_decomposition(w, x):
-    normal = F.layer_norm((w * x).view(2, 3, 4), (4,)).transpose(0, 2)
-    return (
-        normal,
-        F.softmax(w.view(2, 3, 4).transpose(0, 2), 0).view(-1),
-        w.view(4, 6).T.tril().view(-1),
-    )
+    return torch.fmax(w.view(4, 3), x.T).view(-1)
+
+
+def ignored_input(w, x):
+    return torch.addmm(x[:, :1] * torch.inf, w, x.T, beta=0, alpha=2)
+
+
+def large_windows(w, x):
+    return F.max_pool2d(w.mT, 6, 2)
+
+
+def attention_over_queries(w, x):
+    return torch.bmm(torch.bmm(x, x.flip(0).mT / 8).softmax(1), w.detach())
 
 
 def zero_factor(w, x):
@@ -46,14 +57,8 @@ def zero_factor(w, x):
 
 
 def extremes(w, x):
-    reductions = [
-        lambda y: y.amax(-1),
-        lambda y: y.amin(0),
-        lambda y: y.max(),
-        lambda y: torch.linalg.vector_norm(y, torch.inf, -1),
-        lambda y: y.T.amax(0),
-    ]
-    return [reduce(F.gelu(w * x + i / 8)) for i, reduce in enumerate(reductions)]
+    y, z = F.gelu(w * x), F.gelu(w * x + 0.125).detach()
+    return y.amax(-1), z >= z.max(-1, keepdim=True).values
 
 
 def rounded_extremes(w, x):
@@ -66,10 +71,37 @@ def sums_with_alpha(w, x):
     return moved, torch.add(w @ x.T @ x, w, alpha=3), torch.sub(w, x.T @ (x @ w), alpha=0.5)
 
 
+def overlaps(w, x):
+    x[1:] = x[:-1].clone()
+    return w.index_copy(0, torch.tensor([2, 0, 1]), x)
+
+
+def overwritten_input(w, x):
+    y = x.slice_scatter(w.detach()[:1], end=1)
+    x.zero_()
+    return y
+
+
+def ranges(w, x):
+    positions = torch.arange(200)
+    return (positions * 2**30).float(), positions.to(torch.int8).float()
+
+
+def summed_constants(w, x):
+    return torch.ones(x.shape, dtype=torch.bool).cumsum(0, dtype=torch.float32)
+
+
+def flat_index(w, x):
+    return x.permute(2, 0, 1).sin().argmax()
+
+
+def small_arguments(w, x):
+    return (x * 1e-7).expm1() * 1e7, (x * 1e-7).atanh() * 1e7
+
+
 def pooling(w, x):
-    flat = F.avg_pool2d(w * x, 2, ceil_mode=True)
-    deep = F.avg_pool3d((w * x)[None], 2, ceil_mode=True)
-    return flat, deep, F.avg_pool1d(w[0, 0], 2, ceil_mode=True), F.avg_pool2d(w, (2,))
+    deep = F.avg_pool3d(w[None], 2, ceil_mode=True)
+    return F.avg_pool2d(w, 2, ceil_mode=True), deep, F.avg_pool2d(w, (2,))
 
 
 def rounding_to_bf16(w, x):
@@ -96,25 +128,37 @@ def case(function, *shape):
 
 CASES = {
     "interpolation": [case(interpolation, 1, 2, 6, 6)],
+    "margin_loss": [case(padded_labels, 2, 4)],
     "embeddings": [case(sums_by_index, 3, 3)],
-    "narrow_convolutions": [case(narrow_convolution, 8, 8)],
-    "views": [case(view_of_a_decomposition, 24)],
+    "narrow_convolutions": [case(narrow_convolution, 32, 32)],
+    "views": [case(view_of_a_decomposition, 3, 4)],
+    "ignored_input": [case(ignored_input, 1, 3)],
+    "large_windows": [case(large_windows, 2, 8, 8)],
+    "attention": [case(attention_over_queries, 2, 4, 4)],
     "zero_factor": [case(zero_factor, 9)],
     "compared_values": [case(extremes, 67, 3)],
     "joined_casts": [case(rounding_to_fp16, 5)],
     "scatters": [case(sums_by_index, 4, 5)],
     "alpha": [case(sums_with_alpha, 3, 3)],
-    "average_pooling": [case(pooling, 1, 3, 3, 3)],
+    "overlaps": [case(overlaps, 3, 4), case(overwritten_input, 3, 4)],
+    "ranges": [case(ranges, 1)],
+    "summed_constants": [case(summed_constants, 5)],
+    "flat_indices": [case(flat_index, 4, 6, 5)],
+    "average_pooling": [case(pooling, 3, 3, 3)],
     "rounding": [case(rounding_to_bf16, 5), case(rounded_extremes, 67, 3)],
-    "tiled_reductions": [case(transposed_tails, 1, 18, 34, 34)],
+    "small_arguments": [case(small_arguments, 16)],
+    "tiled_reductions": [case(transposed_tails, 1, 2, 18, 18)],
 }
 # A rounding changes how its whole graph is compiled, which might hide another fault.
 APART = ["rounding", "joined_casts"]
 GRAPHS = [[row for row in CASES if row not in APART], *([row] for row in APART)]
+# That rung starts the C++ compiler for each kernel. So by default it gets a row of each stage.
+EACH_STAGE = ["margin_loss", "ignored_input", "compared_values", "overlaps", "joined_casts"]
+UNDER_DYNAMO = CASES if os.environ.get("FSTEP_ALL_FAULTS") else EACH_STAGE
 
 
 def test_every_fault_has_a_case():
-    assert CASES.keys() == FAULTS.keys()
+    assert {*CASES, "bad_indices"} == {*FAULTS}  # That one is in test_ladder.py.
 
 
 def wrong(cases, messages):
@@ -130,7 +174,7 @@ def test_a_graph_gives_what_autograd_does(rows):
 
 
 def test_the_dynamo_rung_gives_what_autograd_does():
-    cases = [case for cases in CASES.values() for case in cases]
+    cases = [case for row in UNDER_DYNAMO for case in CASES[row]]
     assert wrong(cases, differences_under_dynamo(cases)) == {}
 
 
@@ -167,7 +211,6 @@ def test_a_rounding_error_has_its_known_gradient():
     assert grads["w"].item() == pytest.approx(60, abs=0.01)
 
 
-@pytest.mark.parametrize(("side", "without"), [(18, ()), (34, "replay")])
-def test_a_transposed_tail_stays_inside_its_buffer(side, without):
-    cases = [case(transposed_tails, 1, side - 16, side, side)]
-    assert differences(cases, without=without)[0] == [None]
+def test_a_transposed_tail_stays_inside_its_buffer_without_the_replay():
+    cases = [case(transposed_tails, 1, 18, 34, 34)]
+    assert differences(cases, without="replay")[0] == [None]

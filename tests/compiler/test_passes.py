@@ -11,16 +11,20 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from fstep.compiler import passes
 from fstep.compiler.passes import workarounds
 from fstep.compiler.passes.alias_analysis import AliasAnalysis
+from fstep.compiler.passes.comparisons import store_compared_values
 from fstep.compiler.passes.convolutions import keep_narrow_convolutions
 from fstep.compiler.passes.embeddings import keep_embedding_backward
+from fstep.compiler.passes.inductor_faults import remedies
+from fstep.compiler.passes.integers import store_overflowing_ranges
 from fstep.compiler.passes.leaves import roll_leaves
+from fstep.compiler.passes.overlaps import copy_overlapping_operands
 from fstep.compiler.passes.scatters import keep_indexing_kernels, order_scatters
 from fstep.compiler.passes.views import relax_views
 
 aten = torch.ops.aten
 
-LOWERED = {rewrite for _, rewrite in passes.LOWERED_PASSES}
-ALL = LOWERED | {rewrite for _, rewrite in (*passes.PASSES, *passes.CUDA_PASSES)}
+LOWERED = {rewrite for _, rewrite in passes.LOWERED_PASSES} | {*remedies("joint")}
+ALL = {rewrite for _, rewrite in (*passes.PASSES, *passes.CUDA_PASSES, *passes.LOWERED_PASSES)}
 
 
 def traced(function, *inputs):
@@ -109,6 +113,25 @@ def images(side):
     return [torch.randn(4, 3, side, side), torch.randn(16, 3, 1, 1) / 100]
 
 
+def is_greatest(x):
+    y = x.exp().T
+    return y == y.amax(0)
+
+
+def attention(x):
+    powers = x[None].exp()
+    return torch.bmm(powers / powers.sum(1, True), x.T[None])
+
+
+def scaled_range(factor):
+    options = {"start": 0, "step": 1, "dtype": torch.int64, "device": "cpu", "requires_grad": False}
+    return lambda x: x + torch.ops.prims.iota(3, **options) * factor
+
+
+def summed_ones(**dtype):
+    return lambda x: x + torch.full([3], True).cumsum(0, **dtype)
+
+
 def labelled():
     return [torch.randn(4, 3), torch.tensor([0, -100, 2, 2])]
 
@@ -190,6 +213,11 @@ CHANGED = [
         {"sum", "div", "sub", "mul"},
     ),
     ([workarounds.multiply_by_alpha], lambda x: x.add(x @ x[:3], alpha=0.1), matrix, "", {"mul"}),
+    ([store_compared_values], is_greatest, matrix, "", {"copied"}),
+    ([workarounds.store_attention_weights], attention, matrix, "", {"stored"}),
+    ([workarounds.store_summed_constants], summed_ones(dtype=torch.int8), matrix, "", {"stored"}),
+    ([copy_overlapping_operands], lambda x: x.slice_scatter(x[1:], end=3), matrix, "", {"copied"}),
+    ([store_overflowing_ranges], scaled_range(2**30), matrix, "", {"copied"}),
     ([passes.hoist_scalars], lambda x: x * x.sum().exp(), matrix, "", {"stored"}),
 ]
 
@@ -211,6 +239,11 @@ UNCHANGED = [
         lambda: convolved(1, torch.float64),
     ),
     (passes.sum_channels_by_line, channel_statistics, lambda: images(8)),
+    (store_compared_values, lambda x: (x.exp() == x.sin(), x.exp().amax(0) == torch.inf), matrix),
+    (workarounds.store_attention_weights, lambda x: (x[None] / 2).bmm(x.T[None]), matrix),
+    (workarounds.store_summed_constants, summed_ones(), matrix),
+    (copy_overlapping_operands, lambda x: x.slice_scatter(x[1:] * 2, end=3), matrix),
+    (store_overflowing_ranges, scaled_range(2**29), matrix),
     (passes.hoist_scalars, lambda x: x * x.sum(0), matrix),
     (workarounds.multiply_by_alpha, lambda x: x.add(x.exp(), alpha=0.1), matrix),
 ]
@@ -221,16 +254,10 @@ def pooled(x, _, ceil_mode):
     return aten.avg_pool2d_backward(aten.avg_pool2d(x[None], *options), x[None], *options)
 
 
-def is_greatest(x, _):
-    y = x.exp().T
-    return y == y.amax(0)
-
-
 # A rewrite and a function of `rows()`, then the nodes that are left to torch's kernels.
 MARKED = [
     (keep_indexing_kernels, lambda x, indices: x[indices - 1].exp(), ["index"]),
-    (workarounds.store_compared_values, is_greatest, ["exp"]),
-    (workarounds.store_compared_values, lambda x, _: x.exp() == x.sin(), []),
+    (workarounds.keep_flat_argmax, lambda x, _: (x.argmax(), x.argmin(0)), ["argmax"]),
     (workarounds.keep_pooling_kernels, lambda *x: pooled(*x, True), ["avg_pool2d_backward"]),
     (workarounds.keep_pooling_kernels, lambda *x: pooled(*x, False), []),
 ]

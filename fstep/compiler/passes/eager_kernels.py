@@ -25,3 +25,7 @@ def eager_kernel(op: Any) -> Any:
 
 def _with_contiguous_strides(tensor: Tensor) -> Tensor:
     return tensor.contiguous(memory_format=torch.contiguous_format)
+
+
+# A copy that Inductor neither drops nor fuses.
+copied = define("copied(Tensor self) -> Tensor", torch.clone, torch.clone)

@@ -6,17 +6,24 @@ torch's own kernel. It has no switch, so its condition is narrow.
 
 from typing import Any, Literal, NamedTuple
 
+import torch
 import torch.nn.functional as F
 
 from fstep.compiler.passes import workarounds
+from fstep.compiler.passes.comparisons import store_compared_values
 from fstep.compiler.passes.convolutions import keep_narrow_convolutions
 from fstep.compiler.passes.embeddings import keep_embedding_backward
+from fstep.compiler.passes.integers import store_overflowing_ranges
 from fstep.compiler.passes.interpolation import interpolate
-from fstep.compiler.passes.scatters import order_scatters
+from fstep.compiler.passes.margin_loss import multilabel_margin_loss
+from fstep.compiler.passes.overlaps import copy_overlapping_operands
+from fstep.compiler.passes.scatters import keep_indexing_kernels, order_scatters
 from fstep.compiler.passes.views import relax_views
 from fstep.core import patches
 
-Stage = Literal["function", "captured", "decomposition", "joint", "lowered", "patch"]
+aten = torch.ops.aten
+
+Stage = Literal["function", "captured", "decomposition", "joint", "lowered", "dynamo", "patch"]
 
 
 class Fault(NamedTuple):
@@ -30,6 +37,7 @@ class Fault(NamedTuple):
             decomposition, and return `NotImplemented` to leave a call to it.
             "joint": a pass over the decomposed forward and backward graph, before Inductor's own.
             "lowered": a pass over the graph that Inductor is about to lower.
+            "dynamo": likewise, on the Dynamo rung alone.
             "patch": a context for compiling. It is told whether the graph must keep its casts.
     """
 
@@ -44,6 +52,12 @@ FAULTS = {
         {F.interpolate: interpolate},
         "Where a scale rounds to the same size or to twice the size, some of torch's kernels go by "
         "the sizes. Their decompositions always go by the scale.",
+    ),
+    "margin_loss": Fault(
+        "function",
+        {F.multilabel_margin_loss: multilabel_margin_loss},
+        "Its decomposition takes each -1 that pads a target for the label 0: "
+        "pytorch/pytorch#185464.",
     ),
     "embeddings": Fault(
         "captured",
@@ -63,6 +77,26 @@ FAULTS = {
         "A decomposition may have other strides than the operation, and a view of it then fails. "
         "Dynamo records the reshape itself.",
     ),
+    "ignored_input": Fault(
+        "decomposition",
+        {aten.addmm.default: workarounds.addmm_without_input},
+        "A small `addmm` with `beta=0` multiplies its input by 0, and so keeps a NaN in it.",
+    ),
+    "large_windows": Fault(
+        "decomposition",
+        {
+            aten.max_pool2d_with_indices.default: workarounds.max_pool(2),
+            aten.max_pool3d_with_indices.default: workarounds.max_pool(3),
+        },
+        'A large window has the fault of "flat_indices", and its gradient goes to another entry: '
+        "pytorch/pytorch#197434.",
+    ),
+    "attention": Fault(
+        "joint",
+        workarounds.store_attention_weights,
+        "A softmax between two products is replaced by fused attention, whatever its dimension, "
+        "the keys' permutation and the mask's `alpha`: pytorch/pytorch#196468 and #195320.",
+    ),
     "zero_factor": Fault(
         "joint",
         workarounds.multiply_by_float_zero,
@@ -70,7 +104,7 @@ FAULTS = {
     ),
     "compared_values": Fault(
         "joint",
-        workarounds.store_compared_values,
+        store_compared_values,
         "The gradient of a maximum goes to the entries that equal it. Inductor may compute those "
         "twice with different rounding, and then none does.",
     ),
@@ -89,17 +123,51 @@ FAULTS = {
         workarounds.multiply_by_alpha,
         "A sum with a matrix product is joined into `addmm`, without the sum's `alpha`.",
     ),
+    "overlaps": Fault(
+        "lowered",
+        copy_overlapping_operands,
+        "A scatter is done in place though its values are a view of the same memory, or though a "
+        "later write to that input destroys its result: pytorch/pytorch#197829 and #198094.",
+    ),
+    "ranges": Fault(
+        "lowered",
+        store_overflowing_ranges,
+        "Arithmetic on `arange` is done in 32 bits, so int64 overflows and int8 does not wrap.",
+    ),
+    "summed_constants": Fault(
+        "lowered",
+        workarounds.store_summed_constants,
+        "A `cumsum` of a constant is replaced by a range, without its `dtype`: "
+        "pytorch/pytorch#189518.",
+    ),
+    "flat_indices": Fault(
+        "lowered",
+        workarounds.keep_flat_argmax,
+        "The loops of an `argmax` over several dimensions are sorted by stride, and the index then "
+        "counts in that order: pytorch/pytorch#197739.",
+    ),
     "average_pooling": Fault(
         "lowered",
         workarounds.keep_pooling_kernels,
         "With `ceil_mode`, the backward pass takes a window at the edge for a whole one. It also "
         "refuses a tuple of one size for all dimensions.",
     ),
+    "bad_indices": Fault(
+        "dynamo",
+        keep_indexing_kernels,
+        "An index out of range aborts the process on a CPU. A captured graph has clamped its own.",
+    ),
     "rounding": Fault(
         "patch",
         patches.casts_kept,
         "A fused kernel keeps fp32 between operations. That skips a rounding which the model asks "
         "for, and hides an overflow of fp16.",
+    ),
+    "small_arguments": Fault(
+        "patch",
+        lambda keeps_casts: patches.accurate_near_zero(),
+        "Vectorized, `expm1` is `exp(x) - 1` and `atanh` is the logarithm of a ratio. Both lose "
+        "all their digits near 0.",
     ),
     "tiled_reductions": Fault(
         "patch",

@@ -46,14 +46,12 @@ def interpolate(*args: Any, **kwargs: Any) -> Tensor:
     return _Linear.apply(
         x.to(decomposed.dtype),  # Autocast may have widened it.
         lambda x: kernels[0](x, size, *options),
-        lambda grad: kernels[1](grad, size, x.shape, *options),
+        lambda grad: kernels[1](grad, size, [*grad.shape[:2], *x.shape[2:]], *options),
     )
 
 
 class _Linear(torch.autograd.Function):
-    """A linear function whose transpose is given."""
-
-    generate_vmap_rule = True
+    """A linear function of each example, whose transpose is given."""
 
     @staticmethod
     def forward(x: Tensor, function: Callable[[Tensor], Tensor], transpose: Any) -> Tensor:
@@ -70,3 +68,9 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def jvp(context: Any, tangent: Tensor, *_: None) -> Tensor:
         return _Linear.apply(tangent, context.function, context.transpose)
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, x: Tensor, function: Any, transpose: Any) -> Any:
+        members = x.movedim(dims[0], 0)
+        result = _Linear.apply(members.flatten(0, 1), function, transpose)
+        return result.unflatten(0, members.shape[:2]), 0

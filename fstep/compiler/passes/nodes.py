@@ -22,6 +22,12 @@ def insert(graph: fx.Graph, op: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
     return node
 
 
+def pass_through(op: Any, node: fx.Node, position: int) -> None:
+    """Put an operation that keeps its operand's values between a node and one of its arguments."""
+    with node.graph.inserting_before(node):
+        node.update_arg(position, insert(node.graph, op, node.args[position]))
+
+
 def subgraph(
     module: fx.GraphModule,
     inputs: Sequence[fx.Node],

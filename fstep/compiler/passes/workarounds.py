@@ -1,22 +1,23 @@
 """The short passes of `inductor_faults`, which has the reason for each."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils.checkpoint import CheckpointPolicy
 
 from fstep.compiler.ops import argument
-from fstep.compiler.passes.nodes import insert, is_pointwise
+from fstep.compiler.passes.eager_kernels import eager_kernel
+from fstep.compiler.passes.nodes import insert, is_pointwise, pass_through
 from fstep.compiler.passes.scalars import stored
 from fstep.core.numerics import is_inexact
 
 aten = torch.ops.aten
 
 _PRODUCTS = (aten.mm.default, aten.bmm.default)
-_EXTREMES = (aten.amax.default, aten.amin.default, aten.max.default, aten.min.default)
+_LARGEST_UNROLLED_WINDOW = 24
 _LOWERED_CAST = torch.ops.prims.convert_element_type.default
-_EXACT = (aten.clone.default, aten.abs.default, aten.neg.default)
 
 
 def multiply_by_alpha(graph: fx.Graph) -> None:
@@ -35,13 +36,50 @@ def multiply_by_float_zero(graph: fx.Graph) -> None:
                 node.args = tuple(0.0 if isinstance(x, int) and x == 0 else x for x in node.args)
 
 
-def store_compared_values(graph: fx.Graph) -> None:
-    """torch's own kernel computes them once, and a backward pass of its own gets them as saved."""
-    for node in graph.find_nodes(op="call_function", target=aten.eq.Tensor):
-        origins = [_origin(source) for source in node.all_input_nodes]
-        if any(origin.target in _EXTREMES for origin in origins):
-            for origin in filter(_is_pointwise_or_cast, origins):
-                origin.meta |= {"should_fallback": True, "recompute": CheckpointPolicy.MUST_SAVE}
+def store_attention_weights(graph: fx.Graph) -> None:
+    """The product reads them from memory anyway, and no pattern matches the store."""
+    for node in graph.find_nodes(op="call_function", target=aten.bmm.default):
+        weights = _origin(node.args[0], through=(aten.clone.default, _LOWERED_CAST))
+        if weights.target is aten.div.Tensor and _is_exp(weights.args[0]):
+            pass_through(stored, node, 0)
+
+
+def _is_exp(node: Any) -> bool:
+    return isinstance(node, fx.Node) and node.target is aten.exp.default
+
+
+def store_summed_constants(graph: fx.Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=aten.cumsum.default):
+        if node.kwargs.get("dtype") and node.args[0].target is aten.full.default:
+            pass_through(stored, node, 0)
+
+
+def addmm_without_input(
+    _: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1
+) -> Any:
+    return aten.mm.default(left, right) * alpha if beta == 0 else NotImplemented
+
+
+def max_pool(dims: int) -> Callable[..., Any]:
+    kernel = eager_kernel(getattr(aten, f"max_pool{dims}d_with_indices").default)
+
+    def decompose(x: Tensor, window: list[int], *args: Any, **kwargs: Any) -> Any:
+        is_large = math.prod(window * (dims // len(window))) > _LARGEST_UNROLLED_WINDOW
+        return kernel(x, window, *args, **kwargs) if is_large else NotImplemented
+
+    return decompose
+
+
+def keep_flat_argmax(graph: fx.Graph) -> None:
+    for op in (aten.argmax.default, aten.argmin.default):
+        for node in graph.find_nodes(op="call_function", target=op):
+            is_flat = argument(op, node.args, node.kwargs, "dim") is None
+            if is_flat and node.args[0].meta["val"].ndim > 1:
+                node.meta["should_fallback"] = True
+    for op in (aten.fractional_max_pool2d.default, aten.fractional_max_pool3d.default):
+        for node in graph.find_nodes(op="call_function", target=op):
+            if math.prod(node.args[1]) > _LARGEST_UNROLLED_WINDOW:
+                node.meta["should_fallback"] = True
 
 
 def keep_pooling_kernels(graph: fx.Graph) -> None:
@@ -57,8 +95,7 @@ def separate_casts(graph: fx.Graph) -> None:
         return
     for node in graph.find_nodes(op="call_function", target=_LOWERED_CAST):
         if node.args[0].target is node.target and node.args[0].args[1].itemsize == 2:
-            with graph.inserting_before(node):
-                node.update_arg(0, insert(graph, stored, node.args[0]))
+            pass_through(stored, node, 0)
 
 
 def must_keep_casts(graph: fx.Graph) -> bool:
@@ -82,10 +119,10 @@ def _reads_wider(node: fx.Node) -> bool:
     return _is_pointwise_or_cast(node) and dtype not in (torch.bfloat16, None)
 
 
-def _origin(node: Any) -> Any:
-    """The node that has computed these values, before any views, copies and changes of sign."""
-    is_exact = getattr(node.target, "is_view", False) or node.target in _EXACT
-    return _origin(node.args[0]) if is_exact else node
+def _origin(node: Any, through: tuple[Any, ...] = (aten.clone.default,)) -> Any:
+    """The node that has computed these values, before any views and these operations."""
+    is_passed = getattr(node.target, "is_view", False) or node.target in through
+    return _origin(node.args[0], through) if is_passed else node
 
 
 def _is_pointwise_or_cast(node: fx.Node) -> bool:

@@ -9,6 +9,7 @@ import gc
 import itertools
 import json
 import multiprocessing
+import random
 import re
 import sys
 import warnings
@@ -32,6 +33,7 @@ def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
     parser.add_argument("--samples", type=int, help="for each operator and module; all by default")
+    parser.add_argument("--entries", type=int, help="a seeded choice of operators and modules")
     parser.add_argument("--chains", type=int, default=1000)
     parser.add_argument("--only", default="", help="a pattern for the operators' names")
     parser.add_argument("--dtype", default="float32")
@@ -40,11 +42,14 @@ def parse():
 
 def all_cases(options):
     """The first case of every operator comes before the second of any."""
-    from tests.compiler.operators.samples import cases_by_entry
+    from tests.compiler.operators.samples import ENTRIES, awkward, cases_of
 
-    dtype, wanted = getattr(torch, options.dtype), re.compile(options.only).search
-    entries = [cases[: options.samples] for cases in cases_by_entry(dtype, wanted)]
-    samples = [case for row in itertools.zip_longest(*entries) for case in row if case]
+    names = list(filter(re.compile(options.only).search, ENTRIES))
+    if options.entries is not None:
+        names = random.Random(0).sample(names, options.entries)
+    entries = [cases_of(name, getattr(torch, options.dtype))[: options.samples] for name in names]
+    rows = [[case for case in row if case] for row in itertools.zip_longest(*entries)]
+    samples = [case for row in rows for case in [*row, *map(awkward, row)]]
     return samples + chains(options.chains)
 
 
@@ -133,7 +138,7 @@ def work(options):
 def main():
     options = parse()
     results, before = Results(options.results), None
-    while (outcomes := results.read()) != before:
+    while (outcomes := results.read()) != before:  # Again after a crash, if that has got further.
         before = outcomes
         worker = multiprocessing.get_context("spawn").Process(target=work, args=[options])
         worker.start()

@@ -18,7 +18,7 @@ from fstep.step.rng import seed_for
 TOLERANCES = {torch.bfloat16: 4e-2, torch.float16: 5e-3}
 
 
-def compile_unchecked(step, **options):
+def compile_unchecked(step, donate=True, **options):
     """`fstep.compile` with nothing between a fault of the compiler and the test."""
     return fstep.compile(step, **{"fullgraph": True} | options)
 

@@ -29,6 +29,7 @@ LINKS = {
         *("x.log_softmax({d})", "x.norm(torch.inf, {d}, True)", "x.norm(2, {d}, True)"),
         *("x.sort(dim={d}, stable=True)[0]", "x.cummax({d})[0]", "x.amax((1, 3), True)"),
         *("x.gather({d}, x.argmin({d}, True))", "x * (x == x.amax({d}, True))", "x + x.median()"),
+        *("x * (x >= x.max({d}, True)[0])", "x + x.take(x.argmax())", "x.cumprod({d})"),
     ],
     "views": [
         *("x.transpose({d}, 3)", "x.permute(0, 2, 3, 1)", "x.permute(3, 2, 1, 0)", "x.flip({d})"),
@@ -50,7 +51,7 @@ LINKS = {
         *("F.conv2d(x, w(C, 1, 3, 3), padding=1, groups=C)", "F.conv2d(x, w(16, C, 1, 1))"),
         *("F.conv_transpose2d(x, w(C, 2, 2, 2), stride=2)", "w(W).add(x @ w(W, W), alpha=0.1)"),
         *("F.scaled_dot_product_attention(x, x, w(N, C, H, W), is_causal=True)",),
-        *("(x @ x.mT / 4).softmax(-1) @ x", "(x[0, 0] @ w(W, 3)).add(w(3), alpha=2)[None, None]"),
+        *("(x @ x.mT / 4).softmax({d}) @ x", "(x[0, 0] @ w(W, 3)).add(w(3), alpha=2)[None, None]"),
     ],
     "casts": [
         *("x.double().sin().to(x.dtype)", "x + x.detach().int()", "x * (x > 0).to(x.dtype)"),
@@ -68,6 +69,7 @@ LINKS = {
         *("F.max_pool2d(x, 2, ceil_mode=True)", "F.max_pool2d(x, 3, 2, 1)", "F.avg_pool2d(x, 2)"),
         *("F.avg_pool2d(x, 3, 2, 1, True, False)", "F.avg_pool2d(x, 2, ceil_mode=True)"),
         *("F.adaptive_avg_pool2d(x, (2, 3))", "F.adaptive_max_pool2d(x, 2)"),
+        *("F.max_pool2d(x, 5, 1, 2)", "F.pixel_unshuffle(x, 2)", "F.unfold(x, 2)[None]"),
         *("F.interpolate(x, scale_factor=1.5)", "F.interpolate(x, (5, 4), mode='bilinear')"),
     ],
     "layouts": ["x.contiguous(memory_format=torch.channels_last)", "x.contiguous()"],

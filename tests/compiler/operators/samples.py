@@ -18,6 +18,7 @@ _UNINITIALIZED = "its result is uninitialized memory"
 SKIPPED = {
     **dict.fromkeys(["empty", "empty_like", "empty_strided", "empty_permuted"], _UNINITIALIZED),
     **dict.fromkeys(["new_empty", "new_empty_strided"], _UNINITIALIZED),
+    **{op.full_name: "it runs only on a GPU" for op in operators.op_db if "jiterator" in op.name},
     **dict.fromkeys(["sparse.sampled_addmm", "sparse.mm.reduce"], "a parameter cannot be CSR"),
 }
 
@@ -25,17 +26,40 @@ SKIPPED = {
 operators.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
 
 
-def cases_by_entry(dtype, wanted=lambda name: True):
-    """A list of cases for each operator and module, in a seeded order that has small ones last."""
-    entries = [(op.full_name, partial(_operator_cases, op)) for op in operators.op_db]
-    entries += [(module.name, partial(_module_cases, module)) for module in module_db]
-    for name, make in entries:
-        if wanted(name) and name not in SKIPPED:
-            torch.manual_seed(0)
-            random.seed(0)
-            cases = [Case(f"{name}[{i}]", *case) for i, case in enumerate(make(dtype))]
-            random.Random(0).shuffle(cases)
-            yield sorted(cases, key=lambda case: not any(x.numel() > 1 for x in case.tensors))
+def cases_of(name, dtype):
+    """The cases of an operator or a module, in a seeded order that has the tiny ones last."""
+    torch.manual_seed(0)
+    random.seed(0)
+    cases = [Case(f"{name}[{i}]", *case) for i, case in enumerate(ENTRIES[name](dtype))]
+    random.Random(0).shuffle(cases)
+    return sorted(cases, key=lambda case: not any(x.numel() > 1 for x in case.tensors))
+
+
+def awkward(case):
+    """The case on inputs that torch's samples avoid, and with which some faults begin.
+
+    They are small whole numbers, with ties and zeros. They are transposed, and so are the
+    gradients of the outputs, which are also broadcast along one dimension.
+    """
+
+    def changed(x):
+        if not x.is_floating_point() or x.layout != torch.strided:
+            return x
+        y = x.detach()
+        y = (y / 3).round() if y.numel() and y.abs().max() > 3 else (y * 2).round() / 2
+        return _reversed(_reversed(y).contiguous()).requires_grad_(x.requires_grad)
+
+    def summed(y):
+        return (y.detach(), _reversed(y).sum(0)) if y.requires_grad and y.ndim else y
+
+    def run(*tensors):
+        return pytree.tree_map_only(Tensor, summed, case.function(*tensors))
+
+    return Case(f"{case.name}, awkward", run, list(map(changed, case.tensors)))
+
+
+def _reversed(x):
+    return x.permute(list(reversed(range(x.ndim))))
 
 
 def _operator_cases(op, dtype):
@@ -75,3 +99,8 @@ def _over_tensors(function, arguments):
         return function(*pytree.tree_unflatten(filled, structure))
 
     return run, [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+
+_ALL = {op.full_name: partial(_operator_cases, op) for op in operators.op_db}
+_ALL |= {module.name: partial(_module_cases, module) for module in module_db}
+ENTRIES = {name: make for name, make in _ALL.items() if name not in SKIPPED}

@@ -23,7 +23,6 @@ from fstep.compiler.ops import Kernels
 from fstep.compiler.passes import LOWERED_PASSES, chosen
 from fstep.compiler.passes.inductor_faults import remedies, replacements
 from fstep.compiler.passes.layouts import wants_channels_last
-from fstep.compiler.passes.scatters import keep_indexing_kernels
 from fstep.compiler.passes.workarounds import must_keep_casts
 from fstep.core import patches
 
@@ -56,7 +55,7 @@ def compile_for_dynamo(module: fx.GraphModule, inputs: list[Any]) -> Any:
         "layout_optimization": False,  # See `passes/convolutions.py`.
     }
     with (
-        _mended([*remedies("lowered"), keep_indexing_kernels], settings, keeps_casts=True),
+        _mended([*remedies("lowered"), *remedies("dynamo")], settings, keeps_casts=True),
         torch._functorch.config.patch(force_non_lazy_backward_lowering=True),  # Within the patches.
     ):
         return compile_fx(module, inputs, decompositions=decompositions())
