@@ -42,6 +42,16 @@ def transformer_encoder_replaced(forward: Callable[..., Any]) -> Patch:
     return _replaced(nn.TransformerEncoder, "forward", forward)
 
 
+def causal_masks_undetected() -> Patch:
+    """Transformers read a mask's values to see if it is causal, which only chooses a kernel."""
+    transformers = import_module("torch.nn.modules.transformer")
+
+    def as_told(mask: Any, is_causal: bool | None = None, size: int | None = None) -> bool:
+        return is_causal is True
+
+    return _replaced(transformers, "_detect_is_causal_mask", as_told)
+
+
 @contextmanager
 def casts_kept(is_on: bool) -> Iterator[None]:
     """torch 2.11 drops a cast to fp16 and back from a CPU kernel, whatever its setting says."""

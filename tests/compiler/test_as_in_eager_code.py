@@ -22,6 +22,7 @@ VALIDATED = {
     "logits": (lambda w, x: D.Categorical(logits=w * x).entropy(), torch.nan),
     "own_test": (lambda w, x: D.Geometric(w * x).entropy(), 0.0),
     "asymmetric": (lambda w, x: D.MultivariateNormal(w, covariance(x)).log_prob(-w), 0.25),
+    "variances": (lambda w, x: F.gaussian_nll_loss(w, -w, x * w), -1.0),
     "probabilities": (lambda w, x: F.binary_cross_entropy(w / 2, x.expand(2)), 1.5),
 }
 
@@ -87,6 +88,13 @@ def test_an_encoder_pads_its_result_as_in_eager_code(options):
         torch.testing.assert_close(actual, expected)
 
 
+def test_an_encoder_with_a_mask_is_one_graph():
+    mask = nn.Transformer.generate_square_subsequent_mask(4)
+    step = fstep.make_step(encoder(), lambda model, x: model(x, mask).sin().sum(), fstep.sgd(0.1))
+    x = torch.randn(3, 4, 4)
+    assert_close(compile_unchecked(step)(step.init(), x)[0], step(step.init(), x)[0], 1e-5)
+
+
 def test_an_encoder_pads_its_result_on_the_dynamo_rung():
     def branching(model, batch):
         return encode(model, batch if batch[0][0, 0, 0] > 0 else (-batch[0], batch[1]))
@@ -114,3 +122,9 @@ def test_an_interpolation_to_the_same_size_has_second_derivatives_and_maps(mode)
 
     step, x = fstep.make_step({"w": torch.randn(6)}, loss, fstep.sgd(1.0)), torch.randn(2, 2, 6, 6)
     assert_close(compile_unchecked(step)(step.init(), x)[0], step(step.init(), x)[0], 1e-5)
+
+
+def test_resizing_a_transposed_tensor_is_not_compiled():
+    step = step_of(lambda w, x: w * (x + torch.arange(4).view(2, 2).T).resize_(2))
+    with pytest.raises(fstep.CompileError, match="resize_"):
+        compile_unchecked(step)(step.init(), torch.ones(1))

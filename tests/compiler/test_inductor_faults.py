@@ -22,8 +22,16 @@ def interpolation(w, x):
     return near_one, line, F.interpolate(w, scale_factor=2.15)
 
 
+def at_the_margin(w, x):
+    return F.multi_margin_loss(w - w.detach() + torch.arange(4), torch.tensor([1, 2]))
+
+
 def padded_labels(w, x):
     return F.multilabel_margin_loss(w, torch.tensor([[2, 1, -1, 3], [0, 3, 1, 2]]))
+
+
+def transposed_draws(w, x):
+    return torch.normal(x.T, std=x.T + 1), torch.poisson(x.T)
 
 
 def sums_by_index(w, x):
@@ -99,6 +107,10 @@ def small_arguments(w, x):
     return (x * 1e-7).expm1() * 1e7, (x * 1e-7).atanh() * 1e7
 
 
+def fractional_pooling(w, x):
+    return F.fractional_max_pool2d(w.view(5, 5, 3, 2).permute(3, 2, 1, 0), 2, output_size=3)
+
+
 def pooling(w, x):
     deep = F.avg_pool3d(w[None], 2, ceil_mode=True)
     return F.avg_pool2d(w, 2, ceil_mode=True), deep, F.avg_pool2d(w, (2,))
@@ -128,7 +140,9 @@ def case(function, *shape):
 
 CASES = {
     "interpolation": [case(interpolation, 1, 2, 6, 6)],
-    "margin_loss": [case(padded_labels, 2, 4)],
+    "hinge": [case(at_the_margin, 2, 4)],
+    "padded_labels": [case(padded_labels, 2, 4)],
+    "samplers": [case(transposed_draws, 3, 4)],
     "embeddings": [case(sums_by_index, 3, 3)],
     "narrow_convolutions": [case(narrow_convolution, 32, 32)],
     "views": [case(view_of_a_decomposition, 3, 4)],
@@ -144,6 +158,7 @@ CASES = {
     "ranges": [case(ranges, 1)],
     "summed_constants": [case(summed_constants, 5)],
     "flat_indices": [case(flat_index, 4, 6, 5)],
+    "fractional_pooling": [case(fractional_pooling, 150)],
     "average_pooling": [case(pooling, 3, 3, 3)],
     "rounding": [case(rounding_to_bf16, 5), case(rounded_extremes, 67, 3)],
     "small_arguments": [case(small_arguments, 16)],
@@ -153,7 +168,7 @@ CASES = {
 APART = ["rounding", "joined_casts"]
 GRAPHS = [[row for row in CASES if row not in APART], *([row] for row in APART)]
 # That rung starts the C++ compiler for each kernel. So by default it gets a row of each stage.
-EACH_STAGE = ["margin_loss", "ignored_input", "compared_values", "overlaps", "joined_casts"]
+EACH_STAGE = ["padded_labels", "ignored_input", "compared_values", "overlaps", "joined_casts"]
 UNDER_DYNAMO = CASES if os.environ.get("FSTEP_ALL_FAULTS") else EACH_STAGE
 
 

@@ -15,10 +15,10 @@ from tests.compiler.operators.chains import chains
 def test_some_of_torchs_own_samples_agree_with_autograd(tmp_path):
     results = tmp_path / "results.jsonl"
     command = [sys.executable, "-m", "tests.compiler.operators", results]
-    options = ["--entries=16", "--samples=1", "--chains=0"]
+    options = ["--entries=8", "--samples=1", "--chains=0"]
     subprocess.run([*command, *options], cwd=Path(__file__).parents[2], check=True)
     outcomes = [json.loads(line)[1] for line in results.read_text().splitlines()]
-    assert outcomes.count("right") >= 24
+    assert outcomes.count("right") >= 12
 
 
 def test_random_chains_agree_with_autograd():

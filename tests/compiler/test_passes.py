@@ -257,6 +257,11 @@ def pooled(x, _, ceil_mode):
 # A rewrite and a function of `rows()`, then the nodes that are left to torch's kernels.
 MARKED = [
     (keep_indexing_kernels, lambda x, indices: x[indices - 1].exp(), ["index"]),
+    (
+        workarounds.keep_fractional_pooling_kernels,
+        lambda x, _: F.fractional_max_pool2d(x[None], 2, output_size=2),
+        ["fractional_max_pool2d"],
+    ),
     (workarounds.keep_flat_argmax, lambda x, _: (x.argmax(), x.argmin(0)), ["argmax"]),
     (workarounds.keep_pooling_kernels, lambda *x: pooled(*x, True), ["avg_pool2d_backward"]),
     (workarounds.keep_pooling_kernels, lambda *x: pooled(*x, False), []),

@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ from fstep.distributed.sharded_tensor import ShardedTensor
 
 _REPLACED = {torch._is_all_true: torch.all, **replacements("function")}
 _READS_VALUES = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
+_RESIZES = (torch.ops.aten.resize_, torch.ops.aten.resize_as_)
 _TRUTH_TESTS = (Tensor.__bool__, Tensor.item)
 _CONVERTERS = (torch.as_tensor, torch.tensor, torch.asarray)
 _IN_PLACE = re.compile(r"[a-z_]*[a-z]_|__i(add|sub|mul|truediv|div|floordiv|mod|pow)__")
@@ -55,6 +57,8 @@ class Operations(TorchDispatchMode):
         if op.namespace == "prim" or op is torch.ops.aten.lift_fresh.default:
             return op(*args, **kwargs)  # A question about a tensor, or a literal one.
         args, kwargs = pytree.tree_map_only(Tensor, self._fake, (args, kwargs))
+        if op.overloadpacket in _RESIZES and not args[0].is_contiguous():
+            raise Untraceable("`resize_` shows the memory of a tensor that is not contiguous")
         if can_unroll(op):
             return unrolled(op, args, kwargs)
         if may_draw(op, args, kwargs):
@@ -120,6 +124,9 @@ class Functions(TorchFunctionMode):
             if not isinstance(args[3], bool):
                 raise Untraceable("a packed sequence has lengths that Python needs")
             return layer_by_layer(function, *args)
+        if function is F.gaussian_nll_loss:  # It checks its variances, unseen unless this is on.
+            with self:
+                return _body_of(function)(*args, **kwargs)
         if function is F.one_hot:
             classes = args[1] if len(args) > 1 else kwargs.get("num_classes", -1)
             args = args if classes == -1 else (self._bounds.clamp(args[0], classes), *args[1:])
@@ -171,6 +178,12 @@ class Functions(TorchFunctionMode):
             lambda x: x.to(dtype) if id(x) in self._floats else x, (args, kwargs)
         )
         return function(*args, **kwargs)
+
+
+def _body_of(function: Any) -> Callable[..., Any]:
+    """One of torch's Python functions, which no longer hands itself to a mode."""
+    scope = function.__globals__ | {"has_torch_function_variadic": lambda *args: False}
+    return FunctionType(function.__code__, scope, argdefs=function.__defaults__)
 
 
 def _is_checkable(function: Any, tensor: Tensor) -> bool:

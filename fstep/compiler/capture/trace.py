@@ -265,7 +265,11 @@ def _traceable_torch() -> Iterator[None]:
     onednn = torch._C._get_mkldnn_enabled()
     torch._C._set_mkldnn_enabled(False)
     try:
-        with patches.rnn_weights_left_in_place(), padding_as_in_eager_code():
+        with (
+            patches.rnn_weights_left_in_place(),
+            patches.causal_masks_undetected(),
+            padding_as_in_eager_code(),
+        ):
             yield
     finally:
         torch._C._set_mkldnn_enabled(onednn)

@@ -15,13 +15,15 @@ from fstep.compiler.passes.convolutions import keep_narrow_convolutions
 from fstep.compiler.passes.embeddings import keep_embedding_backward
 from fstep.compiler.passes.integers import store_overflowing_ranges
 from fstep.compiler.passes.interpolation import interpolate
-from fstep.compiler.passes.margin_loss import multilabel_margin_loss
+from fstep.compiler.passes.margin_losses import multi_margin_loss, multilabel_margin_loss
 from fstep.compiler.passes.overlaps import copy_overlapping_operands
 from fstep.compiler.passes.scatters import keep_indexing_kernels, order_scatters
 from fstep.compiler.passes.views import relax_views
 from fstep.core import patches
 
 aten = torch.ops.aten
+
+_SAMPLERS = (torch.normal, torch.poisson, torch.binomial, torch._standard_gamma)
 
 Stage = Literal["function", "captured", "decomposition", "joint", "lowered", "dynamo", "patch"]
 
@@ -53,11 +55,21 @@ FAULTS = {
         "Where a scale rounds to the same size or to twice the size, some of torch's kernels go by "
         "the sizes. Their decompositions always go by the scale.",
     ),
-    "margin_loss": Fault(
+    "hinge": Fault(
+        "function",
+        {F.multi_margin_loss: multi_margin_loss},
+        "Its decomposition has a gradient for a score that is exactly at the margin.",
+    ),
+    "padded_labels": Fault(
         "function",
         {F.multilabel_margin_loss: multilabel_margin_loss},
         "Its decomposition takes each -1 that pads a target for the label 0: "
         "pytorch/pytorch#185464.",
+    ),
+    "samplers": Fault(
+        "function",
+        {f: workarounds.on_contiguous(f) for f in _SAMPLERS},
+        "Their results are contiguous, but a trace gives them the layout of their arguments.",
     ),
     "embeddings": Fault(
         "captured",
@@ -145,6 +157,12 @@ FAULTS = {
         workarounds.keep_flat_argmax,
         "The loops of an `argmax` over several dimensions are sorted by stride, and the index then "
         "counts in that order: pytorch/pytorch#197739.",
+    ),
+    "fractional_pooling": Fault(
+        "lowered",
+        workarounds.keep_fractional_pooling_kernels,
+        "Its indices get the layout of its input, and the backward kernel takes them to be "
+        'contiguous. It has the fault of "large_windows" too.',
     ),
     "average_pooling": Fault(
         "lowered",

@@ -1,10 +1,11 @@
-"""The short passes of `inductor_faults`, which has the reason for each."""
+"""The short remedies of `inductor_faults`, which has the reason for each."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.utils._pytree as pytree
 from torch import Tensor, fx
 
 from fstep.compiler.ops import argument
@@ -18,6 +19,14 @@ aten = torch.ops.aten
 _PRODUCTS = (aten.mm.default, aten.bmm.default)
 _LARGEST_UNROLLED_WINDOW = 24
 _LOWERED_CAST = torch.ops.prims.convert_element_type.default
+
+
+def on_contiguous(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def call(*args: Any, out: Tensor | None = None, **kwargs: Any) -> Tensor:
+        args, kwargs = pytree.tree_map_only(Tensor, Tensor.contiguous, (args, kwargs))
+        return function(*args, **kwargs) if out is None else function(*args, **kwargs, out=out)
+
+    return call
 
 
 def multiply_by_alpha(graph: fx.Graph) -> None:
@@ -76,10 +85,12 @@ def keep_flat_argmax(graph: fx.Graph) -> None:
             is_flat = argument(op, node.args, node.kwargs, "dim") is None
             if is_flat and node.args[0].meta["val"].ndim > 1:
                 node.meta["should_fallback"] = True
+
+
+def keep_fractional_pooling_kernels(graph: fx.Graph) -> None:
     for op in (aten.fractional_max_pool2d.default, aten.fractional_max_pool3d.default):
         for node in graph.find_nodes(op="call_function", target=op):
-            if math.prod(node.args[1]) > _LARGEST_UNROLLED_WINDOW:
-                node.meta["should_fallback"] = True
+            node.meta["should_fallback"] = True
 
 
 def keep_pooling_kernels(graph: fx.Graph) -> None:
