@@ -18,6 +18,7 @@ from importlib import import_module
 from typing import Any
 
 from torch import nn
+from torch.distributions import Distribution
 
 Patch = AbstractContextManager[None]
 
@@ -40,6 +41,11 @@ def rnn_weights_left_in_place() -> Patch:
 def transformer_encoder_replaced(forward: Callable[..., Any]) -> Patch:
     """Its result at padded positions depends on whether it is being traced."""
     return _replaced(nn.TransformerEncoder, "forward", forward)
+
+
+def validation_restored() -> Patch:
+    """The first call of `torch.compile` turns off the checks of all distributions, for good."""
+    return _replaced(Distribution, "_validate_args", Distribution._validate_args)
 
 
 def causal_masks_undetected() -> Patch:

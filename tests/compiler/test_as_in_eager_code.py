@@ -27,6 +27,12 @@ VALIDATED = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _validating(monkeypatch):
+    """An earlier test's `torch.compile` may have turned it off."""
+    monkeypatch.setattr(D.Distribution, "_validate_args", True)
+
+
 def covariance(corner):
     return torch.tensor([[2, 0.5], [0, 2]]) + corner * torch.tensor([[0, 0], [1, 0]])
 
@@ -59,6 +65,26 @@ def test_a_distribution_validates_under_vmap():
     compiled = compile_unchecked(step)
     assert compiled(step.init(), torch.ones(1))[1]["loss"].isfinite()
     with pytest.raises((ValueError, RuntimeError)):  # Under vmap, torch cannot print the values.
+        compiled(step.init(), -torch.ones(1))
+
+
+def test_a_distribution_validates_on_the_dynamo_rung(monkeypatch):
+    def as_at_first(*args, compile=torch.compile, **options):
+        D.Distribution.set_default_validate_args(False)
+        return compile(*args, **options)
+
+    def loss(weights, x):
+        mean = weights["0"] if x[0] > 2 else -weights["0"]
+        return D.Normal(mean, x).log_prob(weights["1"]).sum()
+
+    monkeypatch.setattr(torch, "compile", as_at_first)
+    step = fstep.make_step({str(i): torch.ones(1) for i in range(24)}, loss, fstep.sgd(0.1))
+    compiled = compile_unchecked(step, fullgraph=False)
+    torch.compiler.reset()
+    with pytest.warns(fstep.FallbackWarning):
+        compiled(step.init(), torch.ones(1))
+    assert "Dynamo" in [row.rung for row in compiled.report().rows]
+    with pytest.raises(ValueError, match="scale"):
         compiled(step.init(), -torch.ones(1))
 
 

@@ -52,7 +52,7 @@ def ignored_input(w, x):
 
 
 def large_windows(w, x):
-    return F.max_pool2d(w.mT, 6, 2)
+    return F.max_pool2d(w.mT[None], 6, 2)
 
 
 def attention_over_queries(w, x):

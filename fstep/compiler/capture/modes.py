@@ -91,8 +91,9 @@ class Functions(TorchFunctionMode):
         validates: Whether the graph checks the arguments of a distribution.
     """
 
-    def __init__(self, floats: Sequence[Tensor], bounds: Bounds) -> None:
+    def __init__(self, floats: Sequence[Tensor], bounds: Bounds, device: torch.device) -> None:
         super().__init__()
+        self._device = device
         self._floats = {id(tensor): tensor for tensor in floats}
         self._bounds = bounds
         self.gradients: list[Tensor] = []
@@ -105,7 +106,7 @@ class Functions(TorchFunctionMode):
         kwargs = kwargs or {}
         function = _REPLACED.get(function, function)
         if function is Tensor.__bool__ and validates(sys._getframe(1)):
-            self._bounds.check(args[0].all())
+            self._bounds.check(args[0].all().to(self._device))  # A CUDA graph cannot on the host.
             self.validates = True
             return True
         if function in _TRUTH_TESTS and _is_checkable(function, args[0]):

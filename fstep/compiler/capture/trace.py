@@ -125,7 +125,8 @@ def _trace(
 
     rng, bounds = FunctionalRng(generator_devices(state_leaves), inline=inline_draws), Bounds()
     operations = Operations(rng, bounds)
-    functions = Functions([fakes[i] for i in plan.positions(Kind.FLOAT)], bounds)
+    floats = [fakes[i] for i in plan.positions(Kind.FLOAT)]
+    functions = Functions(floats, bounds, generator_devices(state_leaves)[-1])
     outputs: list[Any] = []
     results: list[Any] = []
 
