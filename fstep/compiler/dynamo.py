@@ -12,7 +12,7 @@ from fstep.compiler.capture.transformer_encoder import padding_as_in_eager_code
 from fstep.compiler.errors import NotCompiled, summary
 from fstep.compiler.ladder import Rung
 from fstep.compiler.options import Options
-from fstep.core import TrainState
+from fstep.core import TrainState, patches
 
 
 class DynamoRung(Rung):
@@ -63,7 +63,9 @@ class DynamoRung(Rung):
 
     def _loss(self, *args: Any, **kwargs: Any) -> Any:
         if self._compiled_loss is None:
-            self._compiled_loss = torch.compile(self._eager_loss, backend=_compile, dynamic=False)
+            with patches.validation_restored():
+                compiled = torch.compile(self._eager_loss, backend=_compile, dynamic=False)
+            self._compiled_loss = compiled
         with torch._dynamo.config.patch(self._settings), padding_as_in_eager_code():
             return self._compiled_loss(*args, **kwargs)
 
