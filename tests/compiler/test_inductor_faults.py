@@ -44,7 +44,7 @@ def narrow_convolution(w, x):
 
 
 def view_of_a_decomposition(w, x):
-    return torch.fmax(w.view(4, 3), x.T).view(-1)
+    return torch.fmax(w.view(4, 3), x.T).reshape(-1)
 
 
 def ignored_input(w, x):
@@ -66,7 +66,8 @@ def zero_factor(w, x):
 
 def extremes(w, x):
     y, z = F.gelu(w * x), F.gelu(w * x + 0.125).detach()
-    return y.amax(-1), z >= z.max(-1, keepdim=True).values
+    labels, scores = (x[:, :1] * 0.7).long(), F.gelu(x * x)
+    return y.amax(-1), z >= z.max(-1, keepdim=True).values, scores > scores.gather(1, labels)
 
 
 def rounded_extremes(w, x):
@@ -160,6 +161,7 @@ CASES = {
     "flat_indices": [case(flat_index, 4, 6, 5)],
     "fractional_pooling": [case(fractional_pooling, 150)],
     "average_pooling": [case(pooling, 3, 3, 3)],
+    "samplers_arguments": [case(transposed_draws, 2, 3)],
     "rounding": [case(rounding_to_bf16, 5), case(rounded_extremes, 67, 3)],
     "small_arguments": [case(small_arguments, 16)],
     "tiled_reductions": [case(transposed_tails, 1, 2, 18, 18)],

@@ -1,4 +1,4 @@
-"""Computing once what is compared with its own maximum.
+"""Computing once what is compared with its own maximum, or its own entries.
 
 Inductor inlines an operation into each of its readers. A vectorized loop and a scalar one round
 differently, so the values that meet their maximum may not be those that it was taken of.
@@ -18,7 +18,7 @@ aten = torch.ops.aten
 
 _COMPARISONS = [getattr(aten, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")]
 _EXTREMES = (aten.amax, aten.amin, aten.max, aten.min)
-_EXACT = (aten.clone.default, aten.abs.default, aten.neg.default, operator.getitem)
+_EXACT = (aten.clone, aten.abs, aten.neg, aten.gather, aten.index)
 _STORED = (aten.mm, aten.bmm, aten.addmm, aten.convolution, copied.overloadpacket, None)
 
 
@@ -28,7 +28,7 @@ def store_compared_values(graph: fx.Graph) -> None:
         if len(sides) == 1 and _family(sides[0]) is aten.sub:  # As in `x - x.max() == 0`.
             sides = sides[0].all_input_nodes
         origins = dict.fromkeys(map(_origin, sides))
-        if any(_family(origin) in _EXTREMES for origin in origins):
+        if len(origins) < len(sides) or any(_family(origin) in _EXTREMES for origin in origins):
             for origin in filter(_may_be_inlined, origins):
                 _store(graph, origin)
 
@@ -41,9 +41,9 @@ def _store(graph: fx.Graph, node: fx.Node) -> None:
 
 
 def _origin(node: Any) -> Any:
-    """The node that has computed these values, before any views, copies and changes of sign."""
-    is_exact = getattr(node.target, "is_view", False) or node.target in _EXACT
-    return _origin(node.args[0]) if is_exact else node
+    """The node that has computed these values, before views, indexing and changes of sign."""
+    is_exact = getattr(node.target, "is_view", False) or _family(node) in _EXACT
+    return _origin(node.args[0]) if is_exact or node.target is operator.getitem else node
 
 
 def _may_be_inlined(node: fx.Node) -> bool:

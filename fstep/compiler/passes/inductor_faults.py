@@ -86,8 +86,8 @@ FAULTS = {
     "views": Fault(
         "captured",
         relax_views,
-        "A decomposition may have other strides than the operation, and a view of it then fails. "
-        "Dynamo records the reshape itself.",
+        "A trace records a reshape as a view, which fails if a decomposition has other strides "
+        "than its operation. Dynamo records the reshape itself.",
     ),
     "ignored_input": Fault(
         "decomposition",
@@ -118,7 +118,7 @@ FAULTS = {
         "joint",
         store_compared_values,
         "The gradient of a maximum goes to the entries that equal it. Inductor may compute those "
-        "twice with different rounding, and then none does.",
+        "twice with different rounding, and then none does. Likewise for a tensor's own entries.",
     ),
     "joined_casts": Fault(
         "joint",
@@ -169,6 +169,11 @@ FAULTS = {
         workarounds.keep_pooling_kernels,
         "With `ceil_mode`, the backward pass takes a window at the edge for a whole one. It also "
         "refuses a tuple of one size for all dimensions.",
+    ),
+    "samplers_arguments": Fault(
+        "dynamo",
+        workarounds.copy_samplers_arguments,
+        'Inductor gives them another layout again, which brings back the fault of "samplers".',
     ),
     "bad_indices": Fault(
         "dynamo",

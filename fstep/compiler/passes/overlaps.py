@@ -3,6 +3,7 @@
 It drops the copies of a functional graph, and later makes scatters in-place again.
 """
 
+import operator
 from typing import Any
 
 import torch
@@ -34,7 +35,8 @@ def _base(node: Any) -> Any:
     """The node whose memory this one has once its copies are dropped."""
     if node.target is aten.copy.default:
         return _base(node.args[1])
-    is_alias = getattr(node.target, "is_view", False) or node.target is aten.clone.default
+    view = node.args[0] if node.target is operator.getitem else node  # Such as a split.
+    is_alias = getattr(view.target, "is_view", False) or node.target is aten.clone.default
     return _base(node.args[0]) if is_alias else node
 
 

@@ -18,6 +18,8 @@ aten = torch.ops.aten
 
 _PRODUCTS = (aten.mm.default, aten.bmm.default)
 _LARGEST_UNROLLED_WINDOW = 24
+_SAMPLERS = (aten.normal, aten.poisson, aten.binomial, aten._standard_gamma)
+_contiguous_copy = eager_kernel(aten.clone.default)
 _LOWERED_CAST = torch.ops.prims.convert_element_type.default
 
 
@@ -27,6 +29,14 @@ def on_contiguous(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return function(*args, **kwargs) if out is None else function(*args, **kwargs, out=out)
 
     return call
+
+
+def copy_samplers_arguments(graph: fx.Graph) -> None:
+    for node in list(graph.nodes):
+        if getattr(node.target, "overloadpacket", None) in _SAMPLERS:
+            for position, source in enumerate(node.args):
+                if isinstance(source, fx.Node):
+                    pass_through(_contiguous_copy, node, position)
 
 
 def multiply_by_alpha(graph: fx.Graph) -> None:
