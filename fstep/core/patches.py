@@ -12,8 +12,9 @@ import logging
 import random
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -96,6 +97,25 @@ def accurate_near_zero() -> Iterator[None]:
         _replaced(vectors, "atanh", staticmethod(lambda x: atanh.format(x))),
     ):
         yield
+
+
+@contextmanager
+def decompositions_preceded(functions: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Inductor takes a table of one's own, but then uses no cache. So its table is changed."""
+    table = import_module("torch._inductor.decomposition").select_decomp_table()
+    before = {op: table[op] for op in functions if op in table}
+
+    def decompose(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = functions[op](*args, **kwargs)
+        return before[op](*args, **kwargs) if result is NotImplemented and op in before else result
+
+    table |= {op: partial(decompose, op) for op in functions}
+    try:
+        yield
+    finally:
+        for op in functions:
+            table.pop(op, None)
+        table |= before
 
 
 def cpp_compilation_replaced(async_compile: type, function: Callable[..., Any]) -> Patch:

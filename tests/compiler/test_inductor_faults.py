@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.utils import counters
 
 import fstep
 from fstep.compiler.passes.inductor_faults import FAULTS
@@ -228,6 +229,10 @@ def test_a_rounding_error_has_its_known_gradient():
     assert grads["w"].item() == pytest.approx(60, abs=0.01)
 
 
-def test_a_transposed_tail_stays_inside_its_buffer_without_the_replay():
+def test_stock_inductor_has_the_remedies_and_still_uses_its_cache():
     cases = [case(transposed_tails, 1, 18, 34, 34)]
-    assert differences(cases, without="replay")[0] == [None]
+    cases += CASES["ignored_input"]
+    assert differences(cases, without="replay") == ([None, None], "Inductor")
+    counters.clear()
+    assert differences(cases, without="replay") == ([None, None], "Inductor")
+    assert counters["inductor"]["fxgraph_cache_hit"] == 1

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from fstep.compiler.ops import argument
 from fstep.compiler.passes.eager_kernels import eager_kernel
-from fstep.compiler.passes.nodes import insert, is_pointwise, pass_through
+from fstep.compiler.passes.nodes import insert, is_pointwise, pass_through, tensors_of
 from fstep.compiler.passes.scalars import stored
 from fstep.core.numerics import is_inexact
 
@@ -35,7 +35,7 @@ def copy_samplers_arguments(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         if getattr(node.target, "overloadpacket", None) in _SAMPLERS:
             for position, source in enumerate(node.args):
-                if isinstance(source, fx.Node):
+                if isinstance(source, fx.Node) and tensors_of(source):
                     pass_through(_contiguous_copy, node, position)
 
 

@@ -29,7 +29,7 @@ LINKS = {
         *("x.log_softmax({d})", "x.norm(torch.inf, {d}, True)", "x.norm(2, {d}, True)"),
         *("x.sort(dim={d}, stable=True)[0]", "x.cummax({d})[0]", "x.amax((1, 3), True)"),
         *("x.gather({d}, x.argmin({d}, True))", "x * (x == x.amax({d}, True))", "x + x.median()"),
-        *("x * (x >= x.max({d}, True)[0])", "x + x.take(x.argmax())", "x.cumprod({d})"),
+        *("x * (x >= x.max({d}, True)[0])", "x + x.take(x.argmax()[None])", "x.cumprod({d})"),
     ],
     "views": [
         *("x.transpose({d}, 3)", "x.permute(0, 2, 3, 1)", "x.permute(3, 2, 1, 0)", "x.flip({d})"),

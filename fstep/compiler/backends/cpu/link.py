@@ -107,7 +107,7 @@ def _generate(module: fx.GraphModule, threads: int, off: frozenset[str], probe: 
         patches.cpp_compilation_replaced(AsyncCompile, postponed),
         inductor.without_autograd_cache(),
     ):
-        compile_fx(module, inputs, inner_compile=keeping, decompositions=inductor.decompositions())
+        compile_fx(module, inputs, inner_compile=keeping)
     if len(generated) != 1 or not hasattr(generated[0], "current_callable"):
         raise Unsupported("Inductor did not make one function of it")
     return generated[0].current_callable

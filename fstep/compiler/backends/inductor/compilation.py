@@ -4,7 +4,6 @@ import hashlib
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,6 @@ from torch import Tensor, fx
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.virtualized import V
 
 from fstep.compiler.backends.inductor.lowerings import Choices
@@ -36,9 +34,8 @@ def compile_stock(module: fx.GraphModule, off: frozenset[str], threads: int) -> 
     # It would try kernels out on made-up inputs, and an index among those may kill the context.
     later = {"triton.autotune_at_compile_time": False}
     with prepared(module, off, threads) as inputs:
-        options = {"config_patches": later, "decompositions": decompositions()}
         compiled = torch._inductor.standalone_compile(
-            module, inputs, dynamic_shapes="from_tracing_context", options=options
+            module, inputs, dynamic_shapes="from_tracing_context", options={"config_patches": later}
         )
     return lambda arguments: compiled(*arguments)
 
@@ -58,7 +55,7 @@ def compile_for_dynamo(module: fx.GraphModule, inputs: list[Any]) -> Any:
         _mended([*remedies("lowered"), *remedies("dynamo")], settings, keeps_casts=True),
         torch._functorch.config.patch(force_non_lazy_backward_lowering=True),  # Within the patches.
     ):
-        return compile_fx(module, inputs, decompositions=decompositions())
+        return compile_fx(module, inputs)
 
 
 @contextmanager
@@ -94,30 +91,20 @@ def _mended(
     lowered: list[Callable[..., None]], settings: dict[str, Any], *, keeps_casts: bool
 ) -> Iterator[None]:
     """Inductor with these settings and passes, and the remedies for its faults."""
+    users: Any = torch._inductor.config.joint_custom_pre_pass or []
+    users = users if isinstance(users, list | tuple) else [users]
     common = {
-        "joint_custom_pre_pass": _Passes(remedies("joint")),
+        "joint_custom_pre_pass": _Passes([*remedies("joint"), *users], is_known=not users),
         "post_grad_custom_pre_pass": _Passes(lowered),
         "cpp.min_chunk_size": _SHORTEST_THREADED_LOOP,
     }
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(torch._inductor.config.patch(common | settings))
+        stack.enter_context(patches.decompositions_preceded(replacements("decomposition")))
         for patch in remedies("patch"):
             stack.enter_context(patch(keeps_casts))
         yield
-
-
-def decompositions() -> dict[Any, Callable[..., Any]]:
-    """Inductor's, each behind the remedy for it. They depend on its settings."""
-    inductors = select_decomp_table()
-
-    def decompose(op: Any, remedy: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        result = remedy(*args, **kwargs)
-        is_left = result is NotImplemented and op in inductors
-        return inductors[op](*args, **kwargs) if is_left else result
-
-    mended = replacements("decomposition").items()
-    return inductors | {op: partial(decompose, op, remedy) for op, remedy in mended}
 
 
 def without_autograd_cache() -> AbstractContextManager[Any]:
@@ -125,15 +112,17 @@ def without_autograd_cache() -> AbstractContextManager[Any]:
 
 
 class _Passes(CustomGraphPass):
-    def __init__(self, rewrites: list[Callable[..., None]]) -> None:
-        self._rewrites = rewrites
+    def __init__(self, rewrites: list[Callable[..., None]], *, is_known: bool = True) -> None:
+        self._rewrites, self._is_known = rewrites, is_known
 
     def __call__(self, graph: fx.Graph) -> None:
         for rewrite in self._rewrites:
             rewrite(graph)
 
-    def uuid(self) -> str:
+    def uuid(self) -> str | None:
         """Part of the disk cache's key, so that a changed pass is never served stale."""
+        if not self._is_known:
+            return None
         here = Path(__file__).parents[2]
         sources = [*sorted(here.glob("passes/*.py")), here / "rng/philox.py"]
         sources += [Path(__file__).with_name("lowerings.py"), Path(patches.__file__)]
