@@ -57,7 +57,8 @@ def large_windows(w, x):
 
 
 def attention_over_queries(w, x):
-    return torch.bmm(torch.bmm(x, x.flip(0).mT / 8).softmax(1), w.detach())
+    queries, keys, values = (y.detach().view(2, 2, 4, 4) for y in (x, x.cos(), w))
+    return (queries @ keys.mT).div(3).softmax(2) @ values
 
 
 def zero_factor(w, x):
@@ -83,7 +84,7 @@ def sums_with_alpha(w, x):
 
 def overlaps(w, x):
     x[1:] = x[:-1].clone()
-    return w.index_copy(0, torch.tensor([2, 0, 1]), x)
+    return x * w[0]
 
 
 def overwritten_input(w, x):
@@ -150,13 +151,13 @@ CASES = {
     "views": [case(view_of_a_decomposition, 3, 4)],
     "ignored_input": [case(ignored_input, 1, 3)],
     "large_windows": [case(large_windows, 2, 8, 8)],
-    "attention": [case(attention_over_queries, 2, 4, 4)],
+    "attention": [case(attention_over_queries, 64)],
     "zero_factor": [case(zero_factor, 9)],
     "compared_values": [case(extremes, 67, 3)],
     "joined_casts": [case(rounding_to_fp16, 5)],
     "scatters": [case(sums_by_index, 4, 5)],
     "alpha": [case(sums_with_alpha, 3, 3)],
-    "overlaps": [case(overlaps, 3, 4), case(overwritten_input, 3, 4)],
+    "overlaps": [case(overlaps, 5, 4), case(overwritten_input, 3, 4)],
     "ranges": [case(ranges, 1)],
     "summed_constants": [case(summed_constants, 5)],
     "flat_indices": [case(flat_index, 4, 6, 5)],
