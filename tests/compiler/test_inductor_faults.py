@@ -49,7 +49,8 @@ def view_of_a_decomposition(w, x):
 
 
 def ignored_input(w, x):
-    return torch.addmm(x[:, :1] * torch.inf, w, x.T, beta=0, alpha=2)
+    bad = x * torch.inf
+    return torch.addmm(bad[:, :1], w, x.T, beta=0, alpha=2), w[:, :1].addmm(bad, x.T, alpha=0)
 
 
 def large_windows(w, x):

@@ -1,6 +1,6 @@
 """torch's operations under other names, which nothing decomposes or rewrites."""
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,17 +10,16 @@ from torch import Tensor
 from fstep.core.operations import define
 
 
-@functools.cache
-def eager_kernel(op: Any) -> Any:
-    """An operation that runs `op` as eager code does. A cached graph calls it by name, so ask for
-    it at import."""
+def eager_kernel(op: Any, fake: Callable[..., Any] | None = None) -> Any:
+    """An operation that runs `op` as eager code does. A cached graph calls it by name, so define it
+    at import. `fake` takes the place of torch's, where that cannot take symbolic sizes."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
         # A kernel and its fake may disagree on the layout of a result.
         return pytree.tree_map_only(Tensor, _with_contiguous_strides, op(*args, **kwargs))
 
     signature = "(" + str(op._schema).partition("(")[2]
-    return define(f"eager_{op.__name__.replace('.', '_')}{signature}", run, run)
+    return define(f"eager_{op.__name__.replace('.', '_')}{signature}", run, fake or run)
 
 
 def _with_contiguous_strides(tensor: Tensor) -> Tensor:

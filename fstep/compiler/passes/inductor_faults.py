@@ -91,8 +91,9 @@ FAULTS = {
     ),
     "ignored_input": Fault(
         "decomposition",
-        {aten.addmm.default: workarounds.addmm_without_input},
-        "A small `addmm` with `beta=0` multiplies its input by 0, and so keeps a NaN in it.",
+        {aten.addmm.default: workarounds.addmm_without_zero_terms},
+        "A small `addmm` multiplies by a `beta` or `alpha` of 0, where BLAS leaves out the term "
+        "and any NaN in it.",
     ),
     "large_windows": Fault(
         "decomposition",

@@ -21,10 +21,17 @@ _NAMES = {
     ("bicubic", 2): "upsample_bicubic2d",
     ("trilinear", 3): "upsample_trilinear3d",
 }
-_KERNELS = {
-    key: [eager_kernel(getattr(torch.ops.aten, name + end).default) for end in ("", "_backward")]
-    for key, name in _NAMES.items()
-}
+
+
+def _kernels(name: str) -> tuple[Any, Any]:
+    forward, backward = (getattr(torch.ops.aten, name + end).default for end in ("", "_backward"))
+    return (
+        eager_kernel(forward, lambda x, size, *_: x.new_empty([*x.shape[:2], *size])),
+        eager_kernel(backward, lambda grad, size, shape, *_: grad.new_empty(shape)),
+    )
+
+
+_KERNELS = {key: _kernels(name) for key, name in _NAMES.items()}
 
 
 def interpolate(*args: Any, **kwargs: Any) -> Tensor:

@@ -73,10 +73,12 @@ def store_summed_constants(graph: fx.Graph) -> None:
             pass_through(stored, node, 0)
 
 
-def addmm_without_input(
-    _: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1
+def addmm_without_zero_terms(
+    x: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1
 ) -> Any:
-    return aten.mm.default(left, right) * alpha if beta == 0 else NotImplemented
+    if beta == 0:
+        return aten.mm.default(left, right) * alpha
+    return x.expand(left.shape[0], right.shape[1]) * beta if alpha == 0 else NotImplemented
 
 
 def max_pool(dims: int) -> Callable[..., Any]:
