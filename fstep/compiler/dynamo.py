@@ -11,13 +11,14 @@ import torch
 from torch import fx
 
 from fstep.compiler.backends.damaged_files import remove_damaged
+from fstep.compiler.capture.transformer_encoder import padding_as_in_eager_code
 from fstep.compiler.errors import NotCompiled, summary
 from fstep.compiler.ladder import Rung
 from fstep.compiler.options import Options
 from fstep.compiler.verification.requests import current_request
 from fstep.compiler.verification.schedule import Schedule
 from fstep.compiler.verification.subgraphs import SubgraphCheck
-from fstep.core import TrainState
+from fstep.core import TrainState, patches
 from fstep.core.contexts import set_variable
 
 
@@ -73,8 +74,10 @@ class DynamoRung(Rung):
 
     def _loss(self, *args: Any, **kwargs: Any) -> Any:
         if self._compiled_loss is None:
-            self._compiled_loss = torch.compile(self._eager_loss, backend=_compile, dynamic=False)
-        with torch._dynamo.config.patch(self._settings):
+            with patches.validation_restored():
+                compiled = torch.compile(self._eager_loss, backend=_compile, dynamic=False)
+            self._compiled_loss = compiled
+        with torch._dynamo.config.patch(self._settings), padding_as_in_eager_code():
             return self._compiled_loss(*args, **kwargs)
 
 

@@ -7,23 +7,26 @@ goes away, the nuisance comes back and a test fails, but checkpoints still work.
 
 import asyncio
 import concurrent.futures.thread as pools
+import inspect
 import logging
 import random
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 from torch import nn
+from torch.distributions import Distribution
 
 Patch = AbstractContextManager[None]
 
 
 @contextmanager
 def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name, None)
+    before = inspect.getattr_static(owner, name, None)
     setattr(owner, name, value)
     try:
         yield
@@ -41,14 +44,43 @@ def fakes_subclassed(fake_tensor: type, as_subclass: Callable[..., Any]) -> Patc
     return _replaced(fake_tensor, "as_subclass", as_subclass)
 
 
-def fp16_casts_kept(cpp_kernel: type) -> Patch:
-    """torch 2.11 drops a cast to fp16 and back from a CPU kernel, whatever its settings say."""
-    return _replaced(cpp_kernel, "cache_dtype_convert", lambda *args, **kwargs: None)
+def transformer_encoder_replaced(forward: Callable[..., Any]) -> Patch:
+    """Its result at padded positions depends on whether it is being traced."""
+    return _replaced(nn.TransformerEncoder, "forward", forward)
 
 
-def reductions_tiled_safely(tiling_select: Any) -> Patch:
+def validation_restored() -> Patch:
+    """The first call of `torch.compile` turns off the checks of all distributions, for good."""
+    return _replaced(Distribution, "_validate_args", Distribution._validate_args)
+
+
+def causal_masks_undetected() -> Patch:
+    """Transformers read a mask's values to see if it is causal, which only chooses a kernel."""
+    transformers = import_module("torch.nn.modules.transformer")
+
+    def as_told(mask: Any, is_causal: bool | None = None, size: int | None = None) -> bool:
+        return is_causal is True
+
+    return _replaced(transformers, "_detect_is_causal_mask", as_told)
+
+
+@contextmanager
+def casts_kept(is_on: bool) -> Iterator[None]:
+    """torch 2.11 drops a cast to fp16 and back from a CPU kernel, whatever its setting says."""
+    kernel = import_module("torch._inductor.codegen.cpp").CppKernel
+    usual = getattr(kernel, "cache_dtype_convert", None)
+    convert = (lambda *args, **kwargs: None) if is_on else usual
+    with (
+        import_module("torch._inductor.config").patch(emulate_precision_casts=is_on),
+        _replaced(kernel, "cache_dtype_convert", convert),
+    ):
+        yield
+
+
+def reductions_tiled_safely() -> Patch:
     """Inductor may vectorize a CPU loop that has another between it and a reduction. It then stores
     a whole vector for the loop's tail, and past the buffer: pytorch/pytorch#196681."""
+    tiling_select = import_module("torch._inductor.codegen.cpp").TilingSelect
     select = tiling_select._select_tiling_indices
 
     def safe(self: Any, functions: Any, sizes: Any, factor: int) -> list[int]:
@@ -58,6 +90,37 @@ def reductions_tiled_safely(tiling_select: Any) -> Patch:
         return [len(kept) + len(reduced) - 1] if is_unsafe else loops
 
     return _replaced(tiling_select, "_select_tiling_indices", safe)
+
+
+@contextmanager
+def accurate_near_zero() -> Iterator[None]:
+    """Inductor's vectorized `expm1` and `atanh` add 1 to their argument or its exponential."""
+    vectors = import_module("torch._inductor.codegen.cpp").CppVecOverrides
+    expm1, atanh = "{0}.expm1()", "decltype({0})(0.5) * ({0}.log1p() - {0}.neg().log1p())"
+    with (
+        _replaced(vectors, "expm1", staticmethod(lambda x: expm1.format(x))),
+        _replaced(vectors, "atanh", staticmethod(lambda x: atanh.format(x))),
+    ):
+        yield
+
+
+@contextmanager
+def decompositions_preceded(functions: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Inductor takes a table of one's own, but then uses no cache. So its table is changed."""
+    table = import_module("torch._inductor.decomposition").select_decomp_table()
+    before = {op: table[op] for op in functions if op in table}
+
+    def decompose(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = functions[op](*args, **kwargs)
+        return before[op](*args, **kwargs) if result is NotImplemented and op in before else result
+
+    table |= {op: partial(decompose, op) for op in functions}
+    try:
+        yield
+    finally:
+        for op in functions:
+            table.pop(op, None)
+        table |= before
 
 
 def cpp_compilation_replaced(async_compile: type, function: Callable[..., Any]) -> Patch:

@@ -9,6 +9,7 @@ import torch
 
 from fstep.checkpoint.checkpointer import Checkpointer
 from fstep.compiler.api import compile
+from fstep.compiler.errors import CompileError
 from fstep.core import Flow, TrainState, listing, nest, tree
 from fstep.testing.trial import Trial, copied, named, require_equal, stateless
 
@@ -71,7 +72,12 @@ def compiled(trial: Trial) -> None:
     step = compile(trial.step(), donate=True, fullgraph=True)
     state = step.init()
     for batch, wanted in zip(trial.batches, trial.calls[1:], strict=True):
-        state, metrics = step(state, batch)
+        try:
+            state, metrics = step(state, batch)
+        except CompileError as error:
+            raise AssertionError(
+                f"Compiled and eager differ, or there is no graph: {error}"
+            ) from None
         require_equal((state, metrics), wanted, "Compiled and eager differ", exact=False)
     if step.compilations != 1:
         raise AssertionError(

@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -14,18 +15,21 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fstep.compiler.capture.assertions import asserted_value
+from fstep.compiler.capture.assertions import asserted_value, validates
 from fstep.compiler.capture.bounds import Bounds
 from fstep.compiler.capture.placeholders import ArrayPlaceholder
 from fstep.compiler.capture.recurrent import RECURRENT, layer_by_layer
 from fstep.compiler.capture.rng import FunctionalRng, may_draw
 from fstep.compiler.capture.unrolling import can_unroll, unrolled
 from fstep.compiler.errors import Untraceable
+from fstep.compiler.passes.inductor_faults import replacements
 from fstep.core.internals import in_func_transform
 from fstep.core.numerics import is_inexact
 from fstep.distributed.sharded_tensor import ShardedTensor
 
+_REPLACED = {torch._is_all_true: torch.all, **replacements("function")}
 _READS_VALUES = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
+_RESIZES = (torch.ops.aten.resize_, torch.ops.aten.resize_as_)
 _TRUTH_TESTS = (Tensor.__bool__, Tensor.item)
 _CONVERTERS = (torch.as_tensor, torch.tensor, torch.asarray)
 _IN_PLACE = re.compile(r"[a-z_]*[a-z]_|__i(add|sub|mul|truediv|div|floordiv|mod|pow)__")
@@ -53,6 +57,8 @@ class Operations(TorchDispatchMode):
         if op.namespace == "prim" or op is torch.ops.aten.lift_fresh.default:
             return op(*args, **kwargs)  # A question about a tensor, or a literal one.
         args, kwargs = pytree.tree_map_only(Tensor, self._fake, (args, kwargs))
+        if op.overloadpacket in _RESIZES and not args[0].is_contiguous():
+            raise Untraceable("`resize_` shows the memory of a tensor that is not contiguous")
         if can_unroll(op):
             return unrolled(op, args, kwargs)
         if may_draw(op, args, kwargs):
@@ -82,19 +88,27 @@ class Functions(TorchFunctionMode):
     Attributes:
         gradients: What the last backward pass gave.
         assertions: The lines whose checks of a tensor's value have gone into the graph.
+        validates: Whether the graph checks the arguments of a distribution.
     """
 
-    def __init__(self, floats: Sequence[Tensor], bounds: Bounds) -> None:
+    def __init__(self, floats: Sequence[Tensor], bounds: Bounds, device: torch.device) -> None:
         super().__init__()
+        self._device = device
         self._floats = {id(tensor): tensor for tensor in floats}
         self._bounds = bounds
         self.gradients: list[Tensor] = []
         self.assertions: list[str] = []
+        self.validates = False
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        function = _REPLACED.get(function, function)
+        if function is Tensor.__bool__ and validates(sys._getframe(1)):
+            self._bounds.check(args[0].all().to(self._device))  # A CUDA graph cannot on the host.
+            self.validates = True
+            return True
         if function in _TRUTH_TESTS and _is_checkable(function, args[0]):
             frame = sys._getframe(1)
             if (expected := asserted_value(frame)) is not None:
@@ -111,6 +125,9 @@ class Functions(TorchFunctionMode):
             if not isinstance(args[3], bool):
                 raise Untraceable("a packed sequence has lengths that Python needs")
             return layer_by_layer(function, *args)
+        if function is F.gaussian_nll_loss:  # It checks its variances, unseen unless this is on.
+            with self:
+                return _body_of(function)(*args, **kwargs)
         if function is F.one_hot:
             classes = args[1] if len(args) > 1 else kwargs.get("num_classes", -1)
             args = args if classes == -1 else (self._bounds.clamp(args[0], classes), *args[1:])
@@ -162,6 +179,12 @@ class Functions(TorchFunctionMode):
             lambda x: x.to(dtype) if id(x) in self._floats else x, (args, kwargs)
         )
         return function(*args, **kwargs)
+
+
+def _body_of(function: Any) -> Callable[..., Any]:
+    """One of torch's Python functions, which no longer hands itself to a mode."""
+    scope = function.__globals__ | {"has_torch_function_variadic": lambda *args: False}
+    return FunctionType(function.__code__, scope, argdefs=function.__defaults__)
 
 
 def _is_checkable(function: Any, tensor: Tensor) -> bool:

@@ -13,7 +13,6 @@ from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.distributions import Distribution
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -34,6 +33,7 @@ from fstep.compiler.capture.rng import FunctionalRng
 from fstep.compiler.capture.side_effects import SideEffects, side_effects_of
 from fstep.compiler.capture.sources import Sources
 from fstep.compiler.capture.tracer import FxTracer
+from fstep.compiler.capture.transformer_encoder import padding_as_in_eager_code
 from fstep.compiler.errors import Untraceable
 from fstep.core import nest, patches, tracing
 from fstep.core.contexts import set_variable
@@ -119,7 +119,8 @@ def trace_once(
 
     rng, bounds = FunctionalRng(generator_devices(state_leaves), inline=inline_draws), Bounds()
     operations = Operations(rng, bounds)
-    functions = Functions([fakes[i] for i in plan.positions(Kind.FLOAT)], bounds)
+    floats = [fakes[i] for i in plan.positions(Kind.FLOAT)]
+    functions = Functions(floats, bounds, generator_devices(state_leaves)[-1])
     outputs: list[Any] = []
     results: list[Any] = []
     tracers: list[FxTracer] = []
@@ -156,14 +157,16 @@ def trace_once(
             barrier.mark(awaited, [c.all() if c.ndim else c for c in bounds.checks])
         return outputs
 
-    try:
-        attention = _attention_for(state_leaves)
-        with fake_mode, enable_python_dispatcher(), _traceable_torch(), attention, _quietly():
-            module = make_fx(flat, _allow_non_fake_inputs=True)(*inputs)
-    finally:
-        used = [real for real, _ in operations.closed_over.values()]
-        effects = side_effects_of(reachable, reads, used, lambda x: tracers[0].depends_on_inputs(x))
-        report(effects)
+    with _traceable_torch():  # Its patches must not count as the function's side effects.
+        try:
+            with fake_mode, enable_python_dispatcher(), _attention_for(state_leaves), _quietly():
+                module = make_fx(flat, _allow_non_fake_inputs=True)(*inputs)
+        finally:
+            used = [real for real, _ in operations.closed_over.values()]
+            effects = side_effects_of(
+                reachable, reads, used, lambda x: tracers[0].depends_on_inputs(x)
+            )
+            report(effects)
     if effects.is_stateful:
         raise Untraceable(
             "the loss keeps a tensor from call to call outside the state",
@@ -176,10 +179,11 @@ def trace_once(
         raise Untraceable(f"Python needs the value of a tensor, at {functions.assertions[0]}")
     _lift(module, [fake for _, fake in operations.closed_over.values()])
     states = [x for _, x in nest.named_leaves(results[0]) if isinstance(x, StateFromOutputs)]
+    assertions = functions.assertions + ["the arguments of distributions"] * functions.validates
     moves_on = any(_has_new_key(state, outputs, inputs, layout) for state in states)
     return Trace(
         *(module, fake_mode, layout, symbols, ClosureGuards(used, reachable, reads)),
-        *(results[0], states, functions.assertions),
+        *(results[0], states, assertions),
         gradients=gradients.names,
         backward_passes=gradients.count,
         repeats_draws=rng.has_drawn_outside_steps and not moves_on,
@@ -300,17 +304,19 @@ def _lift(module: fx.GraphModule, fakes: Sequence[Tensor]) -> None:
 @contextmanager
 def _traceable_torch() -> Iterator[None]:
     """oneDNN's LSTM has a workspace whose size a fake tensor cannot know, cuDNN's goes by its
-    weights' addresses, and a distribution branches on its arguments in order to validate them."""
-    onednn, validates = torch._C._get_mkldnn_enabled(), Distribution._validate_args
+    weights' addresses, and `nn.TransformerEncoder` makes nested tensors."""
+    onednn = torch._C._get_mkldnn_enabled()
     torch._C._set_mkldnn_enabled(False)
-    Distribution.set_default_validate_args(False)
     try:
-        subclassed = patches.fakes_subclassed(FakeTensor, subclasses.as_subclass)
-        with patches.rnn_weights_left_in_place(), subclassed:
+        with (
+            patches.rnn_weights_left_in_place(),
+            patches.fakes_subclassed(FakeTensor, subclasses.as_subclass),
+            patches.causal_masks_undetected(),
+            padding_as_in_eager_code(),
+        ):
             yield
     finally:
         torch._C._set_mkldnn_enabled(onednn)
-        Distribution.set_default_validate_args(validates)
 
 
 def _attention_for(leaves: Sequence[Tensor]) -> AbstractContextManager[Any]:

@@ -3,7 +3,7 @@
 import hashlib
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +12,16 @@ import torch._functorch.config
 import torch._inductor.config
 from torch import Tensor, fx
 from torch._guards import TracingContext, detect_fake_mode, tracing
-from torch._inductor.codegen.cpp import CppKernel, TilingSelect
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.virtualized import V
 
 from fstep.compiler.backends.inductor.lowerings import Choices
 from fstep.compiler.ops import Kernels
-from fstep.compiler.options import SWITCHES
 from fstep.compiler.passes import LOWERED_PASSES, chosen
-from fstep.compiler.passes.inductor_faults import rounds_to_bf16, separate_casts
+from fstep.compiler.passes.inductor_faults import remedies, replacements
 from fstep.compiler.passes.layouts import wants_channels_last
-from fstep.compiler.passes.scatters import keep_indexing_kernels
+from fstep.compiler.passes.workarounds import must_keep_casts
 from fstep.core import patches
 
 _SHORTEST_THREADED_LOOP = 4096  # Shorter loops are done before a second thread has begun.
@@ -44,21 +42,20 @@ def compile_stock(module: fx.GraphModule, off: frozenset[str], threads: int) -> 
 
 def compile_for_dynamo(module: fx.GraphModule, inputs: list[Any]) -> Any:
     """A back end for `torch.compile` that draws, indexes and rounds as eager code does."""
-    fixes = [*chosen(LOWERED_PASSES, frozenset(SWITCHES)), keep_indexing_kernels]
+    functions = replacements("function")
+    for node in module.graph.nodes:
+        node.target = functions.get(node.target, node.target)
+    module.recompile()
     settings = {
-        "post_grad_custom_pre_pass": _LoweredPasses(fixes),
         "fallback_random": True,
-        "emulate_precision_casts": True,
         **_REPEATABLE,
         "layout_optimization": False,  # See `passes/convolutions.py`.
-        "cpp.min_chunk_size": _SHORTEST_THREADED_LOOP,
     }
     with (
-        warnings.catch_warnings(action="ignore"),
-        patches.reductions_tiled_safely(TilingSelect),
-        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),  # Within the patch.
+        _mended([*remedies("lowered"), *remedies("dynamo")], settings, keeps_casts=True),
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),  # Within the patches.
     ):
-        return compile_fx(module, inputs, config_patches=settings)
+        return compile_fx(module, inputs)
 
 
 @contextmanager
@@ -71,16 +68,6 @@ def prepared(
     inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
     values = [node.meta.get("val") for node in module.graph.nodes]
     tensors = [value for value in values if isinstance(value, Tensor)]
-    has_fp16 = any(tensor.dtype == torch.float16 for tensor in tensors)
-    keeps_casts = has_fp16 or any(map(rounds_to_bf16, module.graph.nodes))
-    settings |= {
-        "post_grad_custom_pre_pass": _LoweredPasses(chosen(LOWERED_PASSES, off)),
-        "cpp.min_chunk_size": _SHORTEST_THREADED_LOOP,
-        # A fused kernel would keep fp32 between operations, and so hide an overflow of fp16.
-        "emulate_precision_casts": keeps_casts,
-    }
-    if keeps_casts and torch.__version__ < "2.13":
-        settings |= {"joint_custom_pre_pass": _LoweredPasses([separate_casts])}
     if not all(tensor.is_cpu for tensor in tensors):
         settings |= _REPEATABLE
     settings |= {"cpp.threads": 1} if threads == 1 else {}
@@ -90,32 +77,52 @@ def prepared(
         # Inductor gives it up where convolutions are few among the nodes, as in a whole step.
         settings |= {"force_layout_optimization": True}
     with (
-        torch._inductor.config.patch(settings),
+        _mended(chosen(LOWERED_PASSES, off), settings, keeps_casts=must_keep_casts(module.graph)),
         tracing(TracingContext(detect_fake_mode(values))),
         V.set_choices_handler(Choices()),
         torch._C._DisableAutocast(),  # The graph has its casts already.
-        patches.fp16_casts_kept(CppKernel) if keeps_casts else nullcontext(),
-        patches.reductions_tiled_safely(TilingSelect),
         torch.no_grad(),
-        warnings.catch_warnings(action="ignore"),
     ):
         yield inputs
+
+
+@contextmanager
+def _mended(
+    lowered: list[Callable[..., None]], settings: dict[str, Any], *, keeps_casts: bool
+) -> Iterator[None]:
+    """Inductor with these settings and passes, and the remedies for its faults."""
+    users: Any = torch._inductor.config.joint_custom_pre_pass or []
+    users = users if isinstance(users, list | tuple) else [users]
+    common = {
+        "joint_custom_pre_pass": _Passes([*remedies("joint"), *users], is_known=not users),
+        "post_grad_custom_pre_pass": _Passes(lowered),
+        "cpp.min_chunk_size": _SHORTEST_THREADED_LOOP,
+    }
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(torch._inductor.config.patch(common | settings))
+        stack.enter_context(patches.decompositions_preceded(replacements("decomposition")))
+        for patch in remedies("patch"):
+            stack.enter_context(patch(keeps_casts))
+        yield
 
 
 def without_autograd_cache() -> AbstractContextManager[Any]:
     return torch._functorch.config.patch(enable_autograd_cache=False)
 
 
-class _LoweredPasses(CustomGraphPass):
-    def __init__(self, rewrites: list[Callable[..., None]]) -> None:
-        self._rewrites = rewrites
+class _Passes(CustomGraphPass):
+    def __init__(self, rewrites: list[Callable[..., None]], *, is_known: bool = True) -> None:
+        self._rewrites, self._is_known = rewrites, is_known
 
     def __call__(self, graph: fx.Graph) -> None:
         for rewrite in self._rewrites:
             rewrite(graph)
 
-    def uuid(self) -> str:
+    def uuid(self) -> str | None:
         """Part of the disk cache's key, so that a changed pass is never served stale."""
+        if not self._is_known:
+            return None
         here = Path(__file__).parents[2]
         sources = [*sorted(here.glob("passes/*.py")), here / "rng/philox.py"]
         sources += [Path(__file__).with_name("lowerings.py"), Path(patches.__file__)]
