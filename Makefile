@@ -6,7 +6,7 @@ CUDA_TORCH ?= torch==2.14.1
 CUDA_VENV ?= .venv-cuda
 ON_THE_MOCK := $(CUDA_VENV)/bin/python -m tests.gpu.mock
 
-.PHONY: demo test test-operators test-torch test-mock-gpu gpu-check gpu-check-on-mock lint docs notebooks benchmark
+.PHONY: demo test test-operators test-false-alarms test-torch test-mock-gpu gpu-check gpu-check-on-mock lint docs notebooks benchmark
 
 demo: $(VENV)/.runtime
 	$(BIN)/python -m fstep.demo $(ARGS)
@@ -21,6 +21,10 @@ test-operators: $(VENV)/.dev
 	FSTEP_ALL_FAULTS=1 $(BIN)/python -m pytest tests/compiler/test_inductor_faults.py
 	mkdir -p build
 	$(BIN)/python -m tests.compiler.operators build/operators.jsonl $(ARGS)
+
+# Every model of tests/zoo.py in three precisions, checked against eager code at each call.
+test-false-alarms: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 --dist worksteal tests/compiler/false_alarms.py $(ARGS)
 
 # `make test` against another torch, in an environment of its own: make test-torch VERSION=2.11.0
 test-torch:

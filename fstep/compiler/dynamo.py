@@ -16,7 +16,7 @@ from fstep.compiler.errors import NotCompiled, summary
 from fstep.compiler.ladder import Rung
 from fstep.compiler.options import Options
 from fstep.compiler.verification.requests import current_request
-from fstep.compiler.verification.schedule import Schedule
+from fstep.compiler.verification.schedule import CheckSchedule
 from fstep.compiler.verification.subgraphs import SubgraphCheck
 from fstep.core import TrainState, patches
 from fstep.core.contexts import set_variable
@@ -86,7 +86,7 @@ def _compile(module: fx.GraphModule, inputs: list[Any]) -> Any:
 
     DynamoRung.graphs += 1
     remove_damaged()
-    check, schedule = SubgraphCheck(module), Schedule(verify=True)
+    check, schedule = SubgraphCheck(module), CheckSchedule(verify=True)
     compiled = compile_for_dynamo(module, inputs)
 
     def run(*args: Any) -> Any:

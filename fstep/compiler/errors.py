@@ -24,7 +24,7 @@ OUT_OF_RANGE = (
     "vocabulary and number of classes."
 )
 TORCHS_GENERATOR = "Draw with plain `torch.rand` and the like, which the step seeds."
-_USE_TENSORS = "Compute with the tensor instead, as `torch.where` does in place of an `if`."
+USE_TENSORS = "Compute with the tensor instead, as `torch.where` does in place of an `if`."
 _SEE_THE_LOG = 'For the traceback, call logging.basicConfig() and set the logger "fstep" to DEBUG.'
 UNCHANGED = "The state is unchanged, and was not donated."
 
@@ -96,7 +96,7 @@ def explain(error: BaseException, function: Any) -> NotCompiled:
     is_branch = needs_value and any(getattr(condition, k, False) for k in _CONDITIONS)
     codes = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
     is_in_loss = Objective.call.__code__ in codes
-    fix = _USE_TENSORS if needs_value else getattr(error, "fix", "") if is_known else _SEE_THE_LOG
+    fix = USE_TENSORS if needs_value else getattr(error, "fix", "") if is_known else _SEE_THE_LOG
     return NotCompiled(
         f"{what}, {place}", fix, is_branch=is_branch, may_be_mistake=not (is_known or is_in_loss)
     )

@@ -24,7 +24,7 @@ from fstep.compiler.capture.reachable import (
     entries,
     lookup,
 )
-from fstep.compiler.capture.reads import Read, Reads
+from fstep.compiler.capture.reads import Access, Reads
 
 
 class ClosureGuards:
@@ -45,7 +45,7 @@ class ClosureGuards:
         loaded = [read for read in reads.places.values() if read.is_loaded]
         names = {(id(read.link.holder), read.link.key): read.name for read in loaded}
         paths = {(id(link.holder), link.key): link for link in reachable.paths(tensors)}
-        ways = [Read(link, names.get(place, _HOLDER)) for place, link in paths.items()]
+        ways = [Access(link, names.get(place, _HOLDER)) for place, link in paths.items()]
         self._reads = [*loaded, *ways]
         self._watched = [(name, read, read()) for name, read in reads.watched.values()]
         self.unwatched = sorted(reads.unwatched)
@@ -204,7 +204,7 @@ def _is_small(container: Any) -> bool:
     return len(container) <= LARGEST_CONTAINER
 
 
-def _is_too_large(read: Read) -> bool:
+def _is_too_large(read: Access) -> bool:
     value = lookup(*read.link)
     if isinstance(value, np.ndarray):
         return value.size > LARGEST_ARRAY

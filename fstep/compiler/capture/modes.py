@@ -21,7 +21,7 @@ from fstep.compiler.capture.placeholders import ArrayPlaceholder
 from fstep.compiler.capture.recurrent import RECURRENT, layer_by_layer
 from fstep.compiler.capture.rng import FunctionalRng, may_draw
 from fstep.compiler.capture.unrolling import can_unroll, unrolled
-from fstep.compiler.errors import Untraceable
+from fstep.compiler.errors import USE_TENSORS, Untraceable
 from fstep.compiler.passes.inductor_faults import replacements
 from fstep.core.internals import in_func_transform
 from fstep.core.numerics import is_inexact
@@ -88,6 +88,7 @@ class Functions(TorchFunctionMode):
     Attributes:
         gradients: What the last backward pass gave.
         assertions: The lines whose checks of a tensor's value have gone into the graph.
+        has_rnn_dropout: Whether a recurrent layer drops entries between its layers.
         validates: Whether the graph checks the arguments of a distribution.
     """
 
@@ -98,7 +99,7 @@ class Functions(TorchFunctionMode):
         self._bounds = bounds
         self.gradients: list[Tensor] = []
         self.assertions: list[str] = []
-        self.validates = False
+        self.validates = self.has_rnn_dropout = False
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -116,14 +117,19 @@ class Functions(TorchFunctionMode):
                 self.assertions.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
                 return expected
         if function in _READS_VALUES and not isinstance(args[0], FakeTensor):
-            raise Untraceable("Python needs the value of a tensor")
+            raise Untraceable("Python needs the value of a tensor", USE_TENSORS)
         if function == Tensor.data.__set__:  # type: ignore[attr-defined]
-            raise Untraceable("`tensor.data = ...` cannot be traced, where `copy_` can")
+            raise Untraceable(
+                "`tensor.data = ...` cannot be traced", "Write `tensor.data.copy_(...)`."
+            )
         if function in _SPARSE_OPTIONS:  # The step would make the gradient dense anyway.
             kwargs = kwargs | {_SPARSE_OPTIONS[function]: False}
         if function in RECURRENT:
             if not isinstance(args[3], bool):
-                raise Untraceable("a packed sequence has lengths that Python needs")
+                raise Untraceable(
+                    "a packed sequence has lengths that Python needs", "Pad and mask."
+                )
+            self.has_rnn_dropout |= args[4] > 1 and args[5] > 0 and args[6]
             return layer_by_layer(function, *args)
         if function is F.gaussian_nll_loss:  # It checks its variances, unseen unless this is on.
             with self:

@@ -58,7 +58,7 @@ _TABLES = ("_parameters", "_buffers", "_modules")
 
 
 @dataclass
-class Read:
+class Access:
     """A place that the code has used.
 
     Attributes:
@@ -83,14 +83,14 @@ class Reads:
     A trace function sees each line before it runs. So a branch that is not taken adds nothing.
 
     Attributes:
-        places: Each `Read`, by the id of its holder and its key.
+        places: Each `Access`, by the id of its holder and its key.
         consumed: The ids of the containers that a line has used, other than to write into them.
         watched: Functions that give a value that is in no such place, each with its name.
         unwatched: What was read and cannot be read again.
     """
 
     def __init__(self, reachable: ReachableObjects) -> None:
-        self.places: dict[tuple[int, Any], Read] = {}
+        self.places: dict[tuple[int, Any], Access] = {}
         self.consumed: set[int] = set()
         self._line = Line()
         self.watched: dict[Any, tuple[str, Callable[[], Any]]] = {}
@@ -187,7 +187,7 @@ class Reads:
             reads = [self._argument(value, name)]
         return self._follow(value, path.steps, name, reads, is_store=path.is_store)
 
-    def _argument(self, value: Any, name: str) -> Read:
+    def _argument(self, value: Any, name: str) -> Access:
         """A place for a container from a default or a `partial`, whose content alone can change."""
         return self._note(Link(self._arguments.setdefault(id(value), {"": value}), ""), name)
 
@@ -205,7 +205,7 @@ class Reads:
         value: Any,
         steps: Sequence[str | Item],
         name: str,
-        reads: Sequence[Read] = (),
+        reads: Sequence[Access] = (),
         *,
         is_store: bool = False,
     ) -> Any:
@@ -235,7 +235,7 @@ class Reads:
             read.was_none |= self._line.tests_for_none and (value is None or value is MISSING)
         return value if is_store else self._escape(value, reads, ())
 
-    def _escape(self, value: Any, reads: Sequence[Read], rest: Sequence[str | Item]) -> Any:
+    def _escape(self, value: Any, reads: Sequence[Access], rest: Sequence[str | Item]) -> Any:
         """The value goes where no path follows it. `rest` are the steps that were not taken."""
         for read in reads:
             read.is_loaded = read.is_whole = True
@@ -261,9 +261,9 @@ class Reads:
         if type(read()) in PLAIN:
             self.watched[id(owner), attribute] = name, read
 
-    def _note(self, link: Link, name: str) -> Read:
+    def _note(self, link: Link, name: str) -> Access:
         if (place := (id(link.holder), link.key)) not in self.places:
-            self.places[place] = Read(link, name)
+            self.places[place] = Access(link, name)
             self._reachable.add(link)
         return self.places[place]
 

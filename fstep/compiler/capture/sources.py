@@ -12,7 +12,7 @@ from fstep.compiler.capture.reads import is_model_code
 from fstep.core.internals import latest_node_number, running_node
 
 
-class Source(NamedTuple):
+class NodeSource(NamedTuple):
     """An operator as the user's code has called it, or the node that differentiates it."""
 
     operator: str
@@ -21,7 +21,7 @@ class Source(NamedTuple):
 
 
 class Sources(TorchDispatchMode):
-    """A dispatch mode that gives the nodes from user code a `Source`, as `meta["source"]`."""
+    """A dispatch mode that gives the nodes from user code a `NodeSource`, as `meta["source"]`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -43,13 +43,13 @@ class Sources(TorchDispatchMode):
         finally:
             sys.settrace(tracing)
 
-    def _source_of(self, op: Any) -> Source | None:
+    def _source_of(self, op: Any) -> NodeSource | None:
         line = _users_line(sys._getframe(1))
         if (node := running_node()) is None:
             self._lines.setdefault(latest_node_number(), line)
-            return Source(op.overloadpacket.__name__, line, False) if line else None
+            return NodeSource(op.overloadpacket.__name__, line, False) if line else None
         line = line or self._lines.get(node.number)
-        return Source(node.name, line, True) if line else None
+        return NodeSource(node.name, line, True) if line else None
 
 
 def _users_line(frame: FrameType | None) -> str | None:

@@ -82,6 +82,8 @@ class Trace:
         gradients: The names of the last backward pass's gradients, which the barrier takes first.
         backward_passes: How many there are.
         repeats_draws: Whether it draws outside of any step, and returns no state with a new key.
+        has_rnn_dropout: Whether it has dropout between recurrent layers, which cuDNN would draw in
+            another way.
         written: The Python containers that the function writes into.
         warnings: What the user must be told, since the graph does not do it.
     """
@@ -97,6 +99,7 @@ class Trace:
     gradients: list[str]
     backward_passes: int
     repeats_draws: bool
+    has_rnn_dropout: bool
     written: Sequence[Any] = ()
     warnings: Sequence[str] = ()
 
@@ -187,6 +190,7 @@ def trace_once(
         gradients=gradients.names,
         backward_passes=gradients.count,
         repeats_draws=rng.has_drawn_outside_steps and not moves_on,
+        has_rnn_dropout=functions.has_rnn_dropout,
     )
 
 

@@ -22,7 +22,7 @@ from fstep.compiler.passes.alias_analysis import AliasAnalysis
 from fstep.compiler.runtime.aliasing import alias_outputs
 from fstep.compiler.runtime.donation import claim, void
 from fstep.compiler.verification.properties import Properties
-from fstep.compiler.verification.schedule import Schedule
+from fstep.compiler.verification.schedule import CheckSchedule
 from fstep.core import nest
 from fstep.core.layout import Layout, layout_of
 from fstep.core.state import Store, TrainState
@@ -56,7 +56,7 @@ class Executable:
         aliases = AliasAnalysis(graph)
         self.properties, self.checks = (
             Properties.of(trace, aliases),
-            Schedule(verify=options.verify),
+            CheckSchedule(verify=options.verify),
         )
         backends = rewrite(graph, aliases, options)
         result = without_unchanged(trace.result, graph)

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from fstep.compiler.backends.base import Context, lower
 from fstep.compiler.backends.cuda.graph_pool import GraphPool
 from fstep.compiler.barrier import barrier
-from fstep.compiler.capture.sources import Source
+from fstep.compiler.capture.sources import NodeSource
 from fstep.compiler.capture.trace import Trace
 from fstep.compiler.capture.tracer import ancestors
 from fstep.compiler.options import Options
@@ -60,7 +60,7 @@ def _likely_cause(
     return ", or ".join(places)
 
 
-def _operators(sources: Sequence[Source], line: str) -> str:
+def _operators(sources: Sequence[NodeSource], line: str) -> str:
     names = [source.operator for source in sources if source.line == line]
     return names[0] if len(names) == 1 else f"one of {listing(names)}"
 

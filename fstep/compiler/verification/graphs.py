@@ -3,7 +3,7 @@
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -135,6 +135,7 @@ class GraphCheck:
         with (
             self.without_effects(),
             set_variable(tracing.gradient_observer, exchange),
+            _without_cudnn() if self._properties.has_rnn_dropout else nullcontext(),
             seeded(Key(state.rng, state.step, AROUND_STEPS), state),
         ):
             results = self._own(self._function(state, batch, **options))
@@ -167,6 +168,16 @@ def attempt(check: Callable[[], Verification], tensors: Sequence[Tensor]) -> Ver
             raise
         except Exception as error:
             return Verification(obstacle=f"that failed with {summary(error)}")
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    was_on = torch._C._get_cudnn_enabled()
+    torch._C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_cudnn_enabled(was_on)
 
 
 def gradient_name(parameter: str) -> str:

@@ -22,7 +22,7 @@ class Properties:
     """The facts about a traced graph that a check goes by.
 
     Attributes:
-        gradients: See `Trace`. Likewise `backward_passes` and `written`.
+        gradients: See `Trace`. Likewise `backward_passes`, `has_rnn_dropout` and `written`.
         mutated: The positions of the inputs that the function itself writes into.
         peak: The bytes that its operations hold at most, if they run one by one.
         has_own_collectives: Whether the loss talks to other ranks by itself.
@@ -31,6 +31,7 @@ class Properties:
     precision: Precision
     gradients: Sequence[str]
     backward_passes: int
+    has_rnn_dropout: bool
     written: Sequence[Any]
     mutated: Sequence[int]
     peak: int
@@ -47,6 +48,7 @@ class Properties:
             Precision(model if trace.gradients else overall, overall),
             trace.gradients,
             trace.backward_passes,
+            trace.has_rnn_dropout,
             trace.written,
             [position for position, node in enumerate(inputs) if not aliases.is_constant(node)],
             _peak(nodes, aliases),

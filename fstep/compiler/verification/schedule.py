@@ -11,7 +11,7 @@ _MOST_OVERFLOWS = 20  # fp16 starts with a loss scale that overflows, and halves
 _LONGEST_WAIT = 128  # Calls with no update: a warm-up starts at 0, and `accumulate` takes many.
 
 
-class Schedule:
+class CheckSchedule:
     """The checks of one graph: until one has seen finite gradients and an update, and then on
     request."""
 

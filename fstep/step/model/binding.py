@@ -24,7 +24,7 @@ from fstep.step.model.changes import (
     undone_state,
 )
 from fstep.step.model.hooks import ParameterHooks, settle_new_hooks
-from fstep.step.model.snapshot import Snapshot
+from fstep.step.model.snapshot import ModuleSnapshot
 
 Result = TypeVar("Result")
 
@@ -172,11 +172,11 @@ class ModuleBinding(Binding):
 
     @contextmanager
     def _preserved(self, set_modes: bool) -> Iterator[None]:
-        saved = {path: Snapshot(module) for path, module in self._modules.items()}
+        saved = {path: ModuleSnapshot(module) for path, module in self._modules.items()}
         if set_modes:
             if self._outline != [snapshot.outline() for snapshot in saved.values()]:
                 self._take_in_changes()
-                saved = {path: Snapshot(module) for path, module in self._modules.items()}
+                saved = {path: ModuleSnapshot(module) for path, module in self._modules.items()}
                 self._outline = [snapshot.outline() for snapshot in saved.values()]
             self.refresh()
             modes = ((vars(module), "training") for module in self._modules.values())

@@ -9,7 +9,7 @@ from torch import nn
 from fstep.core.internals import submodule_table, tensor_tables
 
 
-class Snapshot:
+class ModuleSnapshot:
     """Shallow copies of what one module holds.
 
     Attributes:

@@ -20,7 +20,7 @@ TOLERANCES = {torch.bfloat16: 4e-2, torch.float16: 5e-3}
 
 def compile_unchecked(step, donate=True, **options):
     """`fstep.compile` with nothing between a fault of the compiler and the test."""
-    return fstep.compile(step, **{"fullgraph": True} | options)
+    return fstep.compile(step, **{"fullgraph": True, "verify": False} | options)
 
 
 @dataclass
