@@ -35,6 +35,14 @@ def transposed_draws(w, x):
     return torch.normal(x.T, std=x.T + 1), torch.poisson(x.T)
 
 
+def larger_mask(w, x):
+    return w[0].masked_select(x > 0.5)
+
+
+def unique_columns(w, x):
+    return x.unique_consecutive(dim=1), torch.unique(x, dim=-1, return_counts=True)
+
+
 def sums_by_index(w, x):
     indices = x.long().clamp(max=2)
     return F.embedding(indices, w), w[indices[0]]
@@ -169,6 +177,8 @@ CASES = {
     "small_arguments": [case(small_arguments, 16)],
     "tiled_reductions": [case(transposed_tails, 1, 2, 18, 18)],
 }
+# Neither the replay nor one of Dynamo's graphs takes these.
+OF_UNKNOWN_SIZE = {"masked_select": case(larger_mask, 3, 3), "unique": case(unique_columns, 3, 4)}
 # A rounding changes how its whole graph is compiled, which might hide another fault.
 APART = ["rounding", "joined_casts"]
 GRAPHS = [[row for row in CASES if row not in APART], *([row] for row in APART)]
@@ -178,7 +188,7 @@ UNDER_DYNAMO = CASES if os.environ.get("FSTEP_ALL_FAULTS") else EACH_STAGE
 
 
 def test_every_fault_has_a_case():
-    assert {*CASES, "bad_indices"} == {*FAULTS}  # That one is in test_ladder.py.
+    assert {*CASES, *OF_UNKNOWN_SIZE, "bad_indices"} == {*FAULTS}  # See test_ladder.py.
 
 
 def wrong(cases, messages):
@@ -191,6 +201,10 @@ def test_a_graph_gives_what_autograd_does(rows):
     messages, backend = differences(cases)
     assert wrong(cases, messages) == {}
     assert backend == "CPU replay"
+
+
+def test_results_of_unknown_size_are_autograds():
+    assert differences(list(OF_UNKNOWN_SIZE.values()))[0] == [None, None]
 
 
 def test_the_dynamo_rung_gives_what_autograd_does():

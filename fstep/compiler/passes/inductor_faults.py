@@ -24,6 +24,7 @@ from fstep.core import patches
 aten = torch.ops.aten
 
 _SAMPLERS = (torch.normal, torch.poisson, torch.binomial, torch._standard_gamma)
+_UNIQUES = [getattr(o, n) for o in (torch, torch.Tensor) for n in ("unique", "unique_consecutive")]
 
 Stage = Literal["function", "captured", "decomposition", "joint", "lowered", "dynamo", "patch"]
 
@@ -70,6 +71,18 @@ FAULTS = {
         "function",
         {f: workarounds.on_contiguous(f) for f in _SAMPLERS},
         "Their results are contiguous, but a trace gives them the layout of their arguments.",
+    ),
+    "masked_select": Fault(
+        "function",
+        dict.fromkeys(
+            [torch.masked_select, torch.Tensor.masked_select], workarounds.broadcast_masked_select
+        ),
+        "A trace bounds the result's size by the input's, though the mask may be larger.",
+    ),
+    "unique": Fault(
+        "function",
+        {f: workarounds.along_first_dim(f) for f in _UNIQUES},
+        "Along any dimension but the first, a trace has other strides than the kernel's result.",
     ),
     "embeddings": Fault(
         "captured",

@@ -31,6 +31,22 @@ def on_contiguous(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return call
 
 
+def broadcast_masked_select(input: Tensor, mask: Tensor, **kwargs: Any) -> Tensor:
+    return torch.masked_select(*torch.broadcast_tensors(input, mask), **kwargs)
+
+
+def along_first_dim(unique: Callable[..., Any]) -> Callable[..., Any]:
+    def call(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not (dim := kwargs.get("dim")):
+            return unique(input, *args, **kwargs)
+        result = unique(input.movedim(dim, 0).contiguous(), *args, **kwargs | {"dim": 0})
+        if isinstance(result, Tensor):
+            return result.movedim(0, dim)
+        return result[0].movedim(0, dim), *result[1:]
+
+    return call
+
+
 def copy_samplers_arguments(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         if getattr(node.target, "overloadpacket", None) in _SAMPLERS:
