@@ -163,6 +163,7 @@ def _outcome(message):
         with contextlib.ExitStack() as scope:
             scope.enter_context(warnings.catch_warnings(action="error"))
             warnings.filterwarnings("ignore", "`torch.jit.script.* is deprecated")
+            warnings.filterwarnings("ignore", "Weights in half precision")
             if not inductor:
                 scope.enter_context(interpreted())
             return pickle.dumps(("returned", function(*args, **kwargs)))
