@@ -262,4 +262,6 @@ def test_a_submodule_under_torch_compile_is_traced_through(without_inductor):
         mlp(torch.compile(nn.Linear(8, 8), backend="eager")), classify, fstep.sgd()
     )
     data = batches(2)
-    assert_close(train(fstep.compile(step, fullgraph=True), data), train(step, data))
+    with torch.compiler.set_stance("force_eager"):
+        expected = train(step, data)
+    assert_close(train(fstep.compile(step, fullgraph=True), data), expected)

@@ -135,6 +135,7 @@ class GraphCheck:
         with (
             self.without_effects(),
             set_variable(tracing.gradient_observer, exchange),
+            torch.compiler.set_stance("force_eager"),  # The model may have compiled parts.
             _without_cudnn() if self._properties.has_rnn_dropout else nullcontext(),
             seeded(Key(state.rng, state.step, AROUND_STEPS), state),
         ):
