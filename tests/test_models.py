@@ -66,13 +66,19 @@ def test_a_branch_that_is_seldom_taken_has_its_own_bias_correction():
     )
 
 
+def branching_with_a_frozen_layer():
+    model, *rest = zoo.branching()
+    model.a.requires_grad_(False)
+    return model, *rest
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::DeprecationWarning")
 @pytest.mark.parametrize(
     "case",
     [
         *(zoo.batch_norm, zoo.tied_weights, zoo.registered_twice, zoo.unused_and_frozen),
         *(zoo.checkpointing_with_dropout, zoo.gradient_penalty, zoo.branching, zoo.packed_lstm),
-        *(zoo.buffer_assigned, zoo.sparse_embedding),
+        *(zoo.buffer_assigned, zoo.sparse_embedding, branching_with_a_frozen_layer),
     ],
 )
 def test_plain_torch_compile(case):

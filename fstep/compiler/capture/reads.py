@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import sys
 import threading
 import types
@@ -106,12 +107,15 @@ class Reads:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        before = sys.gettrace()
+        before, collects = sys.gettrace(), gc.isenabled()
+        gc.disable()  # Its callbacks would pass for the function's own code.
         sys.settrace(self._on_call)
         try:
             yield
         finally:
             sys.settrace(before)
+            if collects:
+                gc.enable()
         applied = 0
         while applied < len(self._objects):  # Any of the objects may be what a call returned.
             objects = list(self._objects.values())[applied:]

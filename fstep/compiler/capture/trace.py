@@ -337,7 +337,10 @@ def _quietly() -> Iterator[None]:
     logger = logging.getLogger(FakeTensorMode.__module__)
     was_disabled, logger.disabled = logger.disabled, True
     try:
-        with torch.compiler.set_stance("force_eager"):
+        with (
+            torch.compiler.set_stance("force_eager"),
+            torch._dynamo.config.patch(error_on_nested_fx_trace=False),
+        ):
             yield
     finally:
         logger.disabled = was_disabled

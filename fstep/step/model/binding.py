@@ -140,7 +140,10 @@ class ModuleBinding(Binding):
     ) -> tuple[Result, dict[str, Tensor]]:
         with self.preserved():
             if not torch.compiler.is_dynamo_compiling():
-                self._copy_attributes(tensors)
+                # A parameter may have attributes, such as a flag that the loss looks for.
+                for name, own in self.weights.params.items():
+                    for key, value in vars(own).items():
+                        vars(tensors[name]).setdefault(key, value)
             originals = self._swap([tensors[name] for *_, name in self._slots])
             try:
                 result = function(self.model)
@@ -234,12 +237,6 @@ class ModuleBinding(Binding):
             for key, value in vars(module).items()
             if isinstance(value, Tensor) and not hasattr(module, f"{key}_orig")
         }
-
-    def _copy_attributes(self, tensors: Mapping[str, Tensor]) -> None:
-        """A parameter may have attributes of the user's, such as a flag that the loss looks for."""
-        for name, own in self.weights.params.items():
-            for key, value in vars(own).items():
-                vars(tensors[name]).setdefault(key, value)
 
     def _swap(self, tensors: list[Tensor]) -> list[Tensor]:
         replaced = []
