@@ -119,7 +119,9 @@ def _doubts(actual: Values, expected: Values, precision: Precision) -> Iterator[
         size = _norm(change := _change(expected, name))
         excess = distance - math.sqrt(eps) * size - FP32 * typical
         if name in expected.before and is_inexact(value):
-            excess -= 2 * torch.finfo(value.dtype).eps * _norm(value)
+            # Under autocast, a buffer's old value may pass through half precision too.
+            stored = max(torch.finfo(value.dtype).eps, 0 if _is_learned(name) else eps)
+            excess -= 2 * stored * _norm(value)
         # A value that is zero but for rounding, as is the gradient of a bias before a BatchNorm,
         # has no digits to agree on. If it is small in both runs, it is enough to show that.
         if distance <= math.sqrt(eps) * typical:
