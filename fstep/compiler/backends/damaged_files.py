@@ -24,9 +24,14 @@ def remove_damaged() -> None:
 def _remove_from(cache: str) -> None:
     for path in Path(cache).glob("??/*.so"):
         with contextlib.suppress(OSError):
-            if time.time() - path.stat().st_mtime > _SETTLED and _is_cut_short(path):
-                for made_with_it in path.parent.glob(f"{path.name.partition('.')[0]}.*"):
-                    made_with_it.unlink()
+            if _is_settled(path) and _is_cut_short(path):
+                with_its_source = path.parent.glob(f"{path.name.partition('.')[0]}.*")
+                for file in filter(_is_settled, with_its_source):
+                    file.unlink()
+
+
+def _is_settled(path: Path) -> bool:
+    return time.time() - path.stat().st_mtime > _SETTLED
 
 
 def _is_cut_short(library: Path) -> bool:
