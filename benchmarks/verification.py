@@ -28,9 +28,9 @@ def measure(name: str, precision: str | None, calls: int) -> None:
     step = make_step(work.model, work.lr, precision=precision, microbatches=1)
     state, batches, checks, run = step.init(), cycle(work.batches), [], GraphCheck.run
 
-    def timed(check: GraphCheck) -> fstep.Verification:
+    def timed(check: GraphCheck, awaits_update: bool) -> fstep.Verification:
         start = time.perf_counter()
-        result = run(check)
+        result = run(check, awaits_update)
         checks.append(time.perf_counter() - start)
         if result.obstacle and "not finite" not in result.obstacle:
             raise SystemExit(repr(result))

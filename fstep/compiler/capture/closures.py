@@ -4,7 +4,7 @@ import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from operator import call, contains, getitem, is_
+from operator import call, contains, eq, getitem, is_
 from typing import Any
 
 import numpy as np
@@ -55,16 +55,11 @@ class ClosureGuards:
     def now(self) -> list[Tensor] | None:
         """The tensors that the function would find now. `None` if anything else has moved."""
         try:
-            if (
-                list(map(len, self._containers)) != self._lengths
-                or not all(map(is_, map(getitem, *self._items[:2]), self._items[2]))
-                or not all(map(is_, map(getattr, *self._attributes[:2]), self._attributes[2]))
-                or self._sets != self._members
-                or any(map(contains, *self._absent))
-                or RemovableHandle.next_id != self._next_hook
-                or list(map(call, self._readers)) != self._readings
-            ):
+            if RemovableHandle.next_id != self._next_hook:
                 return None
+            for compare, read, arguments, expected in self._loops:
+                if not all(map(compare, map(read, *arguments), expected)):
+                    return None
         except (LookupError, ValueError, AttributeError):
             return None
         return self.tensors_now() if self.tensors else []
@@ -146,13 +141,21 @@ class ClosureGuards:
                 items.append((vars(holder.owner), key, value))
             else:
                 attributes.append((holder.owner, key, value))
-        self._items = list(zip(*items, strict=True)) or [()] * 3
-        self._attributes = list(zip(*attributes, strict=True)) or [()] * 3
-        self._sets, self._members = sets, list(map(frozenset, sets))
-        self._absent = [link.holder for link in absent], [link.key for link in absent]
-        self._containers = [x for x in containers.values() if not isinstance(x, tuple)]
-        self._lengths = list(map(len, self._containers))
-        self._readers, self._readings = readers, list(map(call, readers))
+        loops: Any = [
+            (eq, len, [(x, len(x)) for x in containers.values() if not isinstance(x, tuple)]),
+            (is_, getitem, items),
+            (is_, getattr, attributes),
+            (is_, contains, [(*link, False) for link in absent]),
+            (eq, frozenset, [(x, frozenset(x)) for x in sets]),
+            (eq, call, [(read, read()) for read in readers]),
+        ]
+        # A row is the arguments of a read, and then its result.
+        tables = [
+            (compare, read, [*zip(*rows, strict=True)]) for compare, read, rows in loops if rows
+        ]
+        self._loops: Any = [
+            (compare, read, table[:-1], table[-1]) for compare, read, table in tables
+        ]
         return [_summary(lookup(*read.link), read.is_whole) for read in self._reads]
 
 

@@ -312,6 +312,7 @@ def is_model_code(module: str | None) -> bool:
     """Whether a module may be part of a model or a loss, wherever it is installed."""
     package = str(module).partition(".")[0]
     is_library = package in _TRACERS_OWN or package in sys.stdlib_module_names
+    is_library |= package.startswith("namedtuple_")
     return not is_library or str(module).startswith(_MODELS_OWN)
 
 

@@ -163,8 +163,10 @@ class ModuleBinding(Binding):
     def start_training(self) -> None:
         if self._settings is None:
             self._settings = Settings(self.model, self._notices)
+            self._attributes = self._tensor_attributes()
+            self._outline = [ModuleSnapshot(m).outline() for m in self._modules.values()]
             params, frozen, buffers = self.weights
-            tensors = params | frozen | buffers | self._tensor_attributes()
+            tensors = params | frozen | buffers | self._attributes
             for a, b in overlapping(tensors, params | buffers):  # A buffer may never change.
                 self._notices.give(ALIASED, [f"{a} and {b}"], is_sure=a in params or b in params)
 
