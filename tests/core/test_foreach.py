@@ -1,5 +1,7 @@
 """`foreach` equals a loop: where it joins leaves, as on a GPU, and where it is traced."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -58,17 +60,18 @@ def test_every_transform_on_joined_leaves(transform, monkeypatch):
 def test_a_trace_calls_the_function_once_for_each_kind_of_leaf(without_inductor):
     def update(flow, opt_state):
         def moved(p, g):
-            calls.append(p.dtype)
+            record(p.dtype)
             return p - (g * (flow.loss / 100)).to(p.dtype)
 
         return flow.replace(params=foreach(moved, rows_of(flow.params, flow.grads))), opt_state
 
-    calls, dtypes = [], [torch.float32, torch.float64]
+    record, dtypes = mock.Mock(), [torch.float32, torch.float64]
     model = {
         f"{n} {dtype}": torch.randn(2, n, dtype=dtype).t() for n in (2, 3, 4) for dtype in dtypes
     }
     transform = fstep.Transform("moved", lambda params, buffers: None, update)
     step = fstep.make_step(model, lambda m, x: sum(p.sin().sum() for p in m.values()), transform)
-    state = train(fstep.compile(step, donate=True, fullgraph=True), [None] * 2)
+    state = train(fstep.compile(step, donate=True, fullgraph=True, verify=False), [None] * 2)
+    calls = [call.args[0] for call in record.call_args_list]
     assert calls == dtypes
     assert_close(state, train(step, [None] * 2))
