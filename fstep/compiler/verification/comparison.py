@@ -73,11 +73,12 @@ def compare(
 ) -> Verification:
     """Compare a compiled run with what `eager` gives, on the same or on perturbed inputs."""
     expected = eager(None)
+    devices = {x.device for x in [*expected.gradients.values(), *expected.results.values()]}
+    if not all(map(computes, devices)):
+        return Verification()
     if not _are_finite(actual.gradients.values()) and not _are_finite(expected.gradients.values()):
         return NOT_FINITE  # The two need not pass a NaN on to the same entries.
     doubts = dict(_doubts(actual, expected, precision))
-    if doubts and not computes(expected[next(iter(doubts))].device):
-        return Verification()
     del expected
     for run in range(_PERTURBED_RUNS):
         if doubts:
