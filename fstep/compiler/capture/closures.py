@@ -25,6 +25,7 @@ from fstep.compiler.capture.reachable import (
     lookup,
 )
 from fstep.compiler.capture.reads import Access, Reads
+from fstep.core.layout import metadata_of
 
 
 class ClosureGuards:
@@ -124,18 +125,17 @@ class ClosureGuards:
             holder, key = read.link
             value = lookup(holder, key)
             if value is MISSING and type(holder) is dict and "_modules" in holder:
-                containers.setdefault(
-                    id(holder), holder
-                )  # One length serves for all that it lacks.
+                containers[id(holder)] = holder  # One length serves for all that it lacks.
             elif not (str(key).endswith("_hooks") and type(value) is OrderedDict and not value):
                 links[id(holder), key] = read.link  # A new hook shows by its number.
                 add(value, DEEPEST if read.is_whole else -1)
-        absent = [link for link in links.values() if lookup(*link) is MISSING]
-        items, attributes = [], []
+        items, attributes, absent = [], [], []
         for holder, key in links.values():
-            if (value := lookup(holder, key)) is MISSING or isinstance(holder, tuple):
+            if (value := lookup(holder, key)) is MISSING:
+                absent.append((holder, key, False))
+            elif isinstance(holder, tuple):
                 continue
-            if not isinstance(holder, Attributes):
+            elif not isinstance(holder, Attributes):
                 items.append((holder, key, value))
             elif isinstance(holder.owner, type):
                 items.append((vars(holder.owner), key, value))
@@ -145,7 +145,7 @@ class ClosureGuards:
             (eq, len, [(x, len(x)) for x in containers.values() if not isinstance(x, tuple)]),
             (is_, getitem, items),
             (is_, getattr, attributes),
-            (is_, contains, [(*link, False) for link in absent]),
+            (is_, contains, absent),
             (eq, frozenset, [(x, frozenset(x)) for x in sets]),
             (eq, call, [(read, read()) for read in readers]),
         ]
@@ -195,8 +195,9 @@ def _summary(value: Any, is_whole: bool, depth: int = DEEPEST) -> tuple[Any, Any
 
 
 def _metadata(tensor: Tensor) -> tuple[Any, ...]:
-    strides = tensor.stride() if tensor.layout is torch.strided else None
-    return tensor.dtype, tensor.device, tensor.shape, strides
+    if tensor.layout is torch.strided:
+        return metadata_of(tensor)
+    return tensor.dtype, tensor.device, tensor.shape
 
 
 def _is_compared_whole(value: Any) -> bool:

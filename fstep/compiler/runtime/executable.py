@@ -54,10 +54,8 @@ class Executable:
     ) -> None:
         graph, donate = trace.module.graph, options.donate
         aliases = AliasAnalysis(graph)
-        self.properties, self.checks = (
-            Properties.of(trace, aliases),
-            CheckSchedule(verify=options.verify),
-        )
+        self.properties = Properties.of(trace, aliases)
+        self.checks = CheckSchedule(verify=options.verify)
         backends = rewrite(graph, aliases, options)
         result = without_unchanged(trace.result, graph)
         outputs = list(graph.find_nodes(op="output")[0].args[0])

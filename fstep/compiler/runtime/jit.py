@@ -64,7 +64,7 @@ class Jitted:
     ) -> None:
         self.compilations = 0
         self.function, self._source, self._note, self._fused = function, source, note, fused
-        self._options, self._exact_shapes = options, options.exact_shapes
+        self._options = options
         self._warned: set[str] = set()
         self._executable = functools.partial(
             Executable, options=options, lend=lend, graph_pool=GraphPool()
@@ -126,7 +126,7 @@ class Jitted:
     def _check_budget(self, changed: str | None) -> None:
         self._failed = None
         kinds = self._attempts + (self._fused.compilations if self._fused else 0)
-        if kinds < self._exact_shapes + SYMBOLIC_GRAPHS:
+        if kinds < self._options.exact_shapes + SYMBOLIC_GRAPHS:
             return
         if changed := changed or self._changed or (self._fused._changed if self._fused else None):
             raise NotCompiled(
@@ -159,16 +159,17 @@ class Jitted:
         if cache.changed is not None:
             self._changed = cache.changed
             logger.warning("fstep.compile compiles again, since %s has changed.", cache.changed)
-        is_exact = self.compilations < self._exact_shapes or cache.had_own_graph(call.leaves)
+        is_exact = self.compilations < self._options.exact_shapes or cache.had_own_graph(
+            call.leaves
+        )
         plan: Plan | None = cache.plan if is_exact else cache.symbolic_plan(call.leaves)
         self._attempts += 1
         while plan is not None:
             looked_at: set[int] = set()
             try:
                 with torch.inference_mode(False), seldom_collecting():
-                    executable = self._executable(
-                        trace := self._capture(call, plan, looked_at), plan
-                    )
+                    trace = self._capture(call, plan, looked_at)
+                    executable = self._executable(trace, plan)
             except Exception as error:
                 logger.debug("A trace failed.", exc_info=True)
                 failure = explain(error, self._source)
@@ -178,7 +179,7 @@ class Jitted:
             else:
                 self.compilations += 1
                 if plan.symbols:
-                    logger.warning(_SYMBOLIC, self._exact_shapes)
+                    logger.warning(_SYMBOLIC, self._options.exact_shapes)
                 ready = cache.add(call.leaves, executable)
                 self._warn_of(trace)
                 return ready
@@ -189,12 +190,13 @@ class Jitted:
         return capture(self.function, call, plan, looked_at, "draws" not in self._options.without)
 
     def _warn_of(self, trace: Trace) -> None:
-        is_stage = self._source is not self.function
-        repeats = [_SAME_DRAWS.format(where(self._source))] * (trace.repeats_draws and not is_stage)
+        messages = list(trace.warnings)
+        if trace.repeats_draws and self._source is self.function:  # A stage returns no state.
+            messages.append(_SAME_DRAWS.format(where(self._source)))
         if unwatched := set(trace.guards.unwatched) - self._warned:
             self._warned |= unwatched
             logger.warning(_UNWATCHED, listing(sorted(unwatched)))
-        for message in [*trace.warnings, *repeats]:
+        for message in messages:
             if message not in self._warned:
                 self._warned.add(message)
                 warnings.warn(message, stacklevel=1)
