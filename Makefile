@@ -6,7 +6,7 @@ CUDA_TORCH ?= torch==2.14.1
 CUDA_VENV ?= .venv-cuda
 ON_THE_MOCK := $(CUDA_VENV)/bin/python -m tests.gpu.mock
 
-.PHONY: demo test test-operators test-false-alarms test-torch test-mock-gpu gpu-check gpu-check-on-mock lint docs notebooks benchmark
+.PHONY: demo test test-operators test-false-alarms test-survey test-torch test-mock-gpu gpu-check gpu-check-on-mock lint docs notebooks benchmark
 
 demo: $(VENV)/.runtime
 	$(BIN)/python -m fstep.demo $(ARGS)
@@ -25,6 +25,10 @@ test-operators: $(VENV)/.dev
 # Every model of tests/zoo.py in three precisions, checked against eager code at each call.
 test-false-alarms: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal tests/compiler/false_alarms.py $(ARGS)
+
+# The models of docs/models.md through Inductor. PyPI's torchvision needs PyPI's build of torch.
+test-survey: $(CUDA_VENV)/.survey
+	FSTEP_FULL_SURVEY=1 $(CUDA_VENV)/bin/python -m pytest tests/test_survey.py $(ARGS)
 
 # `make test` against another torch, in an environment of its own: make test-torch VERSION=2.11.0
 test-torch:
@@ -76,4 +80,8 @@ $(CUDA_VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(CUDA_VENV)
 	$(CUDA_VENV)/bin/python -m pip install --quiet "$(CUDA_TORCH)"
 	$(CUDA_VENV)/bin/python -m pip install --quiet --editable ".[mock-gpu]"
+	touch $@
+
+$(CUDA_VENV)/.survey: $(CUDA_VENV)/.installed
+	$(CUDA_VENV)/bin/python -m pip install --quiet "$(CUDA_TORCH)" --editable ".[survey]"
 	touch $@

@@ -49,6 +49,7 @@ nav:
       - sweeps.md
       - several-models.md
       - compile.md
+      - models.md
       - gpu.md
       - distributed.md
   - Around it:

@@ -10,6 +10,7 @@ import time
 import warnings
 from collections.abc import Callable
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -57,11 +58,13 @@ def seconds(loop: Losses, steps: int) -> float:
     return (time.perf_counter() - start) / steps
 
 
-def compare(name: str, line: Callable[[Tensor], Tensor], rounds: int) -> None:
+def compare(name: str, line: Callable[[Tensor], Tensor], rounds: int, *, follows: bool) -> None:
+    """Without `follows`, the branch takes a lower rung, as one that keeps changing does."""
+    options: dict[str, Any] = {"fullgraph": follows, "without": () if follows else "branches"}
     loops = [
         torch_loop(workload(name, line), fused=True),
         torch_loop(workload(name, line), fused=False),
-        fstep_loop(workload(name, line), compiled=True, donate=True, fullgraph=False),
+        fstep_loop(workload(name, line), compiled=True, donate=True, **options),
     ]
     expected, *others = ([float(loss) for loss in islice(loop, CHECKED_STEPS)] for loop in loops)
     if not all(same_loss(losses, expected, TOLERANCE[None]) for losses in others):
@@ -72,7 +75,8 @@ def compare(name: str, line: Callable[[Tensor], Tensor], rounds: int) -> None:
         "{1:.2f} ({0:.2f}, {2:.2f})".format(*np.quantile(theirs / ours, [0.25, 0.5, 0.75]))
         for theirs in (fused, plain)
     ]
-    print(f"| {name} | {line.__name__} | {' | '.join(cells)} |", flush=True)
+    label = line.__name__ if follows else f"{line.__name__}, on a lower rung"
+    print(f"| {name} | {label} | {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
@@ -86,8 +90,8 @@ def main() -> None:
     print("| workload | line | over the fused loop (quartiles) | over the plain loop |")
     print("| --- | --- | --- | --- |")
     for name in arguments.workloads:
-        for line in (check, branch):
-            compare(name, line, arguments.rounds)
+        for line, follows in ((check, True), (branch, True), (branch, False)):
+            compare(name, line, arguments.rounds, follows=follows)
 
 
 if __name__ == "__main__":

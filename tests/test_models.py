@@ -53,7 +53,7 @@ def test_traced(case, without_inductor):
 @pytest.mark.parametrize("case", zoo.FALLING_BACK)
 def test_through_the_fallback(case):
     with pytest.warns(fstep.FallbackWarning, match=r"(zoo|support)\.py:\d+") as caught:
-        check(case, lambda step: fstep.compile(step, donate=True))
+        check(case, lambda step: fstep.compile(step, donate=True, without="branches"))
     assert len(caught) == 1
 
 

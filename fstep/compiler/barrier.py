@@ -13,15 +13,16 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from fstep.compiler.errors import CheckFailed
+from fstep.compiler.errors import CheckFailed, OtherPath
 from fstep.core.internals import write_count
 from fstep.core.operations import define
 
 
 class _Progress(threading.local):
-    """Whether the graph that this thread is running has passed its barrier, and who is to be shown
-    its gradients there."""
+    """Whether the graph that this thread is running has checked its branches and passed its
+    barrier, and who is to be shown its gradients there."""
 
+    is_on_path = False
     has_passed = False
     observer: Callable[[Sequence[Tensor]], None] | None = None
 
@@ -79,6 +80,19 @@ def _open(gradients: list[Tensor], in_range: Tensor | None, device: torch.device
     return torch.ones((), dtype=torch.bool, device=device)
 
 
+def _keep_to_path(first_wrong: Tensor) -> Tensor:
+    if (position := int(first_wrong)) >= 0:
+        raise OtherPath(position)
+    progress.is_on_path = True
+    return torch.ones((), dtype=torch.bool, device="cpu")
+
+
+# It comes long before the barrier, so that a call which goes another way loses no backward pass.
+keep_to_path = define(
+    "keep_to_path(Tensor first_wrong) -> Tensor",
+    _keep_to_path,
+    lambda first_wrong: first_wrong.new_empty((), dtype=torch.bool),
+)
 barrier = define(
     "barrier(Tensor[] gradients, Tensor? in_range, Device device) -> Tensor",
     _open,

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import linecache
 import re
 import textwrap
 import traceback
@@ -45,6 +46,15 @@ class UntraceableOnce(Untraceable):
     """The function does such a thing in this call, and not in the next."""
 
 
+class NeedsValue(Untraceable):
+    """Python branches on a tensor, and a graph cannot follow. `detail` completes the sentence."""
+
+    def __init__(self, detail: str = "", line: str | None = None) -> None:
+        reason = f"Python needs the value of a tensor {detail}".strip()
+        super().__init__(reason, USE_TENSORS)
+        self.line = line
+
+
 @dataclass(eq=False)
 class NotCompiled(Exception):
     """A rung of the ladder cannot run this call. Nothing has been run or donated.
@@ -81,19 +91,35 @@ class CheckFailed(Exception):
     """A graph met an index out of range, or a failed assertion. Nothing has been donated."""
 
 
+class OtherPath(CheckFailed):
+    """The call goes another way than the graph, first at the branch with this `position`.
+
+    That is `None` if an operation has failed before the graph could tell.
+    """
+
+    def __init__(self, position: int | None) -> None:
+        super().__init__(UNCHANGED)
+        self.position = position
+
+
 def explain(error: BaseException, function: Any) -> NotCompiled:
     """The failure of a trace as one sentence, with the user's line where it happened."""
     needs_value = "DataDependent" in type(error).__name__ or "DynamicOutput" in type(error).__name__
     is_known = needs_value or isinstance(error, Untraceable)
     what = str(error) if is_known else summary(error)
-    what = "Python needs the value of a tensor" if needs_value else what
+    what = str(getattr(error, "refusal", NeedsValue())) if needs_value else what
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame)]
     frames = [frame for frame in frames if frame.name != "<lambda>" or frame.line]  # torch's own.
     # The innermost line may be deep in another library. The outermost is in the loss itself.
     lines = dict.fromkeys(f"{f.filename}:{f.lineno} (`{f.line}`)" for f in frames[-1:] + frames[:1])
     place = f"at {', called from '.join(lines)}" if lines else f"in {where(function)}"
+    if isinstance(error, NeedsValue) and error.line:
+        file, _, number = error.line.rpartition(":")
+        text = linecache.getline(file, int(number)).strip() if number.isdigit() else ""
+        place = f"at {error.line} (`{text}`)" if text else place
     condition = getattr(error, "cond", None)
     is_branch = needs_value and any(getattr(condition, k, False) for k in _CONDITIONS)
+    is_branch |= isinstance(error, NeedsValue)
     codes = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
     is_in_loss = Objective.call.__code__ in codes
     fix = USE_TENSORS if needs_value else getattr(error, "fix", "") if is_known else _SEE_THE_LOG

@@ -6,6 +6,8 @@ from typing import Any
 # A compiled graph. It takes a list of the inputs, which it may use up, and gives the outputs.
 Kernels = Callable[[list[Any]], Any]
 
+TORCHS_COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
+
 
 def written_arguments(op: Any, args: Any, kwargs: Any) -> list[Any]:
     """The arguments of a call that the operation may write into."""

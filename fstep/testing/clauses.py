@@ -69,7 +69,7 @@ def unreached(trial: Trial) -> None:
 
 def compiled(trial: Trial) -> None:
     """One donating graph serves every call, and computes what eager code does."""
-    step = compile(trial.step(), donate=True, fullgraph=True)
+    step = compile(trial.step(), donate=True, fullgraph=True, without="branches")  # As on a GPU.
     state = step.init()
     for batch, wanted in zip(trial.batches, trial.calls[1:], strict=True):
         try:

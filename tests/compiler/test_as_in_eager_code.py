@@ -79,7 +79,7 @@ def test_a_distribution_validates_on_the_dynamo_rung(monkeypatch):
 
     monkeypatch.setattr(torch, "compile", as_at_first)
     step = fstep.make_step({str(i): torch.ones(1) for i in range(24)}, loss, fstep.sgd(0.1))
-    compiled = compile_unchecked(step, fullgraph=False)
+    compiled = compile_unchecked(step, fullgraph=False, without="branches")
     torch.compiler.reset()
     with pytest.warns(fstep.FallbackWarning):
         compiled(step.init(), torch.ones(1))
@@ -128,7 +128,7 @@ def test_an_encoder_pads_its_result_on_the_dynamo_rung():
     model, batch = encoder(), (torch.randn(3, 4, 4), AT_THE_END)
     evaluate = fstep.make_eval_step(model, branching)
     state = fstep.make_step(model, encode, fstep.sgd(0.1)).init()
-    compiled = compile_unchecked(evaluate, fullgraph=False)
+    compiled = compile_unchecked(evaluate, fullgraph=False, without="branches")
     torch.compiler.reset()
     with pytest.warns(fstep.FallbackWarning):
         actual = compiled(state, batch)["encoded"].tree

@@ -42,6 +42,11 @@ def both_sides(count=4):
     return [poisoned(batch, (-1.0) ** i) for i, batch in enumerate(batches(count))]
 
 
+def not_following(step, **options):
+    """As on a GPU, or for a branch that keeps changing. test_branches.py has the others."""
+    return fstep.compile(step, without="branches", **options)
+
+
 def rungs(step):
     return {row.stage: row.rung for row in step.report().rows}
 
@@ -99,7 +104,7 @@ class TestWithInductor:
     def test_dynamo_draws_and_trains_as_eager_code(self):
         model = deep(nn.Dropout(0.3), nn.BatchNorm1d(8))
         eager, data = fstep.make_step(model, branching, full_chain()), both_sides()
-        step = fstep.compile(eager, donate=True)
+        step = not_following(eager, donate=True)
         with falls_back():
             state = train(step, data)
         assert_close(state, train(eager, data))
@@ -111,7 +116,7 @@ class TestWithInductor:
             return -logits.log_softmax(1).gather(1, batch["y"][:, None]).mean()
 
         eager, data = fstep.make_step(deep(), loss, full_chain()), batches(2)
-        step = fstep.compile(eager, donate=True)
+        step = not_following(eager, donate=True)
         with falls_back():
             state = train(step, data[:1])
         with pytest.raises(RuntimeError, match="out of bounds"):
@@ -127,7 +132,7 @@ class TestWithInductor:
 
         eager, data = fstep.make_step(deep(), loss, fstep.sgd(0.1)), both_sides(2)
         with falls_back():
-            state = train(fstep.compile(eager), data)
+            state = train(not_following(eager), data)
         assert_close(state, train(eager, data))
 
 
@@ -157,11 +162,11 @@ class TestBeforeInductor:
         assert_close(train(fstep.compile(eager, donate=True), data), train(eager, data))
 
     @pytest.mark.parametrize(
-        ("model", "without", "reason"), [(mlp, (), "too small"), (deep, "dynamo", "is off")]
+        ("model", "without", "reason"), [(mlp, [], "too small"), (deep, ["dynamo"], "is off")]
     )
     def test_eager_gradients_keep_a_compiled_update(self, model, without, reason):
         eager, data = fstep.make_step(model(), branching, full_chain()), both_sides()
-        step = fstep.compile(eager, donate=True, without=without)
+        step = fstep.compile(eager, donate=True, without=["branches", *without])
         with falls_back():
             state = train(step, data)
         assert_close(state, train(eager, data))
@@ -177,7 +182,7 @@ class TestBeforeInductor:
 
         halving = fstep.Transform("halving", lambda params, buffers: {}, update)
         eager = fstep.make_step(mlp(), classify, fstep.chain(halving, fstep.sgd(0.1)))
-        step, data = fstep.compile(eager, donate=True), batches()
+        step, data = not_following(eager, donate=True), batches()
         with falls_back():
             state = train(step, data)
         assert_close(state, train(eager, data))
@@ -187,7 +192,7 @@ class TestBeforeInductor:
         def loss(model, batch):
             return (branching if len(batch["x"]) == 5 else classify)(model, batch)
 
-        step = fstep.compile(fstep.make_step(mlp(), loss, full_chain()))
+        step = not_following(fstep.make_step(mlp(), loss, full_chain()))
         with falls_back():
             train(step, [batch_of(6), batch_of(5), batch_of(6)])
         whole, broken = (row for row in step.report().rows if row.stage == "step")
@@ -198,7 +203,7 @@ class TestBeforeInductor:
         model, data = deep(), both_sides(2)
         state = fstep.make_step(model, branching, full_chain()).init()
         eager = fstep.make_eval_step(model, branching)
-        step = fstep.compile(eager)
+        step = not_following(eager)
         with falls_back():
             results = [step(state, batch) for batch in data]
         assert_close(results, [eager(state, batch) for batch in data])
@@ -206,7 +211,7 @@ class TestBeforeInductor:
 
     def test_dynamo_gives_up_on_many_shapes_and_says_so(self, caplog):
         eager = fstep.make_step(deep(), branching, fstep.sgd(0.1))
-        step, data = fstep.compile(eager), [batch_of(size) for size in range(2, 16)]
+        step, data = not_following(eager), [batch_of(size) for size in range(2, 16)]
         with falls_back(), caplog.at_level(logging.WARNING, "fstep"):
             state = train(step, data)
         assert_close(state, train(eager, data))
@@ -242,7 +247,10 @@ class Reading:
         ),
         (lambda m, b: classify(m, b) * len(b["y"].unique()), {}, r"test_ladder\.py.*torch\.where"),
         (
-            lambda m, b: torch.cond(b["y"][0] > 0, torch.sin, torch.cos, (classify(m, b),)),
+            lambda m, b: (
+                torch.cond(b["y"][0] > 0, torch.relu, lambda x: x[:1] * 2, (b["x"],)).sum()
+                * classify(m, b)
+            ),
             {},
             r"test_ladder\.py",
         ),

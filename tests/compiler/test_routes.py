@@ -175,7 +175,8 @@ class TestBeforeInductor:
 
     def test_fullgraph_raises_with_the_users_line_and_keeps_the_state(self):
         model, loss, _ = zoo.branching()
-        step = fstep.compile(fstep.make_step(model, loss, fstep.sgd()), donate=True, fullgraph=True)
+        eager = fstep.make_step(model, loss, fstep.sgd())
+        step = fstep.compile(eager, donate=True, fullgraph=True, without="branches")
         state = step.init()
         with pytest.raises(fstep.CompileError, match=r"zoo\.py:\d+ .*if x\[0, 0\] > 0"):
             step(state, batch_of())
@@ -187,7 +188,8 @@ class TestBeforeInductor:
         )
         data = batches()
         with pytest.warns(fstep.FallbackWarning, match="count < 2"):
-            assert_close(train(fstep.compile(eager, donate=True), data), train(eager, data))
+            state = train(fstep.compile(eager, donate=True, without="branches"), data)
+        assert_close(state, train(eager, data))
 
     def test_an_output_from_the_state_outlives_the_fallbacks_donation(self):
         def loss(model, batch, *, state):

@@ -34,7 +34,8 @@ def convolution():
 
 MODELS = dict.fromkeys(SWITCHES, language_model)
 MODELS |= dict.fromkeys(["channels_last", "channel_sums", "convolutions"], convolution)
-del MODELS["multi_tensor"], MODELS["dynamo"]  # See test_cuda_back_end.py and test_ladder.py.
+# See test_cuda_back_end.py and test_ladder.py.
+del MODELS["multi_tensor"], MODELS["branches"], MODELS["dynamo"]
 
 
 @functools.cache

@@ -217,7 +217,7 @@ class TestBeforeInductor:
         deep = nn.Sequential(*(nn.Linear(8, 8) for _ in range(12)))
         model, loss, _ = zoo.two_layers(forward, deep=deep)
         step, data = fstep.make_step(model, loss, fstep.sgd(0.1)), batches()
-        compiled = fstep.compile(step)
+        compiled = fstep.compile(step, without="branches")
         with pytest.warns(fstep.FallbackWarning, match="wrong graph: with Dynamo"):
             assert_close(train(compiled, data), train(step, data))
         assert rungs(compiled)["grad"] == "eager"

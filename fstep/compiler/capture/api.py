@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fstep.compiler.capture.arguments import Plan
+from fstep.compiler.capture.branches import Policy
 from fstep.compiler.capture.global_state import GlobalState
 from fstep.compiler.capture.side_effects import SideEffects
 from fstep.compiler.capture.trace import Arguments, Trace, names_of, trace_once
@@ -20,6 +21,7 @@ def capture(
     plan: Plan,
     looked_at: set[int],
     inline_draws: bool,
+    policy: Policy,
 ) -> Trace:
     """Trace `function`, or raise. Opaque leaves that it needs are added to `looked_at`."""
     process, effects = GlobalState(), list[SideEffects]()
@@ -28,12 +30,16 @@ def capture(
         with process.watch() as used:
             try:
                 return trace_once(
-                    function, call, plan, looked_at, inline_draws, effects.append
+                    function, call, plan, looked_at, inline_draws, policy, effects.append
                 ), used
             except Exception as error:
                 return error, used
 
+    policy = replace(policy, pins_numbers=False)
     outcome, used = first = attempt()
+    if policy.pins_numbers and isinstance(outcome, Exception):
+        effects.pop().undo()
+        outcome, used = first = attempt()
     # It may have been an import, a lazy attribute or another thread. Those do not repeat.
     if used or (isinstance(outcome, Trace) and effects[0].changes):
         outcome, again = attempt()

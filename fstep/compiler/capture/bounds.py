@@ -6,6 +6,8 @@ and the graph notes whether any needed it.
 """
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -28,6 +30,7 @@ _LABELS = {
     *(aten.nll_loss_forward, aten.nll_loss_backward),
     *(aten.nll_loss2d_forward, aten.nll_loss2d_backward, aten.multi_margin_loss),
 }
+_DIVISIONS = {aten.div, aten.floor_divide, aten.remainder, aten.fmod}
 _FAILED = "index out of range, or a distribution's argument invalid"
 
 
@@ -41,6 +44,16 @@ class Bounds:
     def __init__(self) -> None:
         self.checks: list[Tensor] = []
         self._on_devices: dict[torch.device, list[Tensor]] = {}
+        self._conditions: list[Tensor] = []
+
+    @contextmanager
+    def only_if(self, condition: Tensor) -> Iterator[None]:
+        """A context for operations whose results are used only if the 0-d bool is true."""
+        self._conditions.append(condition)
+        try:
+            yield
+        finally:
+            self._conditions.pop()
 
     def assert_on_devices(self) -> None:
         """Reading the other checks would wait for their device. They fail as eager code does."""
@@ -48,8 +61,12 @@ class Bounds:
             is_sound = functools.reduce(torch.logical_and, checks)
             torch._assert_async(is_sound.all() if is_sound.ndim else is_sound, _FAILED)
 
-    def made_safe(self, op: Any, args: Any, kwargs: Any) -> Any:
-        """`args`, with any indices among them in range."""
+    def made_safe(self, op: Any, args: Any, kwargs: Any, *, has_branched: bool) -> Any:
+        """`args`, with any indices among them in range.
+
+        Args:
+            has_branched: Whether the graph may come here with data that eager code keeps away.
+        """
 
         def get(name: str) -> Any:
             return argument(op, args, kwargs, name)
@@ -76,6 +93,10 @@ class Bounds:
             return put("target", self.clamp(labels, classes, allowed=ignored))
         if family is aten.binary_cross_entropy:  # Its decomposition would take any number.
             self.check(((args[0] >= 0) & (args[0] <= 1) & (args[1] >= 0) & (args[1] <= 1)).all())
+        is_guess = family in _DIVISIONS and (has_branched or self._conditions)
+        if is_guess and _divides_integers(op, args, kwargs):  # By zero, that kills the process.
+            self.check((args[1] != 0).all())
+            return put("other", args[1].masked_fill(args[1] == 0, 1))
         return args
 
     def clamp(
@@ -92,6 +113,8 @@ class Bounds:
     def check(self, is_sound: Tensor) -> None:
         """Add a 0-d bool that must be true, on any device."""
         device = is_sound.device
+        for condition in self._conditions:
+            is_sound = is_sound | ~condition.to(device)
         checks = self.checks if is_sound.is_cpu else self._on_devices.setdefault(device, [])
         checks.append(torch.func.debug_unwrap(is_sound))  # Under vmap, one a member.
 
@@ -106,3 +129,9 @@ class Bounds:
                 safe.append(self.clamp(index, tensor.shape[dim], wraps=True))
                 dim += 1
         return safe
+
+
+def _divides_integers(op: Any, args: Any, kwargs: Any) -> bool:
+    if op.overloadpacket is aten.div and argument(op, args, kwargs, "rounding_mode") is None:
+        return False
+    return isinstance(args[1], Tensor) and not torch.result_type(*args[:2]).is_floating_point

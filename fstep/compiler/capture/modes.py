@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from types import FunctionType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -15,25 +15,29 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fstep.compiler.capture.assertions import asserted_value, validates
 from fstep.compiler.capture.bounds import Bounds
+from fstep.compiler.capture.branches import READS, Branches
+from fstep.compiler.capture.control_flow import expansion_of
 from fstep.compiler.capture.placeholders import ArrayPlaceholder
 from fstep.compiler.capture.recurrent import RECURRENT, layer_by_layer
 from fstep.compiler.capture.rng import FunctionalRng, may_draw
+from fstep.compiler.capture.stand_ins import stand_in
 from fstep.compiler.capture.unrolling import can_unroll, unrolled
 from fstep.compiler.errors import USE_TENSORS, Untraceable
 from fstep.compiler.passes.inductor_faults import replacements
-from fstep.core.internals import in_func_transform
 from fstep.core.numerics import is_inexact
 from fstep.distributed.sharded_tensor import ShardedTensor
 
 _REPLACED = {torch._is_all_true: torch.all, **replacements("function")}
 _READS_VALUES = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 _RESIZES = (torch.ops.aten.resize_, torch.ops.aten.resize_as_)
-_TRUTH_TESTS = (Tensor.__bool__, Tensor.item)
+# Their tests of a tensor check a distribution's argument or sample, and are true if it is valid.
+_VALIDATORS = ("distribution", "constraints", "continuous_bernoulli", "geometric")
 _CONVERTERS = (torch.as_tensor, torch.tensor, torch.asarray)
 _IN_PLACE = re.compile(r"[a-z_]*[a-z]_|__i(add|sub|mul|truediv|div|floordiv|mod|pow)__")
 _SPARSE_OPTIONS = {F.embedding: "sparse", F.embedding_bag: "sparse", torch.gather: "sparse_grad"}
+
+ClosedOver = dict[int, tuple[Tensor, Tensor]]
 
 
 class Operations(TorchDispatchMode):
@@ -44,11 +48,14 @@ class Operations(TorchDispatchMode):
         closed_over: Each real tensor that the function used, by its id, with the fake in its place.
     """
 
-    def __init__(self, rng: FunctionalRng, bounds: Bounds) -> None:
+    def __init__(
+        self, rng: FunctionalRng, bounds: Bounds, branches: Branches, closed_over: ClosedOver
+    ) -> None:
         super().__init__()
         self._rng = rng
         self._bounds = bounds
-        self.closed_over: dict[int, tuple[Tensor, Tensor]] = {}
+        self._branches = branches
+        self.closed_over = closed_over
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -63,7 +70,12 @@ class Operations(TorchDispatchMode):
             return unrolled(op, args, kwargs)
         if may_draw(op, args, kwargs):
             return self._rng.draw(op, args, kwargs)
-        return op(*self._bounds.made_safe(op, args, kwargs), **kwargs)
+        if op in READS:
+            return self._branches.pinned(op(*args))
+        if (result := stand_in(op, args, kwargs)) is not NotImplemented:
+            return result
+        has_branched = bool(self._branches.taken)
+        return op(*self._bounds.made_safe(op, args, kwargs, has_branched=has_branched), **kwargs)
 
     def _fake(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, FakeTensor):
@@ -87,7 +99,7 @@ class Functions(TorchFunctionMode):
 
     Attributes:
         gradients: What the last backward pass gave.
-        assertions: The lines whose checks of a tensor's value have gone into the graph.
+        has_control_flow: Whether there is a `torch.cond` or another higher-order operator.
         has_rnn_dropout: Whether a recurrent layer drops entries between its layers.
         validates: Whether the graph checks the arguments of a distribution.
     """
@@ -98,24 +110,23 @@ class Functions(TorchFunctionMode):
         self._floats = {id(tensor): tensor for tensor in floats}
         self._bounds = bounds
         self.gradients: list[Tensor] = []
-        self.assertions: list[str] = []
-        self.validates = self.has_rnn_dropout = False
+        self.validates = self.has_rnn_dropout = self.has_control_flow = False
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         function = _REPLACED.get(function, function)
-        if function is Tensor.__bool__ and validates(sys._getframe(1)):
+        if expansion := expansion_of(function, self._bounds):
+            self.has_control_flow = True
+            with self:
+                return expansion(*args, **kwargs)
+        if function is Tensor.__bool__ and _validates(sys._getframe(1)):
             self._bounds.check(args[0].all().to(self._device))  # A CUDA graph cannot on the host.
             self.validates = True
             return True
-        if function in _TRUTH_TESTS and _is_checkable(function, args[0]):
-            frame = sys._getframe(1)
-            if (expected := asserted_value(frame)) is not None:
-                self._bounds.checks.append((args[0].bool() == expected).all())
-                self.assertions.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
-                return expected
+        if function is Tensor.__bool__:  # torch would ask for the number, and then compare it.
+            args = (args[0].bool(),)
         if function in _READS_VALUES and not isinstance(args[0], FakeTensor):
             raise Untraceable("Python needs the value of a tensor", USE_TENSORS)
         if function == Tensor.data.__set__:  # type: ignore[attr-defined]
@@ -131,9 +142,6 @@ class Functions(TorchFunctionMode):
                 )
             self.has_rnn_dropout |= args[4] > 1 and args[5] > 0 and args[6]
             return layer_by_layer(function, *args)
-        if function is F.gaussian_nll_loss:  # It checks its variances, unseen unless this is on.
-            with self:
-                return _body_of(function)(*args, **kwargs)
         if function is F.one_hot:
             classes = args[1] if len(args) > 1 else kwargs.get("num_classes", -1)
             args = args if classes == -1 else (self._bounds.clamp(args[0], classes), *args[1:])
@@ -187,16 +195,10 @@ class Functions(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def _body_of(function: Any) -> Callable[..., Any]:
-    """One of torch's Python functions, which no longer hands itself to a mode."""
-    scope = function.__globals__ | {"has_torch_function_variadic": lambda *args: False}
-    return FunctionType(function.__code__, scope, argdefs=function.__defaults__)
-
-
-def _is_checkable(function: Any, tensor: Tensor) -> bool:
-    """On an accelerator, a failed check would kill the context, where eager code only raises."""
-    is_truth_value = function is Tensor.__bool__ or tensor.dtype == torch.bool
-    return is_truth_value and tensor.is_cpu and tensor.numel() == 1 and not in_func_transform()
+def _validates(frame: FrameType) -> bool:
+    """Such a test is no branch: it also works on a GPU, under `vmap` and among collectives."""
+    package, _, module = frame.f_globals.get("__name__", "").rpartition(".")
+    return package == "torch.distributions" and module in _VALIDATORS
 
 
 def _converted(tensor: Tensor, dtype: torch.dtype, options: Mapping[str, Any]) -> Tensor:

@@ -44,7 +44,7 @@ class Sources(TorchDispatchMode):
             sys.settrace(tracing)
 
     def _source_of(self, op: Any) -> NodeSource | None:
-        line = _users_line(sys._getframe(1))
+        line = users_line(sys._getframe(1))
         if (node := running_node()) is None:
             self._lines.setdefault(latest_node_number(), line)
             return NodeSource(op.overloadpacket.__name__, line, False) if line else None
@@ -52,7 +52,7 @@ class Sources(TorchDispatchMode):
         return NodeSource(node.name, line, True) if line else None
 
 
-def _users_line(frame: FrameType | None) -> str | None:
+def users_line(frame: FrameType | None) -> str | None:
     """The innermost line that is neither torch's nor fstep's, within the trace."""
     while frame is not None and frame.f_globals.get("__name__") != "fstep.compiler.capture.trace":
         module = str(frame.f_globals.get("__name__"))

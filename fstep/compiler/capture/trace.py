@@ -14,7 +14,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fstep.compiler import barrier
@@ -22,13 +22,15 @@ from fstep.compiler.barrier import LastGradients
 from fstep.compiler.capture import subclasses
 from fstep.compiler.capture.arguments import Kind, Plan, as_input, sizes_of, with_leaves
 from fstep.compiler.capture.bounds import Bounds
+from fstep.compiler.capture.branches import AskingShapeEnv, Branches, Path, Policy
 from fstep.compiler.capture.changes import as_outputs
 from fstep.compiler.capture.closures import ClosureGuards
-from fstep.compiler.capture.modes import Functions, Operations, fake_like
+from fstep.compiler.capture.modes import ClosedOver, Functions, Operations, fake_like
 from fstep.compiler.capture.placeholders import ArrayPlaceholder, Placeholder, position_of
 from fstep.compiler.capture.pooling import known_graph_counts
 from fstep.compiler.capture.reachable import ReachableObjects, holds_fake
 from fstep.compiler.capture.reads import Reads
+from fstep.compiler.capture.real_values import RealValues
 from fstep.compiler.capture.rng import FunctionalRng
 from fstep.compiler.capture.side_effects import SideEffects, side_effects_of
 from fstep.compiler.capture.sources import Sources
@@ -39,7 +41,7 @@ from fstep.core import nest, patches, tracing
 from fstep.core.contexts import set_variable
 from fstep.core.layout import Layout, Structures, flatten_fields, spans_of
 from fstep.core.state import Store, TrainState, fields_of, store_of
-from fstep.distributed.collectives import EffectToken, has_collectives, ordered_collectives
+from fstep.distributed.collectives import EffectToken, ordered_collectives
 from fstep.step.rng import AROUND_STEPS, Key, generator_devices, traced_seeding
 
 
@@ -79,11 +81,14 @@ class Trace:
 
     Attributes:
         result: Says how the graph's outputs make the function's result.
+        assertions: What else the graph checks, in words.
+        path: The line and the outcome of each branch that the graph checks.
         gradients: The names of the last backward pass's gradients, which the barrier takes first.
         backward_passes: How many there are.
         repeats_draws: Whether it draws outside of any step, and returns no state with a new key.
         has_rnn_dropout: Whether it has dropout between recurrent layers, which cuDNN would draw in
             another way.
+        has_control_flow: Whether the function calls `torch.cond` or the like.
         written: The Python containers that the function writes into.
         warnings: What the user must be told, since the graph does not do it.
     """
@@ -96,10 +101,12 @@ class Trace:
     result: Any
     states: list[StateFromOutputs]
     assertions: list[str]
+    path: Path
     gradients: list[str]
     backward_passes: int
     repeats_draws: bool
     has_rnn_dropout: bool
+    has_control_flow: bool
     written: Sequence[Any] = ()
     warnings: Sequence[str] = ()
 
@@ -110,18 +117,26 @@ def trace_once(
     plan: Plan,
     looked_at: set[int],
     inline_draws: bool,
+    policy: Policy,
     report: Callable[[SideEffects], None],
 ) -> Trace:
     """Trace `function`, or raise. `report` is told of its side effects in either case."""
     state_leaves, layout = store_of(call.state).flat()
-    fake_mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+    fake_mode = FakeTensorMode(shape_env=(env := AskingShapeEnv()), allow_non_fake_inputs=True)
     symbols = _symbols(fake_mode, call, plan)
     fakes = _fake_leaves(fake_mode, call, plan, symbols)
     with fake_mode:
         inputs: list[Any] = [*map(fake_like, state_leaves), *fakes.values(), *symbols]
 
     rng, bounds = FunctionalRng(generator_devices(state_leaves), inline=inline_draws), Bounds()
-    operations = Operations(rng, bounds)
+    closed_over: ClosedOver = {}
+    real = [
+        *state_leaves,
+        *(as_input(call.leaves[i]) for i in fakes),
+        *(s.node.hint for s in symbols),
+    ]
+    branches = Branches(env, RealValues(real, closed_over), policy, layout.spans["params"])
+    operations = Operations(rng, bounds, branches, closed_over)
     floats = [fakes[i] for i in plan.positions(Kind.FLOAT)]
     functions = Functions(floats, bounds, generator_devices(state_leaves)[-1])
     outputs: list[Any] = []
@@ -144,6 +159,7 @@ def trace_once(
             rng.seeded(key),
             ordered_collectives(token),
             known_graph_counts(batch, bounds),
+            branches.followed(),
             functions,
             operations,
             Sources(),
@@ -178,19 +194,20 @@ def trace_once(
     in_batch = ReachableObjects((call.batch, call.options)).reaches
     if any(in_batch(tensor) and not reachable.reaches(tensor) for tensor in used):
         raise Untraceable("the loss reads a tensor that is an attribute of the batch, not an item")
-    if functions.assertions and has_collectives(module.graph):  # One rank could not run it again.
-        raise Untraceable(f"Python needs the value of a tensor, at {functions.assertions[0]}")
+    branches.add_checks(module.graph)
     _lift(module, [fake for _, fake in operations.closed_over.values()])
     states = [x for _, x in nest.named_leaves(results[0]) if isinstance(x, StateFromOutputs)]
-    assertions = functions.assertions + ["the arguments of distributions"] * functions.validates
+    assertions = ["the arguments of distributions"] * functions.validates
     moves_on = any(_has_new_key(state, outputs, inputs, layout) for state in states)
     return Trace(
         *(module, fake_mode, layout, symbols, ClosureGuards(used, reachable, reads)),
         *(results[0], states, assertions),
+        path=tuple((branch.line, branch.outcome) for branch in branches.taken),
         gradients=gradients.names,
         backward_passes=gradients.count,
         repeats_draws=rng.has_drawn_outside_steps and not moves_on,
         has_rnn_dropout=functions.has_rnn_dropout,
+        has_control_flow=functions.has_control_flow,
     )
 
 

@@ -132,10 +132,12 @@ class GraphCheck:
             batch = [perturb(leaf, precision.gradients, is_data=True) for leaf in batch]
         state = TrainState(Store({}, (leaves, self._layout)))
         batch, options = with_leaves((call.batch, call.options), call.leaves, batch)
+        # The model may have compiled parts. But `torch.cond` needs Dynamo to find its closures.
+        stance = "default" if self._properties.has_control_flow else "force_eager"
         with (
             self.without_effects(),
             set_variable(tracing.gradient_observer, exchange),
-            torch.compiler.set_stance("force_eager"),  # The model may have compiled parts.
+            torch.compiler.set_stance(stance),
             _without_cudnn() if self._properties.has_rnn_dropout else nullcontext(),
             seeded(Key(state.rng, state.step, AROUND_STEPS), state),
         ):

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, fx
 
 from fstep.compiler.capture.trace import Trace
+from fstep.compiler.ops import TORCHS_COLLECTIVES
 from fstep.compiler.passes.alias_analysis import AliasAnalysis
 from fstep.compiler.passes.nodes import tensors_of
 from fstep.compiler.verification.comparison import FP32, Precision
 
 _TF32, _BF16 = 2.0**-10, 2.0**-7
-_TORCH_COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,8 @@ class Properties:
     """The facts about a traced graph that a check goes by.
 
     Attributes:
-        gradients: See `Trace`. Likewise `backward_passes`, `has_rnn_dropout` and `written`.
+        gradients: See `Trace`. Likewise `backward_passes`, `has_rnn_dropout`, `has_control_flow`
+            and `written`.
         mutated: The positions of the inputs that the function itself writes into.
         peak: The bytes that its operations hold at most, if they run one by one.
         has_own_collectives: Whether the loss talks to other ranks by itself.
@@ -32,6 +33,7 @@ class Properties:
     gradients: Sequence[str]
     backward_passes: int
     has_rnn_dropout: bool
+    has_control_flow: bool
     written: Sequence[Any]
     mutated: Sequence[int]
     peak: int
@@ -49,10 +51,11 @@ class Properties:
             trace.gradients,
             trace.backward_passes,
             trace.has_rnn_dropout,
+            trace.has_control_flow,
             trace.written,
             [position for position, node in enumerate(inputs) if not aliases.is_constant(node)],
             _peak(nodes, aliases),
-            any(getattr(node.target, "namespace", "") in _TORCH_COLLECTIVES for node in nodes),
+            any(getattr(node.target, "namespace", "") in TORCHS_COLLECTIVES for node in nodes),
         )
 
 
