@@ -24,6 +24,7 @@ from fstep.checkpoint.scores import read_scores
 from fstep.checkpoint.shards import SavePlanner
 from fstep.checkpoint.staging import Staging
 from fstep.core import Selector, listing
+from fstep.core.shapes import compiled_shapes
 from fstep.core.state import TrainState, require_state
 from fstep.distributed.world import RankError, World, world
 
@@ -144,7 +145,8 @@ class Checkpointer:
         with self._staging.lock, fatal_at_exit():
             with on_all_ranks(self._world, "a call of `save`") as steps:
                 tensors, scores = named_tensors(state), read_scores(metrics)
-                share = self._planner.share(tensors, extras.encode(extra, "extra"))
+                encoded = extras.encode(extra, "extra")
+                share = self._planner.share(tensors, encoded, compiled_shapes(state))
                 steps.local = step = _step_of(state)
                 self.wait()
                 self._take_lock()

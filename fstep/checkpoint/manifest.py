@@ -12,6 +12,7 @@ from fstep.checkpoint import disk, extras
 from fstep.checkpoint.arrays import Spec
 from fstep.checkpoint.errors import CheckpointError, damaged
 from fstep.checkpoint.pieces import Leaf, Piece, all_rows, is_carry, shard_name
+from fstep.core.shapes import CompiledShapes
 from fstep.distributed.world import World
 
 FORMAT = 3
@@ -26,6 +27,7 @@ class Manifest:
         extras: Each rank's, in its encoded form. Format 1 has one, whoever wrote it.
         files: Every other file of the checkpoint.
         carries: Each rank's, if there were several. That of one process is among the `leaves`.
+        shapes: Those that each rank has compiled graphs for, if any has.
     """
 
     step: int
@@ -34,6 +36,7 @@ class Manifest:
     leaves: Mapping[str, Leaf]
     files: Mapping[str, disk.Digest]
     carries: tuple[Mapping[str, Leaf], ...] = ()
+    shapes: tuple[CompiledShapes, ...] = ()
 
     @property
     def ranks(self) -> int:
@@ -65,6 +68,8 @@ class Manifest:
         else:
             ranks = zip(self.carries or ({},), self.extras, strict=True)
             content["ranks"] = [{"carry": _encoded(carry), "extra": x} for carry, x in ranks]
+        if any(self.shapes):
+            content["shapes"] = self.shapes
         text = json.dumps({**content, "crc32": _checksum(content)}, allow_nan=False)
         (folder / FILE_NAME).write_bytes(text.encode() + b"\n")
 
@@ -89,6 +94,7 @@ class Manifest:
                 _Decoded(content["leaves"]),
                 {name: disk.Digest(**record) for name, record in content["files"].items()},
                 tuple(_Decoded(record["carry"]) for record in ranks),
+                tuple(content.get("shapes", ())),
             )
         except (ValueError, KeyError, TypeError) as error:
             raise damaged(folder, f"{FILE_NAME} is cut short or garbled") from error

@@ -1,5 +1,6 @@
 """A checkpoint's leaves, checked and put in the places of a state's."""
 
+import copy
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from fstep.checkpoint.manifest import Manifest
 from fstep.checkpoint.pieces import Piece, is_carry, leaf_of, rows_held
 from fstep.checkpoint.reader import Wanted, read_leaves
 from fstep.core import FrozenDict, Selector, TrainState, listing, selected
+from fstep.core.shapes import compiled_shapes
 from fstep.distributed.sharding import local_part
 from fstep.distributed.world import World
 
@@ -54,6 +56,8 @@ def restore_all(directory: Directory, world: World, entry: Entry, like: TrainSta
         targets = named_tensors(like)
     sources = {k: k for k in (*targets, *manifest.leaves) if not (skips_carry and is_carry(k))}
     state = with_tensors(like, _load(directory, world, entry, manifest, targets, sources))
+    if len(manifest.shapes) == world.size:
+        compiled_shapes(state).update(copy.deepcopy(manifest.shapes[world.rank]))
     if skips_carry:
         warnings.warn(_foreign_carry(entry, manifest, world), stacklevel=6)
     return state

@@ -1,5 +1,6 @@
 """One rank's share of a checkpoint, and the manifest that all the shares make up."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -24,6 +25,7 @@ from fstep.checkpoint.pieces import (
     shard_name,
 )
 from fstep.core import listing
+from fstep.core.shapes import CompiledShapes
 from fstep.distributed.sharding import local_part
 from fstep.distributed.world import World
 
@@ -37,6 +39,7 @@ class ShardMetadata:
     fingerprints: Mapping[str, int]
     pieces: Mapping[str, Piece]
     extra: Any
+    shapes: CompiledShapes
     files: Mapping[str, disk.Digest] = field(default_factory=dict)
 
 
@@ -49,7 +52,9 @@ class SavePlanner:
     def to_write(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {name: x for name, x in self._written_here(tensors).items() if self._is_saved(name)}
 
-    def share(self, tensors: Mapping[str, Tensor], extra: Any) -> ShardMetadata:
+    def share(
+        self, tensors: Mapping[str, Tensor], extra: Any, shapes: CompiledShapes
+    ) -> ShardMetadata:
         # What is stored comes first in a manifest.
         specs = {k: spec_of(tensors[k]) for k in sorted(tensors, key=self._is_saved, reverse=True)}
         rows = {name: rows_held(leaf) for name, leaf in tensors.items()}
@@ -63,7 +68,9 @@ class SavePlanner:
             for name, part in self._written_here(tensors).items()
             if not self._is_saved(name)
         }
-        return ShardMetadata(specs, rows, fingerprints(replicated), unsaved, extra)
+        return ShardMetadata(
+            specs, rows, fingerprints(replicated), unsaved, extra, copy.deepcopy(shapes)
+        )
 
     def _written_here(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         rank = self._world.rank
@@ -102,9 +109,10 @@ def manifest_of(
     step: int, metrics: Mapping[str, float], shares: Sequence[ShardMetadata]
 ) -> Manifest:
     extras = tuple(share.extra for share in shares)
+    shapes = tuple(share.shapes for share in shares)
     files = {name: digest for share in shares for name, digest in share.files.items()}
     if len(shares) == 1:
-        return Manifest(step, metrics, extras, _leaves(shares[0].specs, shares), files)
+        return Manifest(step, metrics, extras, _leaves(shares[0].specs, shares), files, (), shapes)
     common = [{k: spec for k, spec in share.specs.items() if not is_carry(k)} for share in shares]
     for rank, specs in enumerate(common):
         if others := sorted({name for name, _ in specs.items() ^ common[0].items()}):
@@ -116,7 +124,7 @@ def manifest_of(
         _leaves({k: spec for k, spec in of_rank.specs.items() if is_carry(k)}, [of_rank])
         for of_rank in shares
     )
-    return Manifest(step, metrics, extras, _leaves(common[0], shares), files, carries)
+    return Manifest(step, metrics, extras, _leaves(common[0], shares), files, carries, shapes)
 
 
 def drifted(shares: Sequence[ShardMetadata]) -> list[str]:

@@ -8,6 +8,7 @@ from fstep.compiler.errors import CompileError
 from fstep.compiler.options import Options
 from fstep.compiler.requirements import obstacle
 from fstep.compiler.wrapper import Wrapper
+from fstep.core.checks import whole_number
 from fstep.core.messages import FallbackWarning
 from fstep.step.base import stages_of
 from fstep.step.stages import EvalStages
@@ -18,7 +19,8 @@ def compile(
     *,
     donate: bool = False,
     fullgraph: bool = False,
-    exact_shapes: int = 4,
+    dynamic: bool = False,
+    exact_shapes: int | None = None,
     cuda_graphs: bool = False,
     without: str | Iterable[str] = (),
     verify: bool = True,
@@ -34,8 +36,10 @@ def compile(
         donate: Write the new state into the old one's memory. Using the old one then raises.
         fullgraph: Raise `CompileError` where a part would otherwise take a slower way, with a
             warning.
-        exact_shapes: How many shapes of batch get a graph of their own. Up to four more graphs
-            serve many shapes each, and after those, new shapes run eagerly.
+        dynamic: Make the batch's sizes symbolic from the first call, so that one graph serves all
+            shapes.
+        exact_shapes: How many shapes of batch get a graph of their own, before one with symbolic
+            sizes serves the rest. By default 1, and 4 with `cuda_graphs`.
         cuda_graphs: On a GPU, replay each call with fixed shapes as one CUDA graph. Any function
             but an evaluation step must donate.
         without: Optimizations to leave out, by name, such as "attention". The manual lists them.
@@ -47,7 +51,8 @@ def compile(
         A function that is called like `step`, has its attributes, and compiles at its first call.
 
     Raises:
-        ValueError: An option is out of range, or `cuda_graphs` comes without `donate`.
+        ValueError: An option is out of range, `cuda_graphs` comes without `donate`, or `dynamic`
+            with `exact_shapes`.
         TypeError: `step` is a module or cannot be called, or a flag is not a bool.
         CompileError: With `fullgraph=True`, this installation cannot compile.
     """
@@ -63,6 +68,14 @@ def compile(
             "cuda_graphs=True needs donate=True: a CUDA graph writes the new state where the "
             "old one was."
         )
+    if dynamic not in (True, False, None):
+        raise TypeError(f"dynamic must be True or False, not {dynamic!r}.")
+    if exact_shapes is None:
+        exact_shapes = 0 if dynamic else 4 if cuda_graphs else 1
+    elif dynamic:
+        raise ValueError("dynamic=True gives no shape a graph of its own. Leave out exact_shapes.")
+    else:
+        whole_number("exact_shapes", exact_shapes, 1)
     off = frozenset([without] if isinstance(without, str) else without)
     options = Options(donate, fullgraph, exact_shapes, cuda_graphs, off, verify, verify_every)
     if problem := obstacle():

@@ -86,7 +86,9 @@ class Compiled(Wrapper):
         """A ladder with the two rungs that every function has: one graph, and eager code."""
         note = partial(self._report.note, name)
         fused = above.graph if above else None
-        graph = Jitted(eager, self._source, options, note, fused=fused, **more)
+        source = getattr(self._source, "__qualname__", type(self._source).__name__)
+        known_as = f"{type(self.__wrapped__).__name__} {source} {name}"
+        graph = Jitted(eager, self._source, options, note, name=known_as, fused=fused, **more)
         self._graphs.append(graph)
         warn = self._warn_once, self._warn_of_mismatch
         return Ladder(graph, note, *warn, options.fullgraph, rungs=[Rung("eager", eager)])

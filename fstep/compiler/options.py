@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fstep.core.checks import optional_number, whole_number
+from fstep.core.checks import optional_number
 
 SWITCHES = (
     *("copies", "duplicates", "scalars", "stacks", "rows", "cross_entropy", "channels_last"),
@@ -13,7 +13,7 @@ SWITCHES = (
 
 @dataclass(frozen=True)
 class Options:
-    """The checked options of one compiled function."""
+    """The checked options of one compiled function. With `dynamic=True`, `exact_shapes` is 0."""
 
     donate: bool
     fullgraph: bool
@@ -28,7 +28,6 @@ class Options:
             if getattr(self, name) not in (True, False, None):
                 raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}.")
         optional_number("verify_every", self.verify_every, 1)
-        whole_number("exact_shapes", self.exact_shapes, 1)
         if unknown := self.without.difference(SWITCHES):
             raise ValueError(
                 f"without: there is no optimization called {', '.join(sorted(map(repr, unknown)))}."

@@ -6,6 +6,7 @@ goes away, the nuisance comes back and a test fails, but checkpoints still work.
 """
 
 import asyncio
+import builtins
 import concurrent.futures.thread as pools
 import inspect
 import logging
@@ -18,6 +19,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributions import Distribution
 
@@ -42,6 +44,17 @@ def rnn_weights_left_in_place() -> Patch:
 def fakes_subclassed(fake_tensor: type, as_subclass: Callable[..., Any]) -> Patch:
     """A subclass of `Tensor` wraps its results with `as_subclass`, which fails on a fake one."""
     return _replaced(fake_tensor, "as_subclass", as_subclass)
+
+
+def lengths_symbolic(fake_tensor: Any) -> Patch:
+    """Python turns what `__len__` gives into an `int`, which would fix a symbolic size."""
+    usual = len
+
+    def length(sized: Any, /) -> int:
+        is_fake = type(sized) is fake_tensor
+        return sized.shape[0] if is_fake and sized.ndim else usual(sized)
+
+    return _replaced(builtins, "len", length)
 
 
 def transformer_encoder_replaced(forward: Callable[..., Any]) -> Patch:
@@ -90,6 +103,22 @@ def reductions_tiled_safely() -> Patch:
         return [len(kept) + len(reduced) - 1] if is_unsafe else loops
 
     return _replaced(tiling_select, "_select_tiling_indices", safe)
+
+
+def long_sums_unguarded() -> Patch:
+    """Inductor sums more than 4096 entries in stages, and compiles again when a symbolic length
+    crosses that. The stages are right for any length, and cost little unless it is short."""
+    cpp = import_module("torch._inductor.codegen.cpp")
+    usual: Any = getattr(cpp.CppKernel, "need_use_acc_helper", None)
+
+    def in_stages(self: Any, kind: str, dtype: Any, *args: Any) -> bool:
+        length = cpp.sympy_product(self.call_ranges[self.reduction_depth :])
+        hint = cpp.V.graph.sizevars.shape_env.size_hint(length, allow_none=True)
+        is_long = bool(length.free_symbols) and (hint is None or hint >= 128)
+        is_plain = kind == "sum" and dtype == torch.float32
+        return bool(is_plain and is_long) or usual(self, kind, dtype, *args)
+
+    return _replaced(cpp.CppKernel, "need_use_acc_helper", in_stages)
 
 
 @contextmanager

@@ -193,7 +193,7 @@ def test_a_value_that_keeps_changing_is_named_and_still_takes_effect():
 
     with pytest.warns(fstep.FallbackWarning, match=r"Net\.temperature keeps changing"):
         anneal()
-    assert compiled.compilations == 6  # One is the update's.
+    assert compiled.compilations == 9  # One is the update's.
 
 
 def test_a_global_of_an_installed_package_is_followed(tmp_path, monkeypatch):

@@ -28,36 +28,36 @@ class Kind(enum.Enum):
     """
 
     TENSOR = enum.auto()
-    ARRAY = enum.auto()  # As a tensor, for `torch.as_tensor`.
+    ARRAY = enum.auto()  # As a tensor, for `torch.as_tensor`. It may be a list of integers.
     FLOAT = enum.auto()  # As a 0-d tensor.
     INTEGER = enum.auto()  # Like a size: fixed at first, and symbolic once it has varied.
     CONSTANT = enum.auto()  # It is part of the structure.
     OPAQUE = enum.auto()  # Not at all, which holds as long as the function does not look at it.
 
 
-def scan(node: Any, leaves: list[Any], structure: list[Any], opens_names: bool = True) -> None:
+def scan(node: Any, leaves: list[Any], structure: list[Any], opens_lists: bool = True) -> None:
     """Append a nest's leaves, and a hashable account of all but their shapes and values.
 
-    Without `opens_names`, a list of strings or paths is one leaf, whatever its length.
+    Without `opens_lists`, a list of names or integers is one leaf, whatever its length.
     """
     kind = type(node)
     if kind is Tensor or kind is torch.nn.Parameter:
         structure += (node.dtype, node.device, node.layout, node.ndim, node.requires_grad)
         leaves.append(node)
     elif kind is tuple or kind is list:
-        if not opens_names and node and type(node[0]) is not Tensor and is_names(node):
-            structure.append((kind, str))
+        if not opens_lists and node and type(node[0]) is not Tensor and is_flat_list(node):
+            structure.append((kind, int if type(node[0]) is int else str))
             leaves.append(node)
             return
         structure += (kind, len(node))
         for child in node:
-            scan(child, leaves, structure, opens_names)
+            scan(child, leaves, structure, opens_lists)
     elif (items := node if kind is dict else nest.children(node)) is not None:
         structure += (kind, tuple(items))
         if kind is not dict and (context := nest.context_of(node)) is not None:
             structure.append(_by_value(context))
         for child in items.values():
-            scan(child, leaves, structure, opens_names)
+            scan(child, leaves, structure, opens_lists)
     else:
         if isinstance(node, np.ndarray):
             structure += (kind, node.dtype, node.ndim)
@@ -69,9 +69,14 @@ def scan(node: Any, leaves: list[Any], structure: list[Any], opens_names: bool =
         leaves.append(node)
 
 
-def is_names(node: Any) -> bool:
-    """Whether it is a list or a tuple of strings or paths."""
-    return type(node) in (list, tuple) and all(isinstance(x, str | PurePath) for x in node)
+def is_flat_list(node: Any) -> bool:
+    """Whether it is a list of integers, or a list or a tuple of strings or paths."""
+    is_names = type(node) in (list, tuple) and all(isinstance(x, str | PurePath) for x in node)
+    return is_names or _is_integers(node)
+
+
+def _is_integers(node: Any) -> bool:
+    return type(node) is list and set(map(type, node)) == {int}
 
 
 def with_leaves(node: Any, old: Sequence[Any], new: Iterable[Any]) -> Any:
@@ -90,6 +95,8 @@ def kind_of(leaf: Any) -> Kind:
     if type(leaf) in (Tensor, torch.nn.Parameter) or subclasses.is_label(leaf):
         return Kind.TENSOR if leaf.layout == torch.strided and not leaf.is_nested else Kind.OPAQUE
     if type(leaf) is np.ndarray and leaf.dtype.kind in "biufc" and leaf.dtype.isnative:
+        return Kind.ARRAY
+    if _is_integers(leaf):
         return Kind.ARRAY
     if _is_constant(leaf):
         return Kind.CONSTANT
@@ -118,11 +125,13 @@ class Plan:
     Attributes:
         pinned: The positions of floats and opaque leaves whose values are compiled in.
         symbols: For each symbolic size, the places that have it.
+        hints: The value with which each symbol is traced. It may be that of an earlier call.
     """
 
     kinds: Sequence[Kind]
     pinned: frozenset[int] = frozenset()
     symbols: Sequence[Sequence[Place]] = field(default=())
+    hints: Sequence[int] = ()
 
     def positions(self, *kinds: Kind) -> list[int]:
         """The leaves of these kinds that are not pinned."""
@@ -139,7 +148,7 @@ def sizes_of(leaves: Sequence[Any], kinds: Sequence[Kind]) -> dict[Place, int]:
         if kind is Kind.INTEGER:
             sizes[position, None] = int(leaf)
         elif kind in (Kind.TENSOR, Kind.ARRAY):
-            sizes |= {(position, dim): size for dim, size in enumerate(leaf.shape)}
+            sizes |= {(position, dim): size for dim, size in enumerate(np.shape(leaf))}
     return sizes
 
 
@@ -149,6 +158,6 @@ def as_input(leaf: Any) -> Tensor:
         if type(leaf) is not Tensor and subclasses.is_label(leaf):
             leaf = subclasses.plain(leaf)
         return leaf.resolve_conj().resolve_neg() if leaf.is_conj() or leaf.is_neg() else leaf
-    if isinstance(leaf, np.ndarray):
+    if isinstance(leaf, np.ndarray | list):
         return torch.from_numpy(np.array(leaf, order="C"))
     return torch.scalar_tensor(float(leaf), dtype=torch.float64, device="cpu")

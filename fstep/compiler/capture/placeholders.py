@@ -43,15 +43,16 @@ for _name in (
 
 
 class ArrayPlaceholder(Placeholder):
-    """A placeholder for a NumPy array, which `torch.as_tensor` turns into the graph's input."""
+    """A placeholder for an array or a list, which `torch.as_tensor` turns into an input."""
 
     def __init__(
-        self, value: np.ndarray, position: int, looked_at: set[int], name: str, tensor: Tensor
+        self, value: Any, position: int, looked_at: set[int], name: str, tensor: Tensor
     ) -> None:
         super().__init__(value, position, looked_at, name)
         self._value = value
         self.tensor = tensor
-        self.dtype, self.ndim, self.shape = value.dtype, value.ndim, tuple(tensor.shape)
+        if isinstance(value, np.ndarray):
+            self.dtype, self.ndim, self.shape = value.dtype, value.ndim, tuple(tensor.shape)
 
     def copy(self) -> "ArrayPlaceholder":
         return ArrayPlaceholder(

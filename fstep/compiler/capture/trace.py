@@ -20,7 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fstep.compiler import barrier
 from fstep.compiler.barrier import LastGradients
 from fstep.compiler.capture import subclasses
-from fstep.compiler.capture.arguments import Kind, Plan, as_input, sizes_of, with_leaves
+from fstep.compiler.capture.arguments import Kind, Plan, as_input, with_leaves
 from fstep.compiler.capture.bounds import Bounds
 from fstep.compiler.capture.changes import as_outputs
 from fstep.compiler.capture.closures import ClosureGuards
@@ -115,7 +115,7 @@ def trace_once(
     """Trace `function`, or raise. `report` is told of its side effects in either case."""
     state_leaves, layout = store_of(call.state).flat()
     fake_mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
-    symbols = _symbols(fake_mode, call, plan)
+    symbols = _symbols(fake_mode, plan)
     fakes = _fake_leaves(fake_mode, call, plan, symbols)
     with fake_mode:
         inputs: list[Any] = [*map(fake_like, state_leaves), *fakes.values(), *symbols]
@@ -160,7 +160,8 @@ def trace_once(
             barrier.mark(awaited, [c.all() if c.ndim else c for c in bounds.checks])
         return outputs
 
-    with _traceable_torch():  # Its patches must not count as the function's side effects.
+    # These patches must not count as the function's side effects.
+    with _traceable_torch(), patches.lengths_symbolic(FakeTensor) if symbols else nullcontext():
         try:
             with fake_mode, enable_python_dispatcher(), _attention_for(state_leaves), _quietly():
                 module = make_fx(flat, _allow_non_fake_inputs=True)(*inputs)
@@ -203,12 +204,11 @@ def _has_new_key(state: StateFromOutputs, outputs: Any, inputs: Any, layout: Lay
     )
 
 
-def _symbols(fake_mode: FakeTensorMode, call: Arguments, plan: Plan) -> list[torch.SymInt]:
+def _symbols(fake_mode: FakeTensorMode, plan: Plan) -> list[torch.SymInt]:
     env: Any = fake_mode.shape_env
-    sizes = sizes_of(call.leaves, plan.kinds)
     symbols = []
-    for number, places in enumerate(plan.symbols):
-        size, source = sizes[places[0]], ConstantSource(f"size{number}")
+    for number, size in enumerate(plan.hints):
+        source = ConstantSource(f"size{number}")
         symbol = env.create_symbol(size, source, DimDynamic.DYNAMIC)
         symbols.append(env.create_symintnode(symbol, hint=size, source=source))
     return symbols

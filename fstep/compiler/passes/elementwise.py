@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 
 from fstep.compiler.passes.alias_analysis import AliasAnalysis, is_operation
-from fstep.compiler.passes.nodes import is_pointwise, layout_of
+from fstep.compiler.passes.nodes import is_pointwise, is_symbolic, layout_of
 
 aten = torch.ops.aten
 
@@ -102,7 +102,9 @@ def is_donation(node: fx.Node, aliases: AliasAnalysis) -> bool:
 def _is_elementwise(node: fx.Node, aliases: AliasAnalysis) -> bool:
     op: Any = node.target
     value = node.meta.get("val")
-    if not (is_operation(node) and isinstance(value, Tensor) and value.numel() > 1):
+    if not (is_operation(node) and isinstance(value, Tensor)) or is_symbolic(node):
+        return False
+    if value.numel() <= 1:
         return False
     is_pure = is_pointwise(node) or op is aten._to_copy.default
     if not (is_donation(node, aliases) or (is_pure and not op._schema.is_mutable)):

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch._dynamo.source import ConstantSource
 from torch._inductor.inductor_prims import force_stride_order
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from fstep.compiler.passes.alias_analysis import AliasAnalysis
 from fstep.compiler.passes.elementwise import Chain, entry_of, final_chains, is_donation
+from fstep.compiler.size_guards import SizeGuards
 
 LARGE = 2**14  # Entries. A larger leaf is worth more than one thread.
 FEWEST = 3  # For fewer leaves, a body takes longer to compile than it saves.
@@ -38,13 +39,13 @@ class Body:
 
     def __init__(self, chain: Chain, is_large: bool) -> None:
         self.is_large, self.outputs = is_large, len(chain.results)
-        self._env: Any = ShapeEnv()
+        env: Any = ShapeEnv()
         hint, source = 2**20 if self.is_large else 2**10, ConstantSource("size")
-        symbol = self._env.create_symbol(hint, source, DimDynamic.DYNAMIC)
-        self._size = self._env.create_symintnode(symbol, hint=hint, source=source)
+        symbol = env.create_symbol(hint, source, DimDynamic.DYNAMIC)
+        self._size = env.create_symintnode(symbol, hint=hint, source=source)
         graph, nodes = fx.Graph(), {}
         graph.placeholder("size").meta["val"] = self._size
-        with FakeTensorMode(shape_env=self._env):
+        with FakeTensorMode(shape_env=env):
             for number, operand in enumerate(chain.operands):
                 value = operand.meta["val"]
                 shape = [self._size] if value.ndim else []
@@ -58,8 +59,7 @@ class Body:
 
     def admits(self, size: int) -> bool:
         """Whether all that compiling assumed about the length holds for this one."""
-        guards = self._env.produce_guards_expression([self._size])
-        return not guards or self._env.evaluate_guards_expression(guards, [size])
+        return SizeGuards.of([self._size]).hold_for([size])
 
 
 class Loop(NamedTuple):
@@ -131,8 +131,8 @@ def roll_leaves(
     for node in (node for chain in chains for node in reversed(chain.nodes)):
         graph.erase_node(node)
     graph.eliminate_dead_code()
-    rolled.reads = [position for position, node in enumerate(inputs) if node.users]
-    for node in inputs:
-        if not node.users:
-            graph.erase_node(node)
+    unused = {node for node in inputs if not node.users and isinstance(node.meta["val"], Tensor)}
+    rolled.reads = [position for position, node in enumerate(inputs) if node not in unused]
+    for node in unused:
+        graph.erase_node(node)
     return rolled

@@ -72,6 +72,12 @@ def is_symbolic(node: fx.Node) -> bool:
     )
 
 
+def symbols_of(graph: fx.Graph) -> list[torch.SymInt]:
+    """The symbolic sizes among the graph's inputs."""
+    inputs = [node.meta["val"] for node in graph.find_nodes(op="placeholder")]
+    return [x for x in inputs if isinstance(x, torch.SymInt)]
+
+
 def _values(node: fx.Node) -> list[Any]:
     value = node.meta.get("val")
     return [value] if isinstance(value, Tensor) else pytree.tree_leaves(value)

@@ -21,6 +21,7 @@ from fstep.compiler.passes import chosen
 from fstep.compiler.passes.alias_analysis import AliasAnalysis
 from fstep.compiler.runtime.aliasing import alias_outputs
 from fstep.compiler.runtime.donation import claim, void
+from fstep.compiler.size_guards import SizeGuards
 from fstep.compiler.verification.properties import Properties
 from fstep.compiler.verification.schedule import CheckSchedule
 from fstep.core import nest
@@ -73,9 +74,7 @@ class Executable:
         self._shares_leaves = lend or bool(trace.states)
         self._build = self._builder(result, outputs)
         # Compiling adds guards of its own, so these are taken last.
-        env: Any = trace.fake_mode.shape_env
-        self._size_guards = env.produce_guards_expression(trace.symbols) if trace.symbols else None
-        self._env: Any = env if trace.symbols else None
+        self._size_guards = SizeGuards.of(trace.symbols)
 
     def _static_inputs(self, trace: Trace, plan: Plan) -> frozenset[int]:
         """The graph's inputs that are not from the batch."""
@@ -85,9 +84,7 @@ class Executable:
 
     def admits(self, sizes: Sequence[int]) -> bool:
         """Whether all that the trace assumed about its symbolic sizes holds for these."""
-        return not self._size_guards or self._env.evaluate_guards_expression(
-            self._size_guards, sizes
-        )
+        return self._size_guards.hold_for(sizes)
 
     def inputs(self, state: Sequence[Tensor], leaves: list[Any], extra: Sequence[Any]) -> list[Any]:
         """The trace's inputs. `extra` is the symbolic sizes and then the closed-over tensors."""

@@ -12,7 +12,7 @@ import torch
 
 from fstep.compiler.backends.cuda.graph_pool import GraphPool
 from fstep.compiler.capture.api import capture
-from fstep.compiler.capture.arguments import Kind, Plan, can_pin, is_names, scan
+from fstep.compiler.capture.arguments import Kind, Plan, can_pin, is_flat_list, scan, sizes_of
 from fstep.compiler.capture.trace import Arguments, Trace
 from fstep.compiler.errors import (
     OUT_OF_RANGE,
@@ -24,6 +24,7 @@ from fstep.compiler.errors import (
     where,
 )
 from fstep.compiler.garbage_collection import seldom_collecting
+from fstep.compiler.notice import announced
 from fstep.compiler.options import Options
 from fstep.compiler.runtime.donation import DonatedTensor
 from fstep.compiler.runtime.executable import Executable
@@ -34,7 +35,7 @@ from fstep.core import listing
 from fstep.core.contexts import exclusive
 from fstep.core.state import DonatedError, TrainState, store_of
 
-SYMBOLIC_GRAPHS = 4
+MORE_GRAPHS = 7
 
 logger = logging.getLogger("fstep")
 
@@ -43,10 +44,11 @@ class Jitted:
     """A function of `(state, batch)` with a compiled graph for each kind of call, like `jax.jit`.
 
     A call runs through a graph, or raises `NotCompiled` having done nothing. The first
-    `exact_shapes` graphs are each for one set of shapes. A few more have symbolic sizes.
+    `exact_shapes` graphs are each for one set of shapes. Later ones have symbolic sizes.
 
     Args:
         source: The user's function, for messages.
+        name: Tells this function from the others that a run calls, also in another process.
         note: Is told of each new kind of batch, with its back end and its compile time.
         lend: See `Executable`.
         fused: The function that this one is a stage of. Its graphs count against the same limit.
@@ -59,21 +61,23 @@ class Jitted:
         options: Options,
         note: Callable[..., None],
         *,
+        name: str,
         lend: bool = False,
         fused: "Jitted | None" = None,
     ) -> None:
         self.compilations = 0
         self.function, self._source, self._note, self._fused = function, source, note, fused
-        self._options = options
+        self._options, self._name = options, name
         self._warned: set[str] = set()
         self._executable = functools.partial(
             Executable, options=options, lend=lend, graph_pool=GraphPool()
         )
         self._caches: dict[tuple[Any, ...], GuardCache] = {}
         self._attempts = 0
-        self._reads_names: set[tuple[Any, ...]] = set()
+        self._reads_lists: set[tuple[Any, ...]] = set()
         self._failed: GuardCache | None = None
         self._changed: str | None = None
+        self._is_ragged = False
 
     def __call__(self, state: TrainState, batch: Any, **options: Any) -> Any:
         store = store_of(state)
@@ -86,22 +90,24 @@ class Jitted:
         scan(batch, leaves, structure, False)
         if options:
             scan(options, leaves, structure)
-        if self._reads_names and tuple(structure) in self._reads_names:
+        if self._reads_lists and tuple(structure) in self._reads_lists:
             scan((batch, options), leaves := [], structure)
 
         cache = self._caches.get(key := tuple(structure))
         if cache is None:
             self._check_budget(None)
-            cache = self._caches[key] = GuardCache(leaves)
+            cache = self._caches[key] = GuardCache(leaves, self._name, self._options.exact_shapes)
+        if cache.rng is not state_leaves[-1]:
+            cache.follow(state)
         try:
             executable, extra = cache.find(leaves) or self._find_or_compile(
                 cache, Arguments(state, batch, options, leaves)
             )
         except NotCompiled:
-            if self._failed is not cache or not any(map(is_names, leaves)):
+            if self._failed is not cache or not any(map(is_flat_list, leaves)):
                 raise
             self.forget_failure()
-            self._reads_names.add(key)  # The function may need a list's length, or an item.
+            self._reads_lists.add(key)  # The function may need a list's length, or an item.
             return self(state, batch, **options)
         try:
             if executable.checks.is_due():
@@ -126,7 +132,7 @@ class Jitted:
     def _check_budget(self, changed: str | None) -> None:
         self._failed = None
         kinds = self._attempts + (self._fused.compilations if self._fused else 0)
-        if kinds < self._options.exact_shapes + SYMBOLIC_GRAPHS:
+        if kinds < max(self._options.exact_shapes, 1) + MORE_GRAPHS:
             return
         if changed := changed or self._changed or (self._fused._changed if self._fused else None):
             raise NotCompiled(
@@ -141,33 +147,35 @@ class Jitted:
 
     def _find_or_compile(self, cache: GuardCache, call: Arguments) -> Ready:
         with exclusive():
-            began, found = time.perf_counter(), cache.search(call.leaves)
-            executable, _ = ready = found or self._compile(cache, call)
+            began, before = time.perf_counter(), self.compilations
+            ready = cache.search(call.leaves, functools.partial(self._compile, cache, call))
+        executable, _ = ready
         self._note(
             call.batch,
             rung="graph with symbolic sizes" if executable.plan.symbols else "graph",
             backend=executable.backend,
-            seconds=0.0 if found else time.perf_counter() - began,
+            seconds=time.perf_counter() - began if self.compilations > before else 0.0,
             assertions=executable.assertions,
         )
         return ready
 
-    def _compile(self, cache: GuardCache, call: Arguments) -> Ready:
+    def _compile(self, cache: GuardCache, call: Arguments, plan: Plan | None) -> Executable:
         self._check_budget(cache.changed)
         if cache.failure is not None:
             raise replace(cache.failure, may_be_mistake=False, is_new=cache.meet(call.leaves))
         if cache.changed is not None:
             self._changed = cache.changed
             logger.warning("fstep.compile compiles again, since %s has changed.", cache.changed)
-        is_exact = self.compilations < self._options.exact_shapes or cache.had_own_graph(
-            call.leaves
-        )
-        plan: Plan | None = cache.plan if is_exact else cache.symbolic_plan(call.leaves)
+        sizes = sizes_of(call.leaves, cache.plan.kinds)
+        self._is_ragged = cache.history.has_too_many_ones(sizes)
+        if self._is_ragged or (self._fused and self._fused._is_ragged):
+            plan, failure = None, NotCompiled(_ONES.format(where(self._source)), _PAD)
         self._attempts += 1
         while plan is not None:
             looked_at: set[int] = set()
+            notice = _COMPILING.format(where(self._source), self._reason(cache, plan))
             try:
-                with torch.inference_mode(False), seldom_collecting():
+                with torch.inference_mode(False), seldom_collecting(), announced(notice):
                     trace = self._capture(call, plan, looked_at)
                     executable = self._executable(trace, plan)
             except Exception as error:
@@ -178,13 +186,17 @@ class Jitted:
                 plan = _more_specific(plan, call.leaves, looked_at)
             else:
                 self.compilations += 1
-                if plan.symbols:
-                    logger.warning(_SYMBOLIC, self._options.exact_shapes)
-                ready = cache.add(call.leaves, executable)
                 self._warn_of(trace)
-                return ready
+                return executable
         cache.failure, self._failed = replace(failure), cache  # A copy keeps no traceback.
         raise failure
+
+    def _reason(self, cache: GuardCache, plan: Plan) -> str:
+        if cache.changed is not None:
+            return f"since {cache.changed} has changed"
+        if plan.symbols:
+            return "with symbolic sizes, to serve batches of many shapes"
+        return "for a new kind of batch" if self.compilations else "for its first call"
 
     def _capture(self, call: Arguments, plan: Plan, looked_at: set[int]) -> Trace:
         return capture(self.function, call, plan, looked_at, "draws" not in self._options.without)
@@ -227,11 +239,9 @@ _UNWATCHED = (
     "The loss reads %s. That is compiled in as it is now, and a change may go unnoticed. Keep what "
     "changes in the batch or in a tensor."
 )
-_SYMBOLIC = (
-    "fstep.compile has met more than %d shapes of batch, and compiled a graph for many at once. "
-    "Which graph serves a shape now depends on the order of the batches, so a resumed run may "
-    "differ in rounding. Pad batches to a few shapes, or raise `exact_shapes`, to avoid that."
-)
+_ONES = "many sizes in the batch of {} are 1 at times, and each such pattern needs its own graph"
+_PAD = "Pad the items of a list, and stack them."
+_COMPILING = "fstep.compile is compiling {}, {}."
 
 
 def _more_specific(plan: Plan, leaves: list[Any], looked_at: set[int]) -> Plan | None:
@@ -241,7 +251,7 @@ def _more_specific(plan: Plan, leaves: list[Any], looked_at: set[int]) -> Plan |
     if looked_at:
         return replace(plan, pinned=plan.pinned | looked_at)
     if plan.symbols:
-        return replace(plan, symbols=())
+        return replace(plan, symbols=(), hints=())
     for kind in (Kind.FLOAT, Kind.OPAQUE):
         if more := {position for position in plan.positions(kind) if can_pin(leaves[position])}:
             return replace(plan, pinned=plan.pinned | more)

@@ -86,7 +86,7 @@ def _may_stay(tensor: Tensor, name: str, strict: bool) -> bool:
 
 def warn_of_hidden_tensors(leaf: Any) -> None:
     """Warn if a leaf of a batch is an object that holds tensors or arrays."""
-    if isinstance(leaf, str | int | float | Tensor | np.ndarray | None):
+    if isinstance(leaf, str | int | float | Tensor | np.ndarray | nest.Opaque | None):
         return
     found = [leaf]
     for node in itertools.islice(found, _MOST_SEARCHED):

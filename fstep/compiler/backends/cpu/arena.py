@@ -3,6 +3,7 @@
 The allocator would hand large ones back to the system, and each step would fault them in again.
 """
 
+import math
 import mmap
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -11,9 +12,33 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
+from .sizes import content
+
 Key = TypeVar("Key")
 
 ALIGNMENT = 64
+
+
+def place_symbolic(
+    sizes: Mapping[Key, Any], lifetimes: Mapping[Key, range]
+) -> tuple[dict[Key, Any], Any]:
+    """`place`, for sizes that may be symbolic. Those that are multiples of one unit share a part
+    of the arena, whose plan then holds for any value of the unit. The fixed ones come first."""
+    parts: dict[Any, dict[Key, int]] = {1: {}}
+    for key, size in sizes.items():
+        if isinstance(size, int):
+            parts[1][key] = size
+        else:
+            lines = content(size) // math.gcd(content(size), ALIGNMENT)
+            unit = size // lines
+            unit = (unit if content(unit) == ALIGNMENT else unit + ALIGNMENT - 1) // ALIGNMENT
+            parts.setdefault(unit, {})[key] = lines * ALIGNMENT
+    offsets, end = dict[Key, Any](), 0
+    for unit, part in parts.items():
+        starts, length = place(part, lifetimes)
+        offsets |= {key: end + start * unit for key, start in starts.items()}
+        end += length * unit
+    return offsets, end
 
 
 def place(sizes: Mapping[Key, int], lifetimes: Mapping[Key, range]) -> tuple[dict[Key, int], int]:

@@ -1,4 +1,4 @@
-"""The back end for graphs on the CPU whose shapes are fixed."""
+"""The back end for graphs on the CPU."""
 
 import sys
 
@@ -10,7 +10,7 @@ from fstep.compiler.backends.threads import threads_for, with_serial_products
 from fstep.compiler.errors import Unsupported, summary
 from fstep.compiler.options import Options
 from fstep.compiler.passes import PASSES
-from fstep.compiler.passes.nodes import is_symbolic, tensors_of
+from fstep.compiler.passes.nodes import symbols_of, tensors_of
 
 from . import cache
 from .replay import Replay
@@ -25,8 +25,8 @@ class ReplayBackend:
         return "replay" not in options.without and sys.platform == "linux"
 
     def compile(self, module: fx.GraphModule, context: Context) -> Lowered:
-        if not _is_fixed(module):
-            raise Unsupported("it has symbolic sizes, or tensors that are not plain CPU ones")
+        if not _is_plain(module):
+            raise Unsupported("it has tensors that are not plain CPU ones")
         off = context.options.without
         threads = threads_for(module.graph, off)
         try:
@@ -35,6 +35,9 @@ class ReplayBackend:
                 from fstep.compiler.backends.cpu.link import link  # A slow import.
 
                 cache.store(key, linked := link(module, context.aliases, off, threads))
+            # An entry from the disk brings its assumptions along.
+            if not linked.guards.hold_for(symbols_of(module.graph)):
+                raise Unsupported("its kernels are for other sizes")
             replay = Replay(linked)
         except Unsupported:
             raise
@@ -50,12 +53,11 @@ _FAILED = (
 )
 
 
-def _is_fixed(module: fx.GraphModule) -> bool:
-    """Whether all in the graph is a CPU tensor whose shape is known now."""
+def _is_plain(module: fx.GraphModule) -> bool:
+    """Whether all tensors in the graph are dense ones on the CPU."""
     for node in module.graph.nodes:
         if node.op == "get_attr" and type(getattr(module, node.target)) is not Tensor:
             return False
-        is_plain = all(x.is_cpu and x.layout == torch.strided for x in tensors_of(node))
-        if not is_plain or is_symbolic(node):
+        if not all(x.is_cpu and x.layout == torch.strided for x in tensors_of(node)):
             return False
     return True

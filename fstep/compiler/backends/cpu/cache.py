@@ -20,7 +20,11 @@ import torch
 import torch._inductor.config
 import torch.utils._pytree as pytree
 from torch import Tensor, fx
+from torch._guards import detect_fake_mode
 from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+from fstep.compiler.passes.nodes import symbols_of
+from fstep.compiler.size_guards import SizeGuards
 
 from .processor import processor
 from .replay import Linked, Symbol
@@ -32,7 +36,7 @@ _HOOKS = (
 
 
 def key_of(module: fx.GraphModule, *options: Any) -> str:
-    digest = hashlib.sha256(repr((_INSTALLATION, _settings(), options)).encode())
+    digest = hashlib.sha256(repr((_INSTALLATION, _settings(), _sizes(module), options)).encode())
     for piece in _contents(module):
         digest.update(b"%d:%b" % (len(piece), piece))
     return digest.hexdigest()
@@ -103,6 +107,16 @@ def _contents(module: fx.GraphModule) -> Iterator[bytes]:
             constant = getattr(module, node.target).detach().resolve_conj().resolve_neg()
             yield repr(_describe(constant)).encode()
             yield constant.flatten().contiguous().view(torch.uint8).numpy().tobytes()
+
+
+def _sizes(module: fx.GraphModule) -> Any:
+    """All that is known of the symbolic sizes. Their hints choose among ways to fuse and sum."""
+    values = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    if (env := getattr(detect_fake_mode(values), "shape_env", None)) is None:
+        return None
+    symbols = symbols_of(module.graph)
+    assertions = [x.expr for group in env.deferred_runtime_asserts.values() for x in group]
+    return [x.node.hint for x in symbols], SizeGuards.of(symbols), assertions, env.var_to_range
 
 
 def _describe(tensor: Tensor) -> str:

@@ -16,6 +16,8 @@ from fstep.compiler.backends.inductor import compilation as inductor
 from fstep.compiler.errors import Unsupported
 from fstep.compiler.passes.alias_analysis import AliasAnalysis
 from fstep.compiler.passes.leaves import Operand, Rolled, roll_leaves
+from fstep.compiler.passes.nodes import is_symbolic, symbols_of
+from fstep.compiler.size_guards import SizeGuards
 from fstep.core import patches
 
 from . import build
@@ -31,12 +33,13 @@ def link(
 ) -> Linked:
     """Leaves `module` as it was. Raises `Unsupported` if the graph cannot take this route."""
     inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
-    dtype = "float64" if any(x.dtype == torch.float64 and x.ndim for x in inputs) else "float32"
+    tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
+    dtype = "float64" if any(x.dtype == torch.float64 and x.ndim for x in tensors) else "float32"
     with ThreadPoolExecutor(1) as background:
         # With an empty cache this tries the compiler out for seconds, and code generation needs it.
         probe = background.submit(pick_vec_isa)
         basics = background.submit(build.basic_library, dtype)
-        recording = Recording(inputs)
+        recording = Recording(inputs, is_symbolic=any(map(is_symbolic, module.graph.nodes)))
         rolled = roll_leaves(module, aliases, threads, enabled="leaves" not in off)
         _record(recording, rolled, functools.partial(_generate, off=off, probe=probe), threads)
         substitute(recording, off, threads)
@@ -46,7 +49,9 @@ def link(
         }
         generated = build.generated_libraries([kernel for kernel in kernels if kernel.source])
     symbols = [builtin[k].result() if k in builtin else generated[k] for k in kernels]
-    return Linked(script, (basics.result(), "replay"), symbols)
+    return Linked(
+        script, (basics.result(), "replay"), symbols, SizeGuards.of(symbols_of(module.graph))
+    )
 
 
 def _record(

@@ -1,12 +1,15 @@
 """Running Inductor's generated function on placeholders, to learn what it does.
 
 That function allocates buffers, makes views of them, and calls kernels and torch's operations.
-With fixed shapes it does the same every time.
+It does the same every time, apart from the values of its symbolic sizes.
 """
 
+import ast
 import functools
 import inspect
 import math
+import re
+import textwrap
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -16,7 +19,8 @@ from torch import Tensor
 
 from fstep.compiler.errors import Unsupported
 
-from .steps import Invoke, Kernel, Launch, Step, Value, roots_in
+from . import sizes
+from .steps import Invoke, Kernel, Launch, Statement, Step, Value, roots_in
 
 _C_TYPES = {
     **{"float": torch.float32, "double": torch.float64, "bool": torch.bool},
@@ -26,6 +30,9 @@ _C_TYPES = {
     "uint8_t": torch.uint8,
 }
 _MOVES_MEMORY = (".set_.", ".resize_.", ".resize_as_.", ".resize_storage_bytes_.")
+_READ = re.compile(r"\b(u\d+) = (\w+)\.((?:size|stride|item)\(\d*\))$", re.MULTILINE)
+_ASSERTION = re.compile(r"if not \((.*)\):\n\s*raise (.*)")
+_UNKNOWN_SIZE = 1024  # The hint of one that depends on data.
 
 
 class Generated:
@@ -42,8 +49,14 @@ class Generated:
 class Recording:
     """The steps that some generated functions take, in order."""
 
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
-        self.inputs = [_value_like(tensor) for tensor in inputs]
+    def __init__(self, inputs: Sequence[Any], *, is_symbolic: bool = False) -> None:
+        self.inputs = [
+            _value_like(x)
+            if isinstance(x, Tensor)
+            else sizes.symbol(f"values[{position}]", x.node.hint, 2, is_given=True)
+            for position, x in enumerate(inputs)
+        ]
+        self._is_symbolic = is_symbolic
         self.constants: dict[Value, Tensor] = {}
         self.steps: list[Step] = []
         self.outputs: Sequence[Value] = ()
@@ -51,26 +64,29 @@ class Recording:
     def run(self, generated: Callable[..., Any], args: Sequence[Value | int]) -> Sequence[Value]:
         """Add the steps of one call, and return its results."""
         function = inspect.unwrap(getattr(generated, "__func__", generated))
-        code, known = function.__code__, function.__globals__
+        code = _with_sizes_recorded(function) if self._is_symbolic else function.__code__
+        known = function.__globals__
         scope = {k: self._stand_in(known[k]) for k in code.co_names if k in known} | {
             "torch": _Torch(_Path(self, "torch.ops", torch.ops)),
             "aten": _Path(self, "torch.ops.aten", torch.ops.aten),
             "extern_kernels": _Path(self, "torch", known.get("extern_kernels")),
             "empty_strided_cpu": functools.partial(Value, is_placed=True),
             "reinterpret_tensor": Value.view,
-            "assert_size_stride": _note_metadata,
-            "assert_size_stride_grouped": lambda *groups: list(map(_note_metadata, *groups[:3])),
-            "assert_tensor_metadata": _note_metadata,
+            "assert_size_stride": self._note,
+            "assert_size_stride_grouped": lambda *groups: list(map(self._note, *groups[:3])),
+            "assert_tensor_metadata": self._note,
             "assert_alignment": lambda *_: None,  # CPU kernels do not rely on it.
             **{"device": torch.device, "math": math, "inf": math.inf, "nan": math.nan},
+            **{"max": sizes.maximum, "min": sizes.minimum},
+            **{"read_size": self._read_size, "assert_sizes": self._assert_sizes},
         }
         unused_self = [None] * (code.co_argcount - 1)
         try:
             results = types.FunctionType(code, scope)(*unused_self, list(args))
-        except (AttributeError, TypeError, ValueError) as error:
+        except (AttributeError, TypeError, ValueError, ZeroDivisionError) as error:
             raise Unsupported(f"it needs more than a placeholder has: {error}") from error
-        if not all(isinstance(result, Value) for result in results):
-            raise Unsupported("it returns something other than tensors")
+        if not all(isinstance(result, Value | sizes.Size | int) for result in results):
+            raise Unsupported("it returns something other than tensors and sizes")
         return results
 
     def constant(self, tensor: Tensor) -> Value:
@@ -87,6 +103,24 @@ class Recording:
             step.result.may_view = list(roots_in([args, *kwargs.values()]))
         self.steps.append(step)
         return step.result
+
+    def _note(self, value: Value, shape: Sequence[int], stride: Sequence[int], *_: Any) -> None:
+        """The generated function states the form of each input and of each operation's result."""
+        if not value.has_metadata:
+            value.shape, value.stride, value.has_metadata = tuple(shape), tuple(stride), True
+            if not value.is_given:  # Its sizes have only just been read.
+                self.steps.append(Statement(f"assert_metadata({{}}, {shape}, {stride})", [value]))
+        elif value.shape != tuple(shape) or not (value.size == 0 or value.has_strides(stride)):
+            raise Unsupported("a tensor has another form than it expects")
+
+    def _read_size(self, name: str, value: Value, method: str) -> Any:
+        self.steps.append(Statement(f"{name} = {{}}.{method}", [value]))
+        return sizes.symbol(name, _UNKNOWN_SIZE, None if method == "item()" else 0, is_given=False)
+
+    def _assert_sizes(self, condition: str, error: str, names: dict[str, Any]) -> None:
+        condition = re.sub(r"\b[su]\d+\b", lambda name: f"({names[name[0]]})", condition)
+        text = f"if not ({condition}): raise {error}"
+        self.steps.append(Statement(text.replace("{", "{{").replace("}", "}}")))
 
     def _stand_in(self, known: Any) -> Any:
         if isinstance(known, Generated):
@@ -138,13 +172,21 @@ class _Torch:
         return getattr(torch, name)
 
 
-def _note_metadata(value: Value, shape: Sequence[int], stride: Sequence[int], *_: Any) -> None:
-    """The generated function states the form of each input and of each operation's result."""
-    if not value.has_metadata:
-        value.shape, value.stride, value.has_metadata = tuple(shape), tuple(stride), True
-    elif value.shape != tuple(shape) or not (value.size == 0 or value.has_strides(stride)):
-        raise Unsupported("a tensor has another form than it expects")
+def _with_sizes_recorded(function: Callable[..., Any]) -> types.CodeType:
+    """The function's code, with calls in place of its reads and checks of sizes."""
+    source = textwrap.dedent(inspect.getsource(function))
+    source = _READ.sub(r'\1 = read_size("\1", \2, "\3")', source)
+    source = _ASSERTION.sub(lambda line: f"assert_sizes(*{line.groups()!r}, locals())", source)
+    tree = ast.parse(source)
+    if any(isinstance(node, ast.Compare | ast.If | ast.IfExp) for node in ast.walk(tree)):
+        raise Unsupported("it branches on a size")
+    module = compile(tree, "<generated>", "exec")
+    return next(code for code in module.co_consts if isinstance(code, types.CodeType))
 
 
 def _value_like(tensor: Tensor) -> Value:
-    return Value(tensor.shape, tensor.stride(), tensor.dtype)
+    if type(tensor.numel()) is int:
+        return Value(tensor.shape, tensor.stride(), tensor.dtype)
+    value = Value()  # The generated function will state its form.
+    value.dtype = tensor.dtype
+    return value

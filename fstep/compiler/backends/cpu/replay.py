@@ -1,6 +1,7 @@
 """Running a script."""
 
 import ctypes
+import math
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fstep.compiler.barrier import pass_barrier
+from fstep.compiler.size_guards import SizeGuards
 from fstep.core.operations import IMPLEMENTATIONS
 
 from . import arena
@@ -21,11 +23,16 @@ Symbol = tuple[Path, str]
 
 @dataclass(frozen=True)
 class Linked:
-    """A script, and where the code is that runs its tables and each of its kernels."""
+    """A script, and where the code is that runs its tables and each of its kernels.
+
+    Attributes:
+        guards: What the kernels assume about the symbolic sizes among the inputs.
+    """
 
     script: Script
     runner: Symbol
     kernels: Sequence[Symbol]
+    guards: SizeGuards
 
 
 class Replay:
@@ -44,6 +51,7 @@ class Replay:
         )
         scope: dict[str, Any] = {
             "torch": torch,
+            "math": math,
             "cpu": torch.device("cpu"),
             "pass_barrier": pass_barrier,
             "custom_ops": IMPLEMENTATIONS,
@@ -59,11 +67,11 @@ class Replay:
         exec(compile(script.source, "<fstep replay>", "exec"), scope)
         self._call = scope["call"]
         self.calls_products = "mm(" in script.source
-        self._views, self._size = script.views, script.arena_size
+        self._views, self._size = script.views, scope["arena_size"]
         weakref.finalize(self, arena.idle.clear)  # It may have been the one that needed the most.
 
     def __call__(self, values: list[Any]) -> Sequence[Tensor]:
-        block = arena.take(self._size)
+        block = arena.take(self._size(values))
         try:
             if (views := block.views.get(self)) is None:
                 views = block.views[self] = [_tensor(block, view) for view in self._views]

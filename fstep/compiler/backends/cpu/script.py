@@ -11,12 +11,13 @@ from torch import Tensor
 
 from fstep.compiler.errors import Unsupported
 
-from . import arena
+from . import arena, sizes
 from .recording import Recording
-from .steps import Invoke, Kernel, Launch, Value, lifetimes
+from .steps import Invoke, Kernel, Launch, Step, Value, lifetimes, roots_in, values_in
 
 _LARGE = 2**16  # Entries. A stretch of kernels on a larger tensor lets other threads run Python.
-_LITERALS = (bool, int, str, type(None), torch.dtype, torch.layout, torch.memory_format)
+_LITERALS = (int, sizes.Size, str, type(None), torch.dtype, torch.layout, torch.memory_format)
+_ZERO, _ARENA = -2, -1  # The two bases that come before those in slots.
 
 # In the arena: the first and last byte of the root, then the dtype, offset, shape and strides.
 View = tuple[int, int, torch.dtype, int, tuple[int, ...], tuple[int, ...]]
@@ -25,7 +26,7 @@ View = tuple[int, int, torch.dtype, int, tuple[int, ...], tuple[int, ...]]
 @dataclass(frozen=True)
 class Script:
     """A recording as data. `source` defines `call(values, views, arena)`, where `values` starts as
-    the inputs.
+    the inputs, and `arena_size(values)`.
 
     Attributes:
         tables: A stretch of launches each, in the form that `kernels/replay.h` describes.
@@ -35,7 +36,6 @@ class Script:
     source: str
     tables: Sequence[Sequence[int]]
     views: Sequence[View]
-    arena_size: int
     constants: Sequence[Tensor]
 
 
@@ -43,8 +43,8 @@ def write_script(recording: Recording) -> tuple[Script, list[Kernel]]:
     """The script, and the kernels that its tables refer to by position."""
     writer = _Writer(recording)
     source = "\n    ".join(["def call(values, views, arena):", *writer.lines()])
-    constants = list(recording.constants.values())
-    script = Script(source, writer.tables, list(writer.views), writer.arena_size, constants)
+    source += f"\ndef arena_size(values): return {writer.arena_size}"
+    script = Script(source, writer.tables, list(writer.views), list(recording.constants.values()))
     return script, list(writer.kernels)
 
 
@@ -52,17 +52,21 @@ class _Writer:
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self._lives = lifetimes(recording.steps, recording.outputs)
-        self._offsets, self.arena_size = _place(self._lives, len(recording.steps))
+        self._offsets, self.arena_size = _place(self._lives, recording.steps)
         given = [*recording.inputs, *recording.constants]
         others = [root for root in self._lives if root not in self._offsets]
         self._slots = {root: slot for slot, root in enumerate(dict.fromkeys(given + others))}
         self._made = [root for root in self._slots if self._slots[root] >= len(given)]
+        self._numbers: dict[str, int] = {}  # The slots of integers, by their expressions.
         self.tables: list[list[int]] = []
         self.views: dict[View, int] = {}
         self.kernels: dict[Kernel, int] = {}
 
-    def lines(self) -> Iterator[str]:
-        yield f"values += [*constants, *[None] * {len(self._made)}]"
+    def lines(self) -> list[str]:
+        body = list(self._body())
+        return [f"values += [*constants, *[None] * {len(self._made) + len(self._numbers)}]", *body]
+
+    def _body(self) -> Iterator[str]:
         births: dict[int, list[Value]] = {}
         deaths: dict[int, list[Value]] = {}
         for root in self._made:
@@ -75,7 +79,12 @@ class _Writer:
                     yield f"{self._text(root)} = empty({root.shape}, {root.stride}, {root.dtype})"
             steps: Any = self._recording.steps[stretch.start : stretch.stop]
             if steps:
-                yield from self._invoke(*steps) if type(steps[0]) is Invoke else self._launch(steps)
+                if type(steps[0]) is Launch:
+                    yield from self._launch(steps)
+                elif type(steps[0]) is Invoke:
+                    yield from self._invoke(*steps)
+                else:
+                    yield steps[0].text.format(*map(self._text, steps[0].args))
                 if dead := [root for time in stretch for root in deaths.get(time, ())]:
                     yield " = ".join([*map(self._text, dead), "None"])
         yield f"return {self._text(list(self._recording.outputs))}"
@@ -88,21 +97,30 @@ class _Writer:
 
     def _launch(self, launches: Sequence[Launch]) -> Iterator[str]:
         bases: dict[int, int] = {}
-        words, is_long = [len(launches)], False
+        words, is_long, known = [len(launches)], False, len(self._numbers)
         for launch in launches:
             words += [self.kernels.setdefault(launch.kernel, len(self.kernels)), len(launch.args)]
             for value in launch.args:
-                if not isinstance(value, Value):
-                    words += [0, _word(value)]
-                    continue
-                is_long |= value.size > _LARGE
-                offset = value.offset * _itemsize(value.root)
-                if value.root in self._offsets:
-                    words += [1, self._offsets[value.root] + offset]
-                else:
-                    words += [bases.setdefault(self._slots[value.root], len(bases) + 2), offset]
+                is_long |= isinstance(value, Value) and sizes.hint(value.size) > _LARGE
+                base, offset = self._argument(value)
+                if isinstance(base, str):
+                    base = self._numbers.setdefault(base, len(self._slots) + len(self._numbers))
+                words += [base + 2 if base < 0 else bases.setdefault(base, len(bases) + 2), offset]
+        for expression, slot in itertools.islice(self._numbers.items(), known, None):
+            yield f"values[{slot}] = {expression}"
         self.tables.append([is_long, len(bases), *bases, *words])
         yield f"replay(tables[{len(self.tables) - 1}], values, arena, kernels, address_of)"
+
+    def _argument(self, value: Any) -> tuple[int | str, int]:
+        """A kernel's argument as a base and an offset. The base is a slot or an expression."""
+        if not isinstance(value, Value):
+            return (repr(value), 0) if isinstance(value, sizes.Size) else (_ZERO, _word(value))
+        offset = value.offset * _itemsize(value.root) + self._offsets.get(value.root, 0)
+        is_fixed = isinstance(offset, int)
+        if value.root in self._offsets:
+            return (_ARENA, offset) if is_fixed else (f"arena + {offset}", 0)
+        slot = self._slots[value.root]
+        return (slot, offset) if is_fixed else (f"values[{slot}].data_ptr() + {offset}", 0)
 
     def _invoke(self, step: Invoke) -> Iterator[str]:
         keywords = [f"{name}={self._text(value)}" for name, value in step.kwargs.items()]
@@ -115,7 +133,7 @@ class _Writer:
             yield from self._unpack(part, f"{expression}[{index}]")
         if not value.parts:
             yield f"{self._text(value)} = {expression}"
-        if value.has_metadata:  # Kernels read it by its address, and trust these.
+        if value.has_metadata and value.is_given:  # Kernels read it by its address.
             yield f"assert_metadata({expression}, {value.shape}, {value.stride})"
 
     def _text(self, node: Any) -> str:
@@ -145,16 +163,29 @@ class _Writer:
         return f"reinterpret({whole}, {value.shape}, {value.stride}, {value.offset})"
 
 
-def _place(lives: Mapping[Value, range], end: int) -> tuple[dict[Value, int], int]:
+def _place(lives: Mapping[Value, range], steps: Sequence[Step]) -> tuple[dict[Value, Any], Any]:
     """Where in the arena each temporary goes, and the arena's size."""
+    # Python's views of the arena are made once, so they cannot have symbolic sizes.
+    in_python = [
+        [s.args, *getattr(s, "kwargs", {}).values()] for s in steps if type(s) is not Launch
+    ]
+    outside = set(roots_in([value for value in values_in(in_python) if not _is_fixed(value)]))
     owners: dict[Any, Value] = {}
     spans: dict[Value, range] = {}
     for root, life in lives.items():
-        if root.is_placed and end not in life:
+        is_kept = len(steps) in life
+        if root.is_placed and not is_kept and root not in outside and root.is_given:
             owner = owners[root] = owners.get(root.takes_over, root)
             spans[owner] = range(lives[owner].start, life.stop)
-    offsets, size = arena.place({root: root.extent * _itemsize(root) for root in spans}, spans)
+    offsets, size = arena.place_symbolic(
+        {root: root.extent * _itemsize(root) for root in spans}, spans
+    )
     return {root: offsets[owner] for root, owner in owners.items()}, size
+
+
+def _is_fixed(value: Value) -> bool:
+    numbers = (*value.shape, *value.stride, value.offset, value.root.extent)
+    return all(isinstance(number, int) for number in numbers)
 
 
 def _itemsize(root: Value) -> int:

@@ -9,9 +9,13 @@ import torch
 
 from fstep.compiler.errors import Unsupported
 
+from . import sizes
+
 
 class Value:
     """A placeholder for a tensor: one with memory of its own, or a view of such a `root`.
+
+    Each of its integers may be a symbolic `Size`.
 
     Attributes:
         is_placed: Its memory is ours to provide. If not, it is an input or an operation's result.
@@ -59,8 +63,16 @@ class Value:
     @property
     def extent(self) -> int:
         """How many entries of memory it spans."""
+        if self.size == 0:
+            return 0
         steps = zip(self.shape, self.stride, strict=True)
-        return self.size and 1 + sum((size - 1) * stride for size, stride in steps)
+        extent = 1 + sum((size - 1) * stride for size, stride in steps)
+        return extent if (sizes.least(extent) or 0) > 0 else sizes.maximum(extent, 0)
+
+    @property
+    def is_given(self) -> bool:
+        """Whether its form is known when a call begins, and does not depend on data."""
+        return all(map(sizes.is_given, (*self.shape, *self.stride)))
 
     def has_strides(self, strides: Sequence[int]) -> bool:
         pairs = zip(self.shape, self.stride, strides, strict=True)
@@ -93,7 +105,15 @@ class Invoke:
     result: Value = field(default_factory=Value)
 
 
-Step = Launch | Invoke
+@dataclass
+class Statement:
+    """A line of Python that reads or checks a symbolic size. `{}` stands for an argument."""
+
+    text: str
+    args: Sequence[Value] = ()
+
+
+Step = Launch | Invoke | Statement
 
 
 def values_in(node: Any) -> Iterator[Value]:

@@ -80,6 +80,7 @@ def prepared(
         _mended(chosen(LOWERED_PASSES, off), settings, keeps_casts=must_keep_casts(module.graph)),
         tracing(TracingContext(detect_fake_mode(values))),
         V.set_choices_handler(Choices()),
+        patches.long_sums_unguarded(),
         torch._C._DisableAutocast(),  # The graph has its casts already.
         torch.no_grad(),
     ):

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 
 from fstep.compiler.backends.cpu.processor import processor
 from fstep.compiler.backends.cpu.recording import Recording
-from fstep.compiler.backends.cpu.steps import Invoke, Launch, Step, lifetimes
+from fstep.compiler.backends.cpu.steps import Invoke, Launch, Step, lifetimes, results_of
+from fstep.compiler.errors import Unsupported
 
 from . import attention, convolutions, custom_ops, functions, products
 from .common import CallSite
@@ -43,9 +44,18 @@ def substitute(recording: Recording, off: frozenset[str], threads: int) -> None:
         if isinstance(step, Invoke) and step.function in _SUBSTITUTES:
             switch, function = _SUBSTITUTES[step.function]
             if switch not in off and processor().has_builtin_kernels:
-                launches = function(step, CallSite(threads, time, lives))
+                launches = _attempt(function, step, CallSite(threads, time, lives))
         steps += launches or [_direct(step)]
     recording.steps = steps
+
+
+def _attempt(function: Substitute, call: Invoke, place: CallSite) -> Sequence[Step] | None:
+    try:
+        return function(call, place)
+    except Unsupported:  # It needs a size that is symbolic, so torch makes the results after all.
+        for result in results_of(call.result):
+            result.is_placed = False
+        return None
 
 
 def _direct(step: Step) -> Step:

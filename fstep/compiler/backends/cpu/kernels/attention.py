@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from fstep.compiler.backends.cpu.sizes import hint
 from fstep.compiler.backends.cpu.steps import Invoke, Step, Value
 
 from .common import CallSite, float_dtype, has_rows, launch, provide, result_at, stack_of
@@ -41,12 +42,12 @@ def _launch(
         return None
     batch, heads, queries, size = q.shape
     keys = k.shape[2]
-    if not (k.shape == v.shape == (batch, heads, keys, size) and keys <= MOST_KEYS):
+    if not (k.shape == v.shape == (batch, heads, keys, size) and hint(keys) <= MOST_KEYS):
         return None
     if not all(has_rows(x) for x in operands if x is not None and x is not log_sums):
         return None
     threads = place.threads_for(q.size * keys, _LEAST_FOR_A_THREAD)
-    if batch * heads < threads or (mask is not None and mask.shape[-1] != keys):
+    if hint(batch * heads) < hint(threads) or (mask is not None and mask.shape[-1] != keys):
         return None
     for result in results:
         provide(result, dtype)

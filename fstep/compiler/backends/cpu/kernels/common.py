@@ -1,10 +1,12 @@
 """What the substitutes share."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from fstep.compiler.backends.cpu import sizes
 from fstep.compiler.backends.cpu.steps import Invoke, Kernel, Launch, Value, values_in
 
 _SUFFIXES = {torch.float32: "float32", torch.float64: "float64"}
@@ -19,7 +21,9 @@ class CallSite(NamedTuple):
 
     def threads_for(self, work: int, least: int) -> int:
         """As many as have at least `least` of the work each."""
-        return max(1, min(self.threads, work // least))
+        return (
+            sizes.maximum(1, sizes.minimum(self.threads, work // least)) if self.threads > 1 else 1
+        )
 
 
 def float_dtype(*operands: Any) -> torch.dtype | None:
@@ -28,7 +32,7 @@ def float_dtype(*operands: Any) -> torch.dtype | None:
     dtypes = {value.root.dtype for value in values} - {None}
     if len(dtypes) != 1 or not dtypes <= _SUFFIXES.keys():
         return None
-    if not all(value.has_metadata and value.size for value in values):
+    if not all(value.has_metadata and (sizes.least(value.size) or 0) > 0 for value in values):
         return None
     (dtype,) = dtypes
     for value in values:
@@ -56,22 +60,27 @@ def has_rows(value: Value) -> bool:
 def is_dense(value: Value) -> bool:
     """Whether its entries fill a stretch of memory, in any order."""
     filled = 1
-    for step, size in sorted(zip(value.stride, value.shape, strict=True)):
-        if size > 1 and step != filled:
+    pairs = zip(value.stride, value.shape, strict=True)
+    for step, size in sorted(pairs, key=lambda pair: sizes.hint(pair[0])):
+        if size != 1 and step != filled:
             return False
         filled *= size
     return True
 
 
 def is_contiguous(value: Value) -> bool:
-    return value.has_strides(torch.empty(value.shape, device="meta").stride())
+    return value.has_strides(_contiguous_strides(value.shape))
+
+
+def _contiguous_strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
 
 
 def result_at(call: Invoke, position: int, shape: Sequence[int]) -> Value:
     """One of a call's results. One that nothing uses has no form yet."""
     if position in call.result.parts:
         return call.result.parts[position]
-    unused = Value(shape, torch.empty(shape, device="meta").stride())
+    unused = Value(shape, _contiguous_strides(shape))
     unused.has_metadata = True
     return unused
 

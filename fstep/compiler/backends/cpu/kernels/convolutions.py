@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fstep.compiler.backends.cpu.processor import processor
+from fstep.compiler.backends.cpu.sizes import hint, maximum, minimum
 from fstep.compiler.backends.cpu.steps import Invoke, Step, Value
 
 from .common import CallSite, float_dtype, is_contiguous, launch, provide
@@ -44,12 +45,12 @@ def _launch(
     axes = zip(x.shape[2:], y.shape[2:], taps, strides, padding, dilation, strict=False)
     entries = math.prod([*y.shape[2:], *taps, channels])  # Of one image's patches.
     gathers = {*taps, *strides} != {1} or any(padding)
-    if min(channels, filters) < FEWEST_CHANNELS * (1 + gathers) or entries > MOST_PATCHES:
+    if min(channels, filters) < FEWEST_CHANNELS * (1 + gathers) or hint(entries) > MOST_PATCHES:
         return None
     at_once, patches = batch, None
     if gathers:
         # Each part reads all of the filters, so a part should not be much smaller than they are.
-        at_once = min(batch, max(1, max(PATCHES_AT_ONCE, 2 * w.size) // entries))
+        at_once = minimum(batch, maximum(1, max(PATCHES_AT_ONCE, 2 * w.size) // entries))
         patches = Value([at_once * entries], [1], dtype, is_placed=True)
     for result in results:
         provide(result, dtype)

@@ -4,6 +4,7 @@ of an AMD core idle on narrow ones, or on any where the core has AVX-512."""
 from collections.abc import Sequence
 
 from fstep.compiler.backends.cpu.processor import processor
+from fstep.compiler.backends.cpu.sizes import hint
 from fstep.compiler.backends.cpu.steps import Invoke, Step
 
 from .common import CallSite, float_dtype, has_rows, launch, stack_of
@@ -26,7 +27,7 @@ def product(call: Invoke, place: CallSite) -> Sequence[Step] | None:
     batch, k = batches[0] if batches else 1, a.shape[-1]
     if start is not None and not (start.shape[-1:] == (n,) and has_rows(start)):
         return None
-    if m * n * k > SMALL and not _beats_mkl(m, n, k):
+    if hint(m * n * k) > SMALL and not _beats_mkl(hint(m), hint(n), hint(k)):
         return None
     threads = place.threads_for(batch * m * n * k, _LEAST_FOR_A_THREAD)
     operands = [word for value in (a, b, start, out) for word in stack_of(value)]

@@ -1,10 +1,10 @@
-// Runs a stretch of kernel launches from a table. `emit.py` writes the tables:
+// Runs a stretch of kernel launches from a table. `script.py` writes the tables:
 //
-//     releases the GIL?, tensors, their positions in `values`...,
+//     releases the GIL?, bases, their positions in `values`...,
 //     launches, and for each: kernel, arguments, (base, offset)...
 //
 // An argument is its base plus its offset. Base 0 is zero, 1 is the arena, and the rest are the
-// addresses of the tensors.
+// addresses of tensors, or integers that Python has computed from symbolic sizes.
 
 #include <Python.h>
 
@@ -34,7 +34,8 @@ extern "C" void replay(
     std::vector<int64_t> bases(2 + *table++);
     bases[1] = arena;
     for (size_t i = 2; i < bases.size(); i++) {
-      bases[i] = reinterpret_cast<int64_t>(address(PyList_GET_ITEM(values, *table++)));
+      PyObject* value = PyList_GET_ITEM(values, *table++);
+      bases[i] = PyLong_Check(value) ? PyLong_AsLongLong(value) : reinterpret_cast<int64_t>(address(value));
     }
     if (releases) released = PyEval_SaveThread();
     launch_all(table, kernels, bases.data());
