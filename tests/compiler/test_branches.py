@@ -50,7 +50,7 @@ def test_real_kernels_survive_the_data_that_a_branch_keeps_from_them():
     def loss(model, batch):
         count = (batch["x"][:1, 0] > 0).sum()
         if count.item() > 0:
-            return classify(model, batch) + batch["y"][count - 1] // count * model[0].bias.sum()
+            return classify(model, batch) + (batch["y"] // count).sum() * model[0].bias.sum()
         return -classify(model, batch)
 
     step = check(loss, with_corners(1, -1, 1))

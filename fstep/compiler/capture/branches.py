@@ -249,7 +249,7 @@ class Branches:
         if dim is not None:
             return call(conditions.size, source, dim)
         if node.op == "placeholder":
-            return conditions.scalar(source, call)
+            return call(aten.add.Tensor, conditions.scalar(0, call), source)
         return conditions.number_in(source, symbol, call)
 
     def _catch_up(self) -> None:

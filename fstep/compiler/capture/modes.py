@@ -70,8 +70,10 @@ class Operations(TorchDispatchMode):
             return unrolled(op, args, kwargs)
         if may_draw(op, args, kwargs):
             return self._rng.draw(op, args, kwargs)
-        if op in READS:
-            return self._branches.pinned(op(*args))
+        if op in READS:  # Without the alias, the read of a closed-over tensor would leave no node.
+            is_closed_over = any(args[0] is fake for _, fake in self.closed_over.values())
+            tensor = torch.ops.aten.alias.default(args[0]) if is_closed_over else args[0]
+            return self._branches.pinned(op(tensor))
         if (result := stand_in(op, args, kwargs)) is not NotImplemented:
             return result
         has_branched = bool(self._branches.taken)

@@ -123,19 +123,15 @@ def trace_once(
     """Trace `function`, or raise. `report` is told of its side effects in either case."""
     state_leaves, layout = store_of(call.state).flat()
     fake_mode = FakeTensorMode(shape_env=(env := AskingShapeEnv()), allow_non_fake_inputs=True)
-    symbols = _symbols(fake_mode, call, plan)
+    symbols = _symbols(fake_mode, plan)
     fakes = _fake_leaves(fake_mode, call, plan, symbols)
     with fake_mode:
         inputs: list[Any] = [*map(fake_like, state_leaves), *fakes.values(), *symbols]
 
     rng, bounds = FunctionalRng(generator_devices(state_leaves), inline=inline_draws), Bounds()
     closed_over: ClosedOver = {}
-    real = [
-        *state_leaves,
-        *(as_input(call.leaves[i]) for i in fakes),
-        *(s.node.hint for s in symbols),
-    ]
-    branches = Branches(env, RealValues(real, closed_over), policy, layout.spans["params"])
+    real = RealValues([*state_leaves, *_real_leaves(call, plan)], closed_over)
+    branches = Branches(env, real, policy, layout.spans["params"])
     operations = Operations(rng, bounds, branches, closed_over)
     floats = [fakes[i] for i in plan.positions(Kind.FLOAT)]
     functions = Functions(floats, bounds, generator_devices(state_leaves)[-1])
@@ -176,7 +172,8 @@ def trace_once(
             barrier.mark(awaited, [c.all() if c.ndim else c for c in bounds.checks])
         return outputs
 
-    with _traceable_torch():  # Its patches must not count as the function's side effects.
+    # These patches must not count as the function's side effects.
+    with _traceable_torch(), patches.lengths_symbolic(FakeTensor) if symbols else nullcontext():
         try:
             with fake_mode, enable_python_dispatcher(), _attention_for(state_leaves), _quietly():
                 module = make_fx(flat, _allow_non_fake_inputs=True)(*inputs)
@@ -220,12 +217,11 @@ def _has_new_key(state: StateFromOutputs, outputs: Any, inputs: Any, layout: Lay
     )
 
 
-def _symbols(fake_mode: FakeTensorMode, call: Arguments, plan: Plan) -> list[torch.SymInt]:
+def _symbols(fake_mode: FakeTensorMode, plan: Plan) -> list[torch.SymInt]:
     env: Any = fake_mode.shape_env
-    sizes = sizes_of(call.leaves, plan.kinds)
     symbols = []
-    for number, places in enumerate(plan.symbols):
-        size, source = sizes[places[0]], ConstantSource(f"size{number}")
+    for number, size in enumerate(plan.hints):
+        source = ConstantSource(f"size{number}")
         symbol = env.create_symbol(size, source, DimDynamic.DYNAMIC)
         symbols.append(env.create_symintnode(symbol, hint=size, source=source))
     return symbols
@@ -247,6 +243,15 @@ def _fake_leaves(
                 fakes[position] = fake_like(real)
         fakes[position].requires_grad_(real.requires_grad)
     return fakes
+
+
+def _real_leaves(call: Arguments, plan: Plan) -> list[Any]:
+    """The call's own tensors and symbolic sizes. The symbols may be traced with other sizes."""
+    sizes, tensors = sizes_of(call.leaves, plan.kinds), []
+    for position in plan.positions(Kind.TENSOR, Kind.ARRAY, Kind.FLOAT):
+        tensor = as_input(call.leaves[position])
+        tensors.append(tensor.contiguous() if position in plan.reshaped() else tensor)
+    return [*tensors, *(sizes[places[0]] for places in plan.symbols)]
 
 
 def names_of(call: Arguments) -> list[str]:

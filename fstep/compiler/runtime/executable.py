@@ -21,6 +21,8 @@ from fstep.compiler.passes import chosen
 from fstep.compiler.passes.alias_analysis import AliasAnalysis
 from fstep.compiler.runtime.aliasing import alias_outputs
 from fstep.compiler.runtime.donation import claim, void
+from fstep.compiler.runtime.paths import revocable
+from fstep.compiler.size_guards import SizeGuards
 from fstep.compiler.verification.properties import Properties
 from fstep.compiler.verification.schedule import CheckSchedule
 from fstep.core import nest
@@ -64,7 +66,11 @@ class Executable:
         context = Context(options, aliases, self._static_inputs(trace, plan), graph_pool)
         self.backend, self._code = lower(backends, trace.module, context)
 
-        self.plan = plan
+        if trace.path:
+            reads, mutated = self._aliasing.reads, self.properties.mutated
+            self._code = revocable(self._code, [i for i, at in enumerate(reads) if at in mutated])
+
+        self.plan, self.path = plan, trace.path
         self.guards, self.writes = trace.guards, self._aliasing.writes
         self._tensors = plan.positions(Kind.TENSOR, Kind.ARRAY, Kind.FLOAT)
         self._reshaped = plan.reshaped()
@@ -73,9 +79,7 @@ class Executable:
         self._shares_leaves = lend or bool(trace.states)
         self._build = self._builder(result, outputs)
         # Compiling adds guards of its own, so these are taken last.
-        env: Any = trace.fake_mode.shape_env
-        self._size_guards = env.produce_guards_expression(trace.symbols) if trace.symbols else None
-        self._env: Any = env if trace.symbols else None
+        self._size_guards = SizeGuards.of(trace.symbols)
 
     def _static_inputs(self, trace: Trace, plan: Plan) -> frozenset[int]:
         """The graph's inputs that are not from the batch."""
@@ -85,9 +89,7 @@ class Executable:
 
     def admits(self, sizes: Sequence[int]) -> bool:
         """Whether all that the trace assumed about its symbolic sizes holds for these."""
-        return not self._size_guards or self._env.evaluate_guards_expression(
-            self._size_guards, sizes
-        )
+        return self._size_guards.hold_for(sizes)
 
     def inputs(self, state: Sequence[Tensor], leaves: list[Any], extra: Sequence[Any]) -> list[Any]:
         """The trace's inputs. `extra` is the symbolic sizes and then the closed-over tensors."""

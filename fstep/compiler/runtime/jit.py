@@ -12,29 +12,33 @@ import torch
 
 from fstep.compiler.backends.cuda.graph_pool import GraphPool
 from fstep.compiler.capture.api import capture
-from fstep.compiler.capture.arguments import Kind, Plan, can_pin, is_names, scan
+from fstep.compiler.capture.arguments import Kind, Plan, can_pin, is_flat_list, scan, sizes_of
+from fstep.compiler.capture.branches import Policy
 from fstep.compiler.capture.trace import Arguments, Trace
 from fstep.compiler.errors import (
     OUT_OF_RANGE,
     UNCHANGED,
     CheckFailed,
     NotCompiled,
+    OtherPath,
     UntraceableOnce,
     explain,
     where,
 )
 from fstep.compiler.garbage_collection import seldom_collecting
+from fstep.compiler.notice import announced
 from fstep.compiler.options import Options
 from fstep.compiler.runtime.donation import DonatedTensor
 from fstep.compiler.runtime.executable import Executable
 from fstep.compiler.runtime.guard_cache import GuardCache, Ready
+from fstep.compiler.runtime.paths import Misses, admit
 from fstep.compiler.verification.causes import with_cause
 from fstep.compiler.verification.graphs import GraphCheck
 from fstep.core import listing
 from fstep.core.contexts import exclusive
 from fstep.core.state import DonatedError, TrainState, store_of
 
-SYMBOLIC_GRAPHS = 4
+MORE_GRAPHS = 7
 
 logger = logging.getLogger("fstep")
 
@@ -43,11 +47,13 @@ class Jitted:
     """A function of `(state, batch)` with a compiled graph for each kind of call, like `jax.jit`.
 
     A call runs through a graph, or raises `NotCompiled` having done nothing. The first
-    `exact_shapes` graphs are each for one set of shapes. A few more have symbolic sizes.
+    `exact_shapes` graphs are each for one set of shapes. Later ones have symbolic sizes.
 
     Args:
         source: The user's function, for messages.
+        name: Tells this function from the others that a run calls, also in another process.
         note: Is told of each new kind of batch, with its back end and its compile time.
+        policy: For branches on a tensor. The stages of a step share one.
         lend: See `Executable`.
         fused: The function that this one is a stage of. Its graphs count against the same limit.
     """
@@ -59,21 +65,24 @@ class Jitted:
         options: Options,
         note: Callable[..., None],
         *,
+        name: str,
+        policy: Policy,
         lend: bool = False,
         fused: "Jitted | None" = None,
     ) -> None:
         self.compilations = 0
         self.function, self._source, self._note, self._fused = function, source, note, fused
-        self._options = options
+        self._options, self._name, self._policy = options, name, policy
         self._warned: set[str] = set()
         self._executable = functools.partial(
             Executable, options=options, lend=lend, graph_pool=GraphPool()
         )
         self._caches: dict[tuple[Any, ...], GuardCache] = {}
         self._attempts = 0
-        self._reads_names: set[tuple[Any, ...]] = set()
+        self._reads_lists: set[tuple[Any, ...]] = set()
         self._failed: GuardCache | None = None
         self._changed: str | None = None
+        self._is_ragged = False
 
     def __call__(self, state: TrainState, batch: Any, **options: Any) -> Any:
         store = store_of(state)
@@ -86,36 +95,40 @@ class Jitted:
         scan(batch, leaves, structure, False)
         if options:
             scan(options, leaves, structure)
-        if self._reads_names and tuple(structure) in self._reads_names:
+        if self._reads_lists and tuple(structure) in self._reads_lists:
             scan((batch, options), leaves := [], structure)
 
         cache = self._caches.get(key := tuple(structure))
         if cache is None:
             self._check_budget(None)
-            cache = self._caches[key] = GuardCache(leaves)
-        try:
-            executable, extra = cache.find(leaves) or self._find_or_compile(
-                cache, Arguments(state, batch, options, leaves)
-            )
-        except NotCompiled:
-            if self._failed is not cache or not any(map(is_names, leaves)):
-                raise
-            self.forget_failure()
-            self._reads_names.add(key)  # The function may need a list's length, or an item.
-            return self(state, batch, **options)
-        try:
-            if executable.checks.is_due():
-                self._verify(cache, executable, Arguments(state, batch, options, leaves), extra)
-            if autocast:
-                with torch._C._DisableAutocast():
-                    return executable(store, leaves, extra)
-            return executable(store, leaves, extra)
-        except CheckFailed:
-            note = UNCHANGED if executable.assertions else f"{OUT_OF_RANGE} {UNCHANGED}"
-            if executable.has_collectives and executable.assertions:
-                note = f"A distribution has an invalid argument, or an index is too large. {note}"
-            # An eager run would repeat the collectives, on this rank alone.
-            raise (IndexError if executable.has_collectives else CheckFailed)(note) from None
+            cache = self._caches[key] = GuardCache(leaves, self._name, self._options.exact_shapes)
+        if cache.rng is not state_leaves[-1]:
+            cache.follow(state)
+        misses: Misses = {}
+        while True:
+            try:
+                if (ready := cache.find(leaves)) is None or (misses and ready[0].path in misses):
+                    call = Arguments(state, batch, options, leaves)
+                    ready = self._find_or_compile(cache, call, misses)
+            except NotCompiled:
+                if self._failed is not cache or not any(map(is_flat_list, leaves)):
+                    raise
+                self.forget_failure()
+                self._reads_lists.add(key)  # The function may need a list's length, or an item.
+                return self(state, batch, **options)
+            executable, extra = ready
+            try:
+                if executable.checks.is_due():
+                    self._verify(cache, executable, Arguments(state, batch, options, leaves), extra)
+                if autocast:
+                    with torch._C._DisableAutocast():
+                        return executable(store, leaves, extra)
+                return executable(store, leaves, extra)
+            except OtherPath as miss:
+                misses[executable.path] = miss.position
+                cache.put_last(leaves, executable)
+            except CheckFailed:
+                raise _failed_check(executable) from None
 
     def forget_failure(self) -> None:
         """The last failure was the caller's mistake, and says nothing about later calls."""
@@ -126,7 +139,7 @@ class Jitted:
     def _check_budget(self, changed: str | None) -> None:
         self._failed = None
         kinds = self._attempts + (self._fused.compilations if self._fused else 0)
-        if kinds < self._options.exact_shapes + SYMBOLIC_GRAPHS:
+        if kinds < max(self._options.exact_shapes, 1) + MORE_GRAPHS:
             return
         if changed := changed or self._changed or (self._fused._changed if self._fused else None):
             raise NotCompiled(
@@ -139,38 +152,50 @@ class Jitted:
             "Keep numbers in tensors and pad them to a few shapes, or raise `exact_shapes`.",
         )
 
-    def _find_or_compile(self, cache: GuardCache, call: Arguments) -> Ready:
+    def _find_or_compile(self, cache: GuardCache, call: Arguments, misses: Misses) -> Ready:
+        compile = functools.partial(self._compile, cache, call, misses)
         with exclusive():
-            began, found = time.perf_counter(), cache.search(call.leaves)
-            executable, _ = ready = found or self._compile(cache, call)
+            began, before = time.perf_counter(), self.compilations
+            ready = cache.search(call.leaves, compile, misses)
+        executable, _ = ready
         self._note(
             call.batch,
             rung="graph with symbolic sizes" if executable.plan.symbols else "graph",
             backend=executable.backend,
-            seconds=0.0 if found else time.perf_counter() - began,
-            assertions=executable.assertions,
+            seconds=time.perf_counter() - began if self.compilations > before else 0.0,
+            assertions=[*(line for line, _ in executable.path), *executable.assertions],
         )
         return ready
 
-    def _compile(self, cache: GuardCache, call: Arguments) -> Ready:
+    def _compile(
+        self, cache: GuardCache, call: Arguments, misses: Misses, plan: Plan | None
+    ) -> Executable:
         self._check_budget(cache.changed)
         if cache.failure is not None:
             raise replace(cache.failure, may_be_mistake=False, is_new=cache.meet(call.leaves))
         if cache.changed is not None:
             self._changed = cache.changed
             logger.warning("fstep.compile compiles again, since %s has changed.", cache.changed)
-        is_exact = self.compilations < self._options.exact_shapes or cache.had_own_graph(
-            call.leaves
-        )
-        plan: Plan | None = cache.plan if is_exact else cache.symbolic_plan(call.leaves)
+        sizes = sizes_of(call.leaves, cache.plan.kinds)
+        self._is_ragged = cache.history.has_too_many_ones(sizes)
+        if self._is_ragged or (self._fused and self._fused._is_ragged):
+            plan, failure = None, NotCompiled(_ONES.format(where(self._source)), _PAD)
         self._attempts += 1
         while plan is not None:
             looked_at: set[int] = set()
+            reason = "for another way through its branches" if misses else self._reason(cache, plan)
+            notice = _COMPILING.format(where(self._source), reason)
             try:
-                with torch.inference_mode(False), seldom_collecting():
+                with torch.inference_mode(False), seldom_collecting(), announced(notice):
                     trace = self._capture(call, plan, looked_at)
+                    if misses:
+                        admit(trace.path, misses, self._policy.varying)
                     executable = self._executable(trace, plan)
+            except CheckFailed:
+                self._attempts -= 1
+                raise
             except Exception as error:
+                cache.drop_branches_at(self._policy.varying)
                 logger.debug("A trace failed.", exc_info=True)
                 failure = explain(error, self._source)
                 if isinstance(error, UntraceableOnce):
@@ -178,16 +203,21 @@ class Jitted:
                 plan = _more_specific(plan, call.leaves, looked_at)
             else:
                 self.compilations += 1
-                if plan.symbols:
-                    logger.warning(_SYMBOLIC, self._options.exact_shapes)
-                ready = cache.add(call.leaves, executable)
                 self._warn_of(trace)
-                return ready
+                return executable
         cache.failure, self._failed = replace(failure), cache  # A copy keeps no traceback.
         raise failure
 
+    def _reason(self, cache: GuardCache, plan: Plan) -> str:
+        if cache.changed is not None:
+            return f"since {cache.changed} has changed"
+        if plan.symbols:
+            return "with symbolic sizes, to serve batches of many shapes"
+        return "for a new kind of batch" if self.compilations else "for its first call"
+
     def _capture(self, call: Arguments, plan: Plan, looked_at: set[int]) -> Trace:
-        return capture(self.function, call, plan, looked_at, "draws" not in self._options.without)
+        inline_draws = "draws" not in self._options.without
+        return capture(self.function, call, plan, looked_at, inline_draws, self._policy)
 
     def _warn_of(self, trace: Trace) -> None:
         messages = list(trace.warnings)
@@ -227,11 +257,17 @@ _UNWATCHED = (
     "The loss reads %s. That is compiled in as it is now, and a change may go unnoticed. Keep what "
     "changes in the batch or in a tensor."
 )
-_SYMBOLIC = (
-    "fstep.compile has met more than %d shapes of batch, and compiled a graph for many at once. "
-    "Which graph serves a shape now depends on the order of the batches, so a resumed run may "
-    "differ in rounding. Pad batches to a few shapes, or raise `exact_shapes`, to avoid that."
-)
+_ONES = "many sizes in the batch of {} are 1 at times, and each such pattern needs its own graph"
+_PAD = "Pad the items of a list, and stack them."
+_COMPILING = "fstep.compile is compiling {}, {}."
+
+
+def _failed_check(executable: Executable) -> Exception:
+    note = UNCHANGED if executable.assertions else f"{OUT_OF_RANGE} {UNCHANGED}"
+    if executable.has_collectives and executable.assertions:
+        note = f"A distribution has an invalid argument, or an index is too large. {note}"
+    # An eager run would repeat the collectives, on this rank alone.
+    return (IndexError if executable.has_collectives else CheckFailed)(note)
 
 
 def _more_specific(plan: Plan, leaves: list[Any], looked_at: set[int]) -> Plan | None:
@@ -241,7 +277,7 @@ def _more_specific(plan: Plan, leaves: list[Any], looked_at: set[int]) -> Plan |
     if looked_at:
         return replace(plan, pinned=plan.pinned | looked_at)
     if plan.symbols:
-        return replace(plan, symbols=())
+        return replace(plan, symbols=(), hints=())
     for kind in (Kind.FLOAT, Kind.OPAQUE):
         if more := {position for position in plan.positions(kind) if can_pin(leaves[position])}:
             return replace(plan, pinned=plan.pinned | more)

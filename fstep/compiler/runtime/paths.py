@@ -1,7 +1,7 @@
 """Calls that take another path through Python's branches than the graph that they try first."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from fstep.compiler import barrier
@@ -10,7 +10,7 @@ from fstep.compiler.errors import UNCHANGED, CheckFailed, NeedsValue, OtherPath
 from fstep.compiler.ops import Kernels
 
 # The path of each graph that a call has tried, and the position at which the call left it.
-Misses = Mapping[Path, int | None]
+Misses = dict[Path, int | None]
 
 logger = logging.getLogger("fstep")
 
