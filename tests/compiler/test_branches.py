@@ -76,6 +76,7 @@ class TestBeforeInductor:
         "condition",
         [
             lambda x: x[0, :1].relu(),
+            lambda x: torch.equal(x[0, 0], x[0, 0].abs()) and torch.allclose(x, x + 1e-9),
             lambda x: not 2 * x[0, 0].item() + 1 > x.shape[0] / 6,  # A NaN is not greater.
             lambda x: x[:1, 0][x[:1, 0] > 0].shape[0] == 1,
         ],
@@ -98,15 +99,16 @@ class TestBeforeInductor:
         assert check(loss, with_corners(1, -1, 1)).compilations == 2
 
     def test_a_wrong_guess_leaves_no_write_and_no_error_behind(self):
-        calls = torch.zeros(())
+        calls = torch.zeros(1)
 
         def loss(model, batch):
-            calls.add_(1)
+            calls[0].add_(1)
             corner, value = batch["x"][:1, :1], classify(model, batch)
             value = value * torch.linalg.cholesky(corner).sum() if corner > 0 else value
-            return value if calls > 0 else -value
+            return value if calls.item() % 3 == batch["call"].item() else -value
 
-        check(loss, with_corners(1, -1, 2))
+        data = [b | {"call": torch.tensor(i % 3)} for i, b in enumerate(with_corners(1, -1, 2), 1)]
+        assert check(loss, data).compilations == 2
         assert calls == 2 * 3  # In torch's loop and in fstep's.
 
     def test_an_error_on_the_right_path_is_eager_codes_and_costs_no_graph(self):

@@ -7,9 +7,8 @@ from torch import nn
 from torch._higher_order_ops import scan
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-import fstep
-from tests.compiler.test_branches import check, with_corners
-from tests.support import classify
+from tests.compiler.test_branches import check, compiled, with_corners
+from tests.support import classify, mlp, train
 
 pytestmark = [
     pytest.mark.usefixtures("without_inductor"),
@@ -32,13 +31,17 @@ def test_the_side_of_a_cond_that_is_not_taken_does_no_harm():
     assert check(loss, with_corners(1, -100, 2), verify=True).compilations == 1
 
 
-def test_a_cond_that_draws_is_not_one_graph():
+@pytest.mark.parametrize(
+    ("effect", "message"),
+    [(torch.rand_like, "a side that draws"), (lambda x: x.neg_() + 1, "input mutation")],
+)
+def test_a_cond_that_draws_or_writes_is_not_one_graph(effect, message):
     def loss(model, batch):
-        noise = torch.cond(batch["y"][0] > 0, torch.rand_like, torch.sin, (batch["x"],))
-        return classify(model, batch | {"x": noise})
+        x = torch.cond(batch["y"][0] > 0, effect, torch.sin, (batch["x"],))
+        return classify(model, batch | {"x": x})
 
-    with pytest.raises(fstep.CompileError, match=r"a side that draws.*test_control_flow\.py"):
-        check(loss, with_corners(1))
+    with pytest.raises(RuntimeError, match=message):
+        train(compiled(loss, mlp()), with_corners(1))
 
 
 def test_a_while_loop_has_a_graph_for_each_number_of_turns():
@@ -46,12 +49,15 @@ def test_a_while_loop_has_a_graph_for_each_number_of_turns():
         start = torch.zeros((), dtype=torch.float64), model[0](batch["x"])
         _, hidden = torch.while_loop(
             lambda turn, _: turn < batch["x"][0, 0],
-            lambda turn, hidden: (turn + 1, (hidden + model[0].bias).tanh()),
+            lambda turn, hidden: (turn + 1, (hidden + model[2].weight[0]).tanh()),
             start,
         )
-        return model[2](hidden).square().mean()
+        return hidden.square().mean()
 
-    assert check(loss, with_corners(2, 3, 1.5)).compilations == 2
+    step = check(loss, with_corners(2, 3, 1.5))
+    assert step.compilations == 2
+    with pytest.raises(fstep.CompileError, match="makes no turn"):
+        train(step, with_corners(0))
 
 
 def test_a_scan():

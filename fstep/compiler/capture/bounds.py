@@ -112,9 +112,9 @@ class Bounds:
 
     def check(self, is_sound: Tensor) -> None:
         """Add a 0-d bool that must be true, on any device."""
-        device = is_sound.device
         for condition in self._conditions:
-            is_sound = is_sound | ~condition.to(device)
+            is_sound = is_sound | ~condition
+        device = is_sound.device
         checks = self.checks if is_sound.is_cpu else self._on_devices.setdefault(device, [])
         checks.append(torch.func.debug_unwrap(is_sound))  # Under vmap, one a member.
 

@@ -3,19 +3,24 @@
 torch would keep their bodies as subgraphs, which neither the passes nor the back ends look into.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
-from torch import Tensor
+from torch import Tensor, fx
 from torch.fx.experimental import proxy_tensor
 
 from fstep.compiler.capture.bounds import Bounds
-from fstep.compiler.capture.real_values import is_draw
+from fstep.compiler.capture.real_values import is_draw, storages_of
 from fstep.compiler.errors import NeedsValue, Untraceable
+from fstep.compiler.ops import written_arguments
+from fstep.compiler.passes.alias_analysis import is_operation
 from fstep.core.internals import latest_node_number
+
+aten = torch.ops.aten
 
 Body = Callable[..., Any]
 
@@ -49,12 +54,12 @@ def _cond(bounds: Bounds, pred: Any, if_true: Body, if_false: Body, operands: An
 def _side(bounds: Bounds, is_taken: Tensor, body: Body, operands: Any) -> tuple[list[Any], Any]:
     """Trace one side, such that it does no harm if it is not taken."""
     mode: Any = proxy_tensor.get_proxy_mode()
-    node, before = next(iter(reversed(mode.tracer.graph.nodes))), latest_node_number()
+    nodes = mode.tracer.graph.nodes
+    last, before = next(iter(reversed(nodes))), latest_node_number()
     with bounds.only_if(is_taken):
         results, structure = pytree.tree_flatten(body(*operands))
-    while (node := node.next).op != "root":
-        if is_draw(node) or node.target is torch.ops.aten._linalg_check_errors.default:
-            raise NeedsValue("to choose a side that draws or may raise")
+    if _has_effects([*itertools.takewhile(lambda node: node is not last, reversed(nodes))]):
+        raise NeedsValue("to choose a side that draws, writes or may raise")
 
     def without_nans(grads: Sequence[Any], _: Any) -> tuple[Any, ...]:
         """Its cotangent is zero then, but zero times an infinite slope is not."""
@@ -63,6 +68,19 @@ def _side(bounds: Bounds, is_taken: Tensor, body: Body, operands: Any) -> tuple[
     for boundary in _first_nodes(results, before):
         boundary.register_hook(without_nans)
     return results, structure
+
+
+def _has_effects(nodes: Sequence[fx.Node]) -> bool:
+    """Whether these operations do more than to give their results."""
+    operations = set(filter(is_operation, nodes))
+    given = {x for node in operations for x in node.all_input_nodes if x.op != "call_function"}
+    given |= {x for node in operations for x in node.all_input_nodes} - set(nodes)
+    outside = {storage for node in given for storage in storages_of(node)}
+    for node in operations:
+        written = written_arguments(node.target, node.args, node.kwargs)
+        if any(storage in outside for x in written for storage in storages_of(x)):
+            return True
+    return any(is_draw(x) or x.target is aten._linalg_check_errors.default for x in operations)
 
 
 def _first_nodes(results: Sequence[Any], before: int) -> Iterator[Any]:
@@ -86,10 +104,16 @@ def _form(result: Any) -> Any:
     return (result.dtype, str(result.shape)) if isinstance(result, Tensor) else result
 
 
-def _while_loop(goes_on: Body, body: Body, carry: Any, additional_inputs: Any) -> Any:
+def _while_loop(goes_on: Body, body: Body, start: Any, others: Any) -> Any:
     """Each test is a branch like any other."""
-    while goes_on(*pytree.tree_leaves(carry), *additional_inputs):
-        carry = body(*pytree.tree_leaves(carry), *additional_inputs)
+    carry = start
+    while goes_on(*pytree.tree_leaves(carry), *others):
+        carry = body(*pytree.tree_leaves(carry), *others)
+    if carry is start and torch.is_grad_enabled():
+        raise Untraceable(
+            "`while_loop` makes no turn, and eager torch then gives the gradient of one turn",
+            "That is a fault of torch's. Write a Python `while` instead.",
+        )
     return carry
 
 

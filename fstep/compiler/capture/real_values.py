@@ -46,7 +46,7 @@ class RealValues:
             self.times[node] = len(self.times)
             if is_operation(node):
                 for written in written_arguments(node.target, node.args, node.kwargs):
-                    for storage in self._storages(written):
+                    for storage in storages_of(written):
                         self._writers[storage].append(node)
         return new
 
@@ -61,7 +61,7 @@ class RealValues:
             node, sources = waiting.pop(), set[fx.Node]()
             is_cut = not of_generators and is_draw(node)
             fx.map_arg(node.args[1:] if is_cut else (node.args, node.kwargs), sources.add)
-            for storage in self._storages(node):
+            for storage in storages_of(node):
                 sources.update(self._writers.get(storage, ()))
             waiting += sources - found
             found |= sources
@@ -111,18 +111,19 @@ class RealValues:
         value = self._inputs[self.times[node]] if node.op == "placeholder" else self._traced(node)
         if isinstance(value, FakeTensor):
             value = next(real for real, fake in self._closed_over.values() if fake is value)
-        is_written = any(storage in self._writers for storage in self._storages(node))
+        is_written = any(storage in self._writers for storage in storages_of(node))
         return value.clone() if is_written else value
 
     def _traced(self, node: fx.Node) -> Any:
         is_held = node.op == "get_attr"
         return getattr(self._root, str(node.target)) if is_held else node.meta.get("val")
 
-    def _storages(self, node: fx.Node) -> list[StorageWeakRef]:
-        # What has several results is reached through the nodes that pick one.
-        value = self._traced(node)
-        is_dense = isinstance(value, Tensor) and value.layout == torch.strided
-        return [StorageWeakRef(value.untyped_storage())] if is_dense else []
+
+def storages_of(node: fx.Node) -> list[StorageWeakRef]:
+    """That of the node's tensor. Each of several results has a node of its own."""
+    value: Any = node.meta.get("val")
+    is_dense = isinstance(value, Tensor) and value.layout == torch.strided
+    return [StorageWeakRef(value.untyped_storage())] if is_dense else []
 
 
 def is_draw(node: fx.Node) -> bool:

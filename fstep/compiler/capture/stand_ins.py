@@ -21,6 +21,10 @@ def stand_in(op: Any, args: Any, kwargs: Any) -> Any:
 
     if op is aten._efficientzerotensor.default:  # A tangent. A fake one's views lose their device.
         return aten.zeros.default(*args, **kwargs)
+    if op is aten.equal.default:
+        return args[0].shape == args[1].shape and bool((args[0] == args[1]).all())
+    if op is aten.allclose.default:
+        return bool(aten.isclose.default(*args, **kwargs).all())
     if op not in _OPERATIONS or not args[0].is_cpu:  # Their GPU kernels would wait for the device.
         return NotImplemented
     if op is aten._grouped_mm.default:

@@ -111,7 +111,7 @@ class Jitted:
                     call = Arguments(state, batch, options, leaves)
                     ready = self._find_or_compile(cache, call, misses)
             except NotCompiled:
-                if self._failed is not cache or not any(map(is_flat_list, leaves)):
+                if misses or self._failed is not cache or not any(map(is_flat_list, leaves)):
                     raise
                 self.forget_failure()
                 self._reads_lists.add(key)  # The function may need a list's length, or an item.
