@@ -32,8 +32,14 @@ def convolution():
     return model, lambda m, x: m(x).square().mean(), torch.randn(4, 64, 16, 16)
 
 
+def layers():
+    model = nn.Sequential(*(part for _ in range(40) for part in (nn.Linear(4, 4), nn.Tanh())))
+    return model, lambda m, x: m(x).square().mean(), torch.randn(3, 4)
+
+
 MODELS = dict.fromkeys(SWITCHES, language_model)
 MODELS |= dict.fromkeys(["channels_last", "channel_sums", "convolutions"], convolution)
+MODELS["blocks"] = layers
 del MODELS["multi_tensor"], MODELS["dynamo"]  # See test_cuda_back_end.py and test_ladder.py.
 
 

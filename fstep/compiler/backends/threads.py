@@ -14,13 +14,10 @@ import torch
 from torch import Tensor, fx
 
 from fstep.compiler.ops import Kernels
-
-aten = torch.ops.aten
+from fstep.compiler.passes.nodes import PRODUCTS
 
 LARGEST_TENSOR = 2**15  # Entries. Below this, ATen's own kernels stay on one thread too.
 LARGEST_PRODUCT = 2**21  # Multiplications.
-
-_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 
 
 def threads_for(graph: fx.Graph, off: frozenset[str]) -> int:
@@ -32,7 +29,7 @@ def is_small(graph: fx.Graph) -> bool:
         if not isinstance(value := node.meta.get("val"), Tensor):
             continue
         work, limit = value.numel(), LARGEST_TENSOR
-        if node.target in _PRODUCTS and isinstance(work, int) and work <= limit:
+        if node.target in PRODUCTS and isinstance(work, int) and work <= limit:
             work, limit = work * node.args[-1].meta["val"].shape[-2], LARGEST_PRODUCT
         if not (value.is_cpu and isinstance(work, int) and work <= limit):
             return False

@@ -1,8 +1,11 @@
 """Dropping defensive copies.
 
 A step copies its weights, buffers and batch in case the model writes into them. Here it is known
-whether it does.
+whether it does. And the backward pass undoes each view with another, such as a transpose of a
+transpose.
 """
+
+from typing import Any
 
 import torch
 from torch import fx
@@ -10,6 +13,8 @@ from torch import fx
 from fstep.compiler.passes.alias_analysis import AliasAnalysis, same_metadata
 
 aten = torch.ops.aten
+
+_RESHAPES = (aten.t.default, aten.transpose.int, aten.view.default, aten._unsafe_view.default)
 
 
 def drop_needless_copies(graph: fx.Graph, aliases: AliasAnalysis) -> None:
@@ -19,6 +24,16 @@ def drop_needless_copies(graph: fx.Graph, aliases: AliasAnalysis) -> None:
         elif node.target is aten.clone.default and node.args[0].op == "placeholder":
             is_needless = aliases.is_constant(node) and aliases.is_constant(node.args[0])
         else:
+            _undo_views(node, aliases)
             continue
         if is_needless and same_metadata(node, node.args[0]):
             aliases.replace(node, by=node.args[0])
+
+
+def _undo_views(node: fx.Node, aliases: AliasAnalysis) -> None:
+    source: Any = node
+    while source.target in _RESHAPES:
+        source = source.args[0]
+        if same_metadata(node, source) and aliases.is_constant(node):
+            aliases.replace(node, by=source)
+            return

@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from fstep.compiler.passes.alias_analysis import AliasAnalysis
 from fstep.compiler.passes.elementwise import Chain, entry_of, final_chains, is_donation
+from fstep.compiler.passes.nodes import PRODUCTS, lazy_module
 from fstep.compiler.size_guards import SizeGuards
 
 LARGE = 2**14  # Entries. A larger leaf is worth more than one thread.
@@ -76,7 +77,6 @@ class Rolled:
 
     main: fx.GraphModule
     reads: list[int] = field(default_factory=list)
-    bodies: list[Body] = field(default_factory=list)
     loops: list[Loop] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)
 
@@ -87,7 +87,7 @@ def roll_leaves(
     """Works on a copy of the graph."""
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
-    rolled = Rolled(fx.GraphModule(module, graph))
+    rolled = Rolled(lazy_module(module, graph))
     alike: dict[Any, list[Chain]] = defaultdict(list)
     for chain in final_chains(graph, aliases) if enabled else ():
         alike[chain.signature(), threads > 1 and chain.size >= LARGE].append(chain)
@@ -115,12 +115,14 @@ def roll_leaves(
             with graph.inserting_before(first_write):
                 if not given.isdisjoint(aliases.of(source)):  # The graph may go on to overwrite it.
                     kept.append(graph.call_function(torch.ops.aten.clone.default, (source,)))
+                elif source.target in PRODUCTS:  # Inductor has no choice of its strides.
+                    kept.append(source)
                 else:
                     kept.append(graph.call_function(force_stride_order, (source, strides)))
         return Operand(exported[source], strides, entry)
 
     for (_, is_large), group in groups.items():
-        rolled.bodies.append(body := Body(group[0], is_large))
+        body = Body(group[0], is_large)
         for chain in group:
             leaf, operands = chain.nodes[0].meta["val"], list(map(operand, chain.operands))
             rolled.loops.append(Loop(body, operands, chain.size, tuple(leaf.shape), leaf.stride()))

@@ -8,6 +8,11 @@ import torch.utils._pytree as pytree
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
+from torch.fx._lazy_graph_module import _LazyGraphModule
+
+aten = torch.ops.aten
+
+PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 
 
 def insert(graph: fx.Graph, op: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
@@ -43,8 +48,13 @@ def subgraph(
         args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
         copies[node] = graph.create_node(node.op, node.target, args, kwargs)
         copies[node].meta = dict(node.meta)
-    graph.output([copies[node] for node in outputs])
-    return fx.GraphModule(module, graph)
+    graph.output(fx.map_arg(list(outputs), copies.__getitem__))
+    return lazy_module(module, graph)
+
+
+def lazy_module(root: fx.GraphModule, graph: fx.Graph) -> fx.GraphModule:
+    """A module that writes its Python code only if it is asked for, since that is slow."""
+    return _LazyGraphModule(root, graph)
 
 
 def layout_of(tensor: Tensor) -> list[tuple[int, int]]:
@@ -56,6 +66,18 @@ def layout_of(tensor: Tensor) -> list[tuple[int, int]]:
 def tensors_of(node: fx.Node) -> list[Tensor]:
     """The fake tensors that the node gives."""
     return [x for x in _values(node) if isinstance(x, Tensor)]
+
+
+def form_of(node: fx.Node) -> str:
+    """The dtype, shape, strides and offset of each tensor that the node gives, as text."""
+    return repr(
+        [
+            (x.dtype, tuple(x.shape), x.stride(), x.storage_offset())
+            if isinstance(x, Tensor)
+            else x
+            for x in _values(node)
+        ]
+    )
 
 
 def is_pointwise(node: fx.Node) -> bool:

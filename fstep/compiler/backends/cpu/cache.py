@@ -18,12 +18,11 @@ from typing import Any
 
 import torch
 import torch._inductor.config
-import torch.utils._pytree as pytree
-from torch import Tensor, fx
+from torch import fx
 from torch._guards import detect_fake_mode
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
-from fstep.compiler.passes.nodes import symbols_of
+from fstep.compiler.passes.nodes import form_of, symbols_of
 from fstep.compiler.size_guards import SizeGuards
 
 from .processor import processor
@@ -101,11 +100,11 @@ def _write(path: Path, content: bytes) -> None:
 
 def _contents(module: fx.GraphModule) -> Iterator[bytes]:
     for node in module.graph.nodes:
-        forms = pytree.tree_map_only(Tensor, _describe, node.meta.get("val"))
-        yield repr((node.name, node.op, str(node.target), node.args, node.kwargs, forms)).encode()
+        yield repr((node.name, node.op, str(node.target), node.args, node.kwargs)).encode()
+        yield form_of(node).encode()
         if node.op == "get_attr":
             constant = getattr(module, node.target).detach().resolve_conj().resolve_neg()
-            yield repr(_describe(constant)).encode()
+            yield repr((constant.dtype, constant.shape, constant.stride())).encode()
             yield constant.flatten().contiguous().view(torch.uint8).numpy().tobytes()
 
 
@@ -117,10 +116,6 @@ def _sizes(module: fx.GraphModule) -> Any:
     symbols = symbols_of(module.graph)
     assertions = [x.expr for group in env.deferred_runtime_asserts.values() for x in group]
     return [x.node.hint for x in symbols], SizeGuards.of(symbols), assertions, env.var_to_range
-
-
-def _describe(tensor: Tensor) -> str:
-    return f"{tensor.dtype}{tuple(tensor.shape)}{tensor.stride()}{tensor.storage_offset()}"
 
 
 def _settings() -> Any:

@@ -1,7 +1,7 @@
 """From a graph to a linked script: generate, record, substitute, compile."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch._inductor.cpu_vec_isa import pick_vec_isa
 from fstep.compiler.backends.inductor import compilation as inductor
 from fstep.compiler.errors import Unsupported
 from fstep.compiler.passes.alias_analysis import AliasAnalysis
+from fstep.compiler.passes.blocks import Call, split_blocks
 from fstep.compiler.passes.leaves import Operand, Rolled, roll_leaves
 from fstep.compiler.passes.nodes import is_symbolic, symbols_of
 from fstep.compiler.size_guards import SizeGuards
@@ -26,6 +27,8 @@ from .recording import Generated, Recording
 from .replay import Linked
 from .script import write_script
 from .steps import Kernel, Value
+
+Generate = Callable[[fx.GraphModule, int], Any]
 
 
 def link(
@@ -41,7 +44,10 @@ def link(
         basics = background.submit(build.basic_library, dtype)
         recording = Recording(inputs, is_symbolic=any(map(is_symbolic, module.graph.nodes)))
         rolled = roll_leaves(module, aliases, threads, enabled="leaves" not in off)
-        _record(recording, rolled, functools.partial(_generate, off=off, probe=probe), threads)
+        calls = split_blocks(rolled.main, aliases, enabled="blocks" not in off)
+        generate = functools.cache(functools.partial(_generate, off=off, probe=probe))
+        results = _record_calls(recording, rolled, calls, generate, threads)
+        _record_loops(recording, rolled, results, generate, threads)
         substitute(recording, off, threads)
         script, kernels = write_script(recording)
         builtin = {
@@ -54,16 +60,27 @@ def link(
     )
 
 
-def _record(
-    recording: Recording, rolled: Rolled, generate: Callable[..., Any], threads: int
+def _record_calls(
+    recording: Recording, rolled: Rolled, calls: list[Call], generate: Generate, threads: int
+) -> Sequence[Value]:
+    graph = rolled.main.graph
+    inputs = [recording.inputs[position] for position in rolled.reads]
+    values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
+    for node in graph.find_nodes(op="get_attr"):
+        values[node] = recording.constant(getattr(rolled.main, node.target))
+    for call in calls:
+        results = recording.run(generate(call.module, threads), [values[x] for x in call.inputs])
+        if len(results) != len(call.outputs):
+            raise Unsupported("it leaves some of its work to AOTAutograd's wrappers")
+        if call is not calls[-1] and any(value.root in inputs for value in results):
+            raise Unsupported("a block returns a leaf of the state, which may be overwritten")
+        values |= zip(call.outputs, results, strict=True)
+    return results
+
+
+def _record_loops(
+    recording: Recording, rolled: Rolled, results: Sequence[Value], generate: Generate, threads: int
 ) -> None:
-    # AOTAutograd turns the graph's literal tensors into its first inputs.
-    buffers = rolled.main.named_buffers(remove_duplicate=False)
-    inputs = [recording.constant(literal) for _, literal in buffers]
-    inputs += [recording.inputs[position] for position in rolled.reads]
-    results = recording.run(generate(rolled.main, threads), inputs)
-    if len(results) != len(rolled.main.graph.output_node().args[0]):  # type: ignore[arg-type]
-        raise Unsupported("it leaves some of its work to AOTAutograd's wrappers")
     values = [*recording.inputs, *results]
     given = set(recording.inputs)
 
@@ -76,10 +93,10 @@ def _record(
             return value.view((size,), (1,))
         return value.view((), (), operand.entry)
 
-    bodies = {b: generate(b.module, threads if b.is_large else 1) for b in rolled.bodies}
     for loop in rolled.loops:
         operands = [flat(operand, loop.size) for operand in loop.operands]
-        made = recording.run(bodies[loop.body], [loop.size, *operands])
+        body = generate(loop.body.module, threads if loop.body.is_large else 1)
+        made = recording.run(body, [loop.size, *operands])
         if len(set(made)) != loop.body.outputs or not loop.body.admits(loop.size):
             raise Unsupported("a loop over a leaf is not what it was meant to be")
         for value in made:
