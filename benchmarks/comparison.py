@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.contenders import BASELINES, CONTENDERS
+from benchmarks.contenders import BASELINES, CONTENDERS, EAGER
 from benchmarks.worker import PAUSE, Job, Worker, WorkerFailed
 from benchmarks.workloads import BATCHES
 
@@ -78,11 +78,12 @@ def start(job: Job, plan: Plan, row: Row) -> Worker:
     if is_timed:
         shutil.rmtree(job.cache, ignore_errors=True)
         with Worker(job, plan.limit) as first:
-            row["cold_s"], _ = first.ask("first_call")
+            row["cold_s"], _ = first.ask("first_pass")
     worker = Worker(job, plan.limit)
-    row["warm_s" if is_timed else "first_call_s"], loss = worker.ask("first_call")
+    row["warm_s" if is_timed else "first_call_s"], losses = worker.ask("first_pass")
+    row["period"] = len(losses)
     began = time.perf_counter()
-    row["losses"] = [loss, *worker.ask("losses", CHECKED_STEPS)]
+    row["losses"] = [*losses, *worker.ask("losses", CHECKED_STEPS)]
     row["rough_s"] = (time.perf_counter() - began - PAUSE) / CHECKED_STEPS
     row["peak_mb"] = worker.ask("peak_megabytes", 3)
     return worker
@@ -114,9 +115,22 @@ def ratios(slower: Sequence[float], faster: Sequence[float]) -> list[float]:
     return quartiles([a / b for a, b in zip(slower, faster, strict=True)])
 
 
+def break_even(first_pass: float, period: int, times: Sequence[float], eager: Row) -> int | None:
+    """The steps after which a loop that compiles has caught up with an eager one, if it ever does.
+
+    `first_pass` is its seconds for the first `period` steps, and `times` those a step by round.
+    """
+    gain = statistics.median(a - b for a, b in zip(eager["seconds"], times, strict=True))
+    behind = max(first_pass - eager["first_call_s"], 0)
+    return period + math.ceil(behind / gain) if gain > 0 else None
+
+
 def _rate(times: Mapping[str, list[float]], rows: Mapping[str, Row]) -> None:
-    baselines = [name for name in times if name in BASELINES]
-    best = min(baselines, key=lambda name: statistics.median(times[name]), default=None)
+    def fastest(names: Sequence[str]) -> str | None:
+        timed = [name for name in times if name in names]
+        return min(timed, key=lambda name: statistics.median(times[name]), default=None)
+
+    best, eager = fastest(BASELINES), fastest(EAGER)
     for name, own in times.items():
         if "seconds" not in rows[name]:  # A baseline keeps the times of its first group.
             rows[name] |= {"seconds": own, "ms": statistics.median(own) * 1e3}
@@ -124,6 +138,11 @@ def _rate(times: Mapping[str, list[float]], rows: Mapping[str, Row]) -> None:
                 rows[name] |= {"against": best, "speed_up": ratios(times[best], own)}
             if "fstep-donated" in times:
                 rows[name]["fstep_lead"] = ratios(own, times["fstep-donated"])
+            if eager is not None and "cold_s" in (row := rows[name]):
+                rival = rows[eager] | {"seconds": times[eager]}
+                row["break_even"] = [
+                    break_even(row[key], row["period"], own, rival) for key in ("cold_s", "warm_s")
+                ]
 
 
 def _has_room(rows: Mapping[str, Row]) -> bool:

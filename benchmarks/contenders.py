@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from benchmarks import loops
-from benchmarks.workloads import CONVOLUTIONAL, FOR_A_GPU, Workload
+from benchmarks.workloads import CONVOLUTIONAL, NOT_IN_JAX, STREAMS, Workload
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,12 @@ _fused = partial(loops.torch_loop, fused=True)
 _donated = partial(loops.fstep_loop, compiled=True, donate=True)
 
 # The first is the reference for the loss, and the fastest of them is that for the time.
-BASELINES = ("fused", "compiled", "channels-last", "cuda-graphs")
+BASELINES = ("fused", "compiled", "dynamic", "channels-last", "cuda-graphs")
+EAGER = ("fused", "fstep-eager", "torchopt", "plain")  # These compile nothing.
 CONTENDERS = {
     "fused": Contender(_fused),
     "compiled": Contender(partial(_fused, mode="default"), True),
+    "dynamic": Contender(partial(_fused, mode="default", dynamic=True), True),
     "channels-last": Contender(loops.channels_last_loop, True),
     "cuda-graphs": Contender(loops.reduce_overhead_loop, True),
     "fstep-donated": Contender(_donated, True),
@@ -50,7 +52,9 @@ def applies(loop: str, workload: str, device: str) -> bool:
     if loop.endswith("cuda-graphs"):
         return device.startswith("cuda")
     if loop.startswith("jax"):
-        return workload not in FOR_A_GPU  # There are no JAX versions of these.
+        return workload not in NOT_IN_JAX
+    if loop == "dynamic":
+        return workload in STREAMS
     return loop != "channels-last" or workload in CONVOLUTIONAL
 
 

@@ -76,9 +76,9 @@ class Team:
 
     def measure(self) -> Row:
         """DDP and FSDP2 report each rank's own loss, and fstep the mean already."""
-        first_calls = ask_all(self.workers, "first_call")
+        first_calls = ask_all(self.workers, "first_pass")
         later = ask_all(self.workers, "losses", CHECKED_STEPS)
-        by_rank = [[first, *own] for (_, first), own in zip(first_calls, later, strict=True)]
+        by_rank = [[*first, *own] for (_, first), own in zip(first_calls, later, strict=True)]
         before = _sent()
         self.ask("losses", CHECKED_STEPS)
         return {

@@ -22,7 +22,9 @@ MAX_NORM, BETAS, EPS, WEIGHT_DECAY, DECAY = 1.0, (0.9, 0.999), 1e-8, 0.01, 0.999
 Losses = Iterator[Any]
 
 
-def make_step(model: nn.Module, lr: float = 1e-3, **options: Any) -> Callable:
+def make_step(
+    model: nn.Module, lr: float = 1e-3, loss_fn: Callable = loss_fn, **options: Any
+) -> Callable:
     transform = fstep.chain(
         fstep.skip_nonfinite(),
         fstep.clip_by_global_norm(MAX_NORM),
@@ -33,7 +35,9 @@ def make_step(model: nn.Module, lr: float = 1e-3, **options: Any) -> Callable:
 
 
 def fstep_loop(work: Workload, *, compiled: bool, **options: bool) -> Losses:
-    step = make_step(work.model, work.lr, precision=work.precision, microbatches=work.microbatches)
+    step = make_step(
+        work.model, work.lr, work.loss_fn, precision=work.precision, microbatches=work.microbatches
+    )
     state = step.init()
     if compiled:
         step = fstep.compile(step, **{"fullgraph": True} | options)
@@ -42,21 +46,23 @@ def fstep_loop(work: Workload, *, compiled: bool, **options: bool) -> Losses:
         yield metrics["loss"]
 
 
-def torch_loop(work: Workload, *, fused: bool, mode: str | None = None) -> Losses:
+def torch_loop(
+    work: Workload, *, fused: bool, mode: str | None = None, dynamic: bool | None = None
+) -> Losses:
     """With a `mode`, the model goes through `torch.compile`."""
-    model = torch.compile(work.model, mode=mode) if mode else work.model
+    model = torch.compile(work.model, mode=mode, dynamic=dynamic) if mode else work.model
     params = list(model.parameters())
     averages = [p.detach().clone() for p in params]
     optimizer = torch.optim.AdamW(params, lr=work.lr, fused=fused or None)
     n = work.microbatches
-    for parts in cycle([list(zip(x.chunk(n), y.chunk(n), strict=True)) for x, y in work.batches]):
+    for parts in cycle([_microbatches(batch, n) for batch in work.batches]):
         if mode == "reduce-overhead":
             torch.compiler.cudagraph_mark_step_begin()
         optimizer.zero_grad()
         losses = []
         for part in parts:
             with _autocast(work):
-                loss = loss_fn(model, part)
+                loss = work.loss_fn(model, part)
             (loss if n == 1 else loss / n).backward()
             losses.append(loss.detach())
         if _goes_on(optimizer, nn.utils.clip_grad_norm_(params, MAX_NORM, foreach=fused or None)):
@@ -71,8 +77,7 @@ def channels_last_loop(work: Workload) -> Losses:
 
 def reduce_overhead_loop(work: Workload) -> Losses:
     """The model's passes as CUDA graphs, channels-last if it has convolutions."""
-    work = _channels_last(work) if work.batches[0][0].ndim == 4 else work
-    return torch_loop(work, fused=True, mode="reduce-overhead")
+    return torch_loop(_channels_last(work), fused=True, mode="reduce-overhead")
 
 
 def func_loop(work: Workload) -> Losses:
@@ -81,9 +86,12 @@ def func_loop(work: Workload) -> Losses:
 
     def objective(params: dict, buffers: dict, batch: Batch) -> tuple[Tensor, dict]:
         buffers = {name: buffer.clone() for name, buffer in buffers.items()}
+
+        def bound(*args: Any, **kwargs: Any) -> Any:
+            return torch.func.functional_call(model, (params, buffers), args, kwargs)
+
         with _autocast(work):
-            loss = loss_fn(lambda x: torch.func.functional_call(model, (params, buffers), x), batch)
-        return loss, buffers
+            return work.loss_fn(bound, batch), buffers
 
     @torch.compile
     def step(params: dict, buffers: dict, slots: dict, count: Tensor, batch: Batch) -> tuple:
@@ -123,7 +131,7 @@ def torchopt_loop(work: Workload) -> Losses:
     state = optimizer.init(params)
     for batch in cycle(work.batches):
         with _autocast(work):
-            loss = loss_fn(work.model, batch)
+            loss = work.loss_fn(work.model, batch)
         grads = torch.autograd.grad(loss, params)
         # TorchOpt's own clip does not give out the norm, which would then be taken twice.
         norm = nn.utils.get_total_norm(grads, foreach=True)
@@ -141,7 +149,7 @@ def fabric_loop(work: Workload) -> Losses:
     """Fabric around a compiled model, channels-last if it has convolutions, and fused AdamW."""
     from lightning_fabric import Fabric
 
-    work = _channels_last(work) if work.batches[0][0].ndim == 4 else work
+    work = _channels_last(work)
     precision = "bf16-mixed" if work.precision else "32-true"
     fabric = Fabric(accelerator=work.device.type, devices=1, precision=precision)
     params = list(work.model.parameters())
@@ -151,7 +159,7 @@ def fabric_loop(work: Workload) -> Losses:
     )
     for batch in cycle(work.batches):
         optimizer.zero_grad()
-        loss = loss_fn(model, batch)
+        loss = work.loss_fn(model, batch)
         fabric.backward(loss)
         norm = fabric.clip_gradients(model, optimizer, max_norm=MAX_NORM, error_if_nonfinite=False)
         if _goes_on(optimizer.optimizer, norm):
@@ -173,7 +181,13 @@ def _autocast(work: Workload) -> AbstractContextManager[Any]:
     return torch.autocast(work.device.type, torch.bfloat16) if work.precision else nullcontext()
 
 
+def _microbatches(batch: Batch, n: int) -> list[Batch]:
+    return [batch] if n == 1 else list(zip(*(x.chunk(n) for x in batch), strict=True))
+
+
 def _channels_last(work: Workload) -> Workload:
+    if not any(isinstance(module, nn.Conv2d) for module in work.model.modules()):
+        return work
     batches = [(x.to(memory_format=torch.channels_last), y) for x, y in work.batches]
     return replace(work, model=work.model.to(memory_format=torch.channels_last), batches=batches)
 

@@ -13,14 +13,14 @@ from torch.distributed.fsdp import fully_shard
 import fstep
 from benchmarks.contenders import Contender
 from benchmarks.loops import DECAY, MAX_NORM, Losses, make_step, torch_loop
-from benchmarks.workloads import Workload, loss_fn
+from benchmarks.workloads import Workload
 from fstep.distributed.sharding import local_part
 
 held = {}  # The bytes of this rank's weights, moments and averages, once a step has run.
 
 
 def fstep_loop(work: Workload, *, shard: str | None) -> Losses:
-    step = make_step(work.model, work.lr, mesh=_mesh(work), shard=shard)
+    step = make_step(work.model, work.lr, work.loss_fn, mesh=_mesh(work), shard=shard)
     state, step = step.init(), fstep.compile(step, donate=True, fullgraph=True)
     _note(fstep.tree.leaves([state.params, state.opt_state]))
     for batch in cycle(work.batches):
@@ -48,7 +48,7 @@ def fsdp_loop(work: Workload, *, by_block: bool) -> Losses:
     _note(params * 4)
     for batch in cycle(work.batches):
         optimizer.zero_grad()
-        loss = loss_fn(model, batch)
+        loss = work.loss_fn(model, batch)
         loss.backward()
         if nn.utils.clip_grad_norm_(params, MAX_NORM, foreach=True).full_tensor().isfinite():
             optimizer.step()

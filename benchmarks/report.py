@@ -16,7 +16,7 @@ from benchmarks.contenders import CONTENDERS
 Results = dict[str, dict[str, Row]]
 
 COLUMNS = "workload", "loop", "ms a step", "speed-up (quartiles)", "over", "fstep's lead"
-COLUMNS += "peak, MB", "cold, s", "warm, s", "loss"
+COLUMNS += "peak, MB", "cold, s", "warm, s", "pays after, steps (warm)", "loss"
 
 
 def setting(device: str, precision: str | None) -> dict[str, Any]:
@@ -42,7 +42,7 @@ def earlier(folder: Path, common: dict[str, Any]) -> Results:
 
 def write(folder: Path, common: dict[str, Any], results: Results) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    peers = {"jax", "optax", "torchopt", "lightning-fabric", "transformers"}
+    peers = {"jax", "optax", "torchopt", "lightning-fabric", "transformers", "torch-geometric"}
     versions = {d.name: d.version for d in metadata.distributions() if d.name in peers}
     saved = {"setting": common, "versions": versions, "workloads": results}
     (folder / "speed.json").write_text(json.dumps(saved, indent=1) + "\n")
@@ -98,6 +98,10 @@ def _rows(own: dict[str, Row]) -> list[tuple[str, Row]]:
     return [(loop, own[loop]) for loop in CONTENDERS if loop in own]
 
 
+def _break_even(cold: int | None, warm: int | None) -> str:
+    return "never" if cold is None else f"{cold:,} ({warm:,})"
+
+
 def _cells(row: Row) -> list[str]:
     outcome = spread(row["speed_up"]) if "speed_up" in row else ""
     loss = f"{row['losses'][-1]:.4f}" if "losses" in row else ""
@@ -109,5 +113,6 @@ def _cells(row: Row) -> list[str]:
         number(row.get("peak_mb"), ".0f"),
         number(row.get("cold_s"), ".1f"),
         number(row.get("warm_s"), ".1f"),
+        _break_even(*row["break_even"]) if "break_even" in row else "",
         loss if row.get("same_loss", True) else f"{loss}, DIFFERS",
     ]

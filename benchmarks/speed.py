@@ -14,7 +14,7 @@ from benchmarks import report
 from benchmarks.comparison import Plan, compare
 from benchmarks.contenders import BASELINES, CONTENDERS, applies, cache_name
 from benchmarks.worker import Job, Worker, WorkerFailed, preload
-from benchmarks.workloads import FOR_A_GPU, PRETRAINED, WORKLOADS
+from benchmarks.workloads import FOR_A_GPU, FROM_TRANSFORMERS, WORKLOADS
 
 
 def parse() -> argparse.Namespace:
@@ -46,7 +46,7 @@ def prime(loops: list[str], scratch: Path, device: str, limit: float) -> None:
     for loop in {"compiled", "fstep-donated"} & set(loops):
         job = Job(WORKLOADS["small"], loop, scratch / "primer", device)
         with suppress(WorkerFailed), Worker(job, limit) as worker:
-            worker.ask("first_call")
+            worker.ask("first_pass")
 
 
 def main() -> None:
@@ -56,7 +56,8 @@ def main() -> None:
     loops = [loop for loop in CONTENDERS if loop in (BASELINES[0], *options.loops)]
     plan = Plan(options.rounds, options.compile_limit, options.cold or options.cache is None)
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    preload(*["transformers.modeling_utils"] if set(options.workloads) & set(PRETRAINED) else [])
+    needs_transformers = set(options.workloads) & set(FROM_TRANSFORMERS)
+    preload(*["transformers.modeling_utils"] if needs_transformers else [])
     with tempfile.TemporaryDirectory() as scratch:
         cache = (options.cache or Path(scratch)).resolve()
         if plan.cold:

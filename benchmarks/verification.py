@@ -25,7 +25,7 @@ from fstep.compiler.verification.graphs import GraphCheck
 def measure(name: str, precision: str | None, calls: int) -> None:
     torch.manual_seed(0)
     work = WORKLOADS[name]()
-    step = make_step(work.model, work.lr, precision=precision, microbatches=1)
+    step = make_step(work.model, work.lr, work.loss_fn, precision=precision)
     state, batches, checks, run = step.init(), cycle(work.batches), [], GraphCheck.run
 
     def timed(check: GraphCheck, awaits_update: bool) -> fstep.Verification:

@@ -6,6 +6,7 @@ So loops can take turns, while each has its own memory, threads and compiler cac
 import ctypes
 import gc
 import importlib
+import math
 import multiprocessing
 import os
 import sys
@@ -22,6 +23,7 @@ from typing import Any
 import psutil
 import torch
 
+import fstep
 from benchmarks.contenders import CONTENDERS, Contender
 from benchmarks.workloads import Workload
 
@@ -132,23 +134,24 @@ class Runner:
         work = replace(
             work,
             model=work.model.to(job.device),
-            batches=[(x.to(job.device), y.to(job.device)) for x, y in work.batches],
+            batches=[fstep.to_device(batch, job.device) for batch in work.batches],
             precision=job.precision,
             microbatches=job.microbatches,
         )
-        self.steps = contender.loop(work)
+        self.steps, self.period = contender.loop(work), work.period
 
-    def first_call(self) -> tuple[float, float]:
-        """The seconds from a bare model to the first loss, and that loss."""
+    def first_pass(self) -> tuple[float, list[float]]:
+        """The seconds from a bare model until every shape has been trained on, and the losses."""
         start = time.perf_counter()
-        loss = float(next(self.steps))
-        return time.perf_counter() - start, loss
+        losses = self.losses(self.period)
+        return time.perf_counter() - start, losses
 
     def losses(self, steps: int) -> list[float]:
         return [float(loss) for loss in islice(self.steps, steps)]
 
     def turn(self, steps: int) -> float:
         """Seconds a step. A few untimed steps first bring back what other loops have evicted."""
+        steps = math.ceil(steps / self.period) * self.period  # Each shape counts as often.
         self.losses(steps // 10)
         start = time.perf_counter()
         loss = next(islice(self.steps, steps - 1, None))
@@ -157,6 +160,7 @@ class Runner:
 
     def peak_megabytes(self, steps: int) -> float | None:
         """The most memory in use during some steps: the model, its training state and the rest."""
+        steps = max(steps, self.period)
         if self.on_cuda:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()

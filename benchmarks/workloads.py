@@ -1,15 +1,17 @@
 """The models and batches that are timed."""
 
 import copy
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from benchmarks import everyday
 from fstep.demo.model import Transformer
 
 Batch = tuple[Tensor, Tensor]
@@ -17,26 +19,37 @@ Batch = tuple[Tensor, Tensor]
 BATCHES = 4
 FINE_TUNING_RATE = 2e-5
 CONVOLUTIONAL = ("conv", "resnet-50", "resnet-50-b64")
-PRETRAINED = ("distilgpt2", "resnet-50")
+FROM_TRANSFORMERS = ("distilgpt2", "resnet-50", "bert", "bert-lengths")
+STREAMS = ("bert-lengths", "small-sizes", "gcn")
 FOR_A_GPU = ("gpt2-124m", "resnet-50-b64")
-
-
-@dataclass(frozen=True)
-class Workload:
-    model: nn.Module
-    batches: list[Batch]
-    lr: float = 1e-3
-    precision: str | None = None
-    microbatches: int = 1
-
-    @property
-    def device(self) -> torch.device:
-        return self.batches[0][0].device
+NOT_IN_JAX = (*FOR_A_GPU, "bert", "bert-lengths", "lstm", "gcn")
 
 
 def loss_fn(model: Callable[[Tensor], Tensor], batch: Batch) -> Tensor:
     inputs, targets = batch
     return F.cross_entropy(model(inputs).flatten(0, -2), targets.flatten())
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A loop cycles through the batches. Those of a stream differ in shape."""
+
+    model: nn.Module
+    batches: list[Any]
+    lr: float = 1e-3
+    precision: str | None = None
+    microbatches: int = 1
+    loss_fn: Callable[[Any, Any], Tensor] = loss_fn
+    is_stream: bool = False
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    @property
+    def period(self) -> int:
+        """The steps after which every shape has come once."""
+        return len(self.batches) if self.is_stream else 1
 
 
 def mlp(*widths: int) -> Workload:
@@ -55,6 +68,26 @@ def conv() -> Workload:
         layers += [convolution, nn.BatchNorm2d(b), nn.ReLU()]
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
     return Workload(model, _labelled((32, 3, 32, 32), 10))
+
+
+def bert(lengths: Sequence[int] = (64,) * BATCHES) -> Workload:
+    batches = [everyday.padded_sentences(16, length) for length in everyday.shuffled(lengths)]
+    is_stream = len(set(lengths)) > 1
+    return Workload(everyday.bert(), batches, loss_fn=everyday.own_loss, is_stream=is_stream)
+
+
+def small_sizes() -> Workload:
+    batches = [everyday.clusters(size, 64) for size in everyday.shuffled(range(4, 64))]
+    return replace(WORKLOADS["small"](), batches=batches, is_stream=True)
+
+
+def lstm() -> Workload:
+    return Workload(everyday.Tagger(), [everyday.tagged_words(32, 60) for _ in range(BATCHES)])
+
+
+def gcn() -> Workload:
+    model, batches = everyday.GraphClassifier(), everyday.molecules(40, 32)
+    return Workload(model, batches, loss_fn=everyday.graph_loss, is_stream=True)
 
 
 def distilgpt2() -> Workload:
@@ -114,6 +147,11 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "wide": partial(mlp, 1024, 2048, 2048, 2048, 10),
     "gpt": gpt,
     "conv": conv,
+    "bert": bert,
+    "bert-lengths": partial(bert, range(16, 112, 8)),
+    "small-sizes": small_sizes,
+    "lstm": lstm,
+    "gcn": gcn,
     "distilgpt2": distilgpt2,
     "resnet-50": resnet50,
     "gpt2-124m": gpt2_from_scratch,

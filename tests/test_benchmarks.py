@@ -12,16 +12,19 @@ import pytest
 import torch
 
 from benchmarks import report
-from benchmarks.comparison import CHECKED_STEPS, TOLERANCE, same_loss
+from benchmarks.comparison import CHECKED_STEPS, TOLERANCE, break_even, same_loss
 from benchmarks.contenders import CONTENDERS
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import STREAMS, WORKLOADS
 from tests.parallel.ranks import linux_only
 
 
-def losses(loop, workload, **changes):
+def losses(loop, workload, *, drops=True, **changes):
     torch.manual_seed(0)
     work = dataclasses.replace(WORKLOADS[workload](), **changes)
-    return [float(loss) for loss in islice(CONTENDERS[loop].loop(work), CHECKED_STEPS + 1)]
+    assert work.is_stream == (workload in STREAMS)
+    work.model.train(drops)
+    steps = work.period + CHECKED_STEPS
+    return [float(loss) for loss in islice(CONTENDERS[loop].loop(work), steps)]
 
 
 @pytest.mark.parametrize("workload", ["small", "deep"])
@@ -35,6 +38,23 @@ def test_the_loss_check_passes_equal_training_only(workload):
     assert not agrees("plain", lr=0.0)
     assert not agrees("plain", lr=1.2e-3)
     assert not same_loss([*reference[:-1], float("nan")], reference, TOLERANCE[None])
+
+
+@pytest.mark.parametrize("workload", ["bert", "small-sizes", "lstm", "gcn"])
+def test_the_loss_check_passes_other_draws_and_no_other_training(workload):
+    def agrees(loop, **changes):
+        return same_loss(losses(loop, workload, **changes), reference, TOLERANCE[None])
+
+    reference = losses("fused", workload)
+    assert agrees("fstep-eager")
+    assert not agrees("plain", **{"drops": False} if workload == "bert" else {"lr": 1.2e-3})
+
+
+def test_the_steps_after_which_compiling_has_paid():
+    eager = {"first_call_s": 1.0, "seconds": [0.5, 0.75, 0.5]}
+    assert break_even(11.0, 4, [0.25, 0.5, 0.25], eager) == 4 + 40
+    assert break_even(0.5, 4, [0.25, 0.5, 0.25], eager) == 4
+    assert break_even(11.0, 4, [0.5, 1.0, 0.75], eager) is None
 
 
 def test_a_run_joins_the_report_and_outlives_a_loop_that_fails(tmp_path):
