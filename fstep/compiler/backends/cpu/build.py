@@ -23,7 +23,11 @@ _PREFIX = "#include <torch/csrc/inductor/cpp_prefix.h>\n"
 _SIGNATURE = re.compile(r'extern "C"\s+void\s+kernel\(')
 _C_TYPES = {"float32": "float", "float64": "double"}
 _BASIC = ("product", "norm", "add_rows")
-_HEADERS = {"attention": ("functions", "attention"), "convolution": ("convolutions",)}
+_HEADERS = {
+    "attention": ("functions", "attention"),
+    "convolution": ("convolutions",),
+    "recurrence": ("functions", "recurrence"),
+}
 _SMALLEST_FILE = 40_000  # Characters. Fewer compile in about the time that the headers take.
 
 

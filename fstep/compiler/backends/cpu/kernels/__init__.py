@@ -10,7 +10,7 @@ from fstep.compiler.backends.cpu.processor import processor
 from fstep.compiler.backends.cpu.recording import Recording
 from fstep.compiler.backends.cpu.steps import Invoke, Launch, Step, lifetimes
 
-from . import attention, convolutions, custom_ops, functions, products
+from . import attention, convolutions, custom_ops, functions, products, recurrence
 from .common import CallSite
 
 Substitute = Callable[[Invoke, CallSite], Sequence[Step] | None]
@@ -24,6 +24,8 @@ _SUBSTITUTES: dict[str, tuple[str, Substitute]] = {
     f"{_FLASH}_backward.default": ("attention", attention.backward),
     "torch.convolution": ("convolutions", convolutions.forward),
     "torch.ops.aten.convolution_backward.default": ("convolutions", convolutions.backward),
+    "torch.ops.fstep.recurrence.default": ("recurrence", recurrence.forward),
+    "torch.ops.fstep.recurrence_backward.default": ("recurrence", recurrence.backward),
     "torch.ops.fstep.barrier.default": ("replay", custom_ops.barrier),
     "torch.ops.fstep.bernoulli.default": ("draws", custom_ops.bernoulli),
     "torch.ops.fstep.norms.default": ("stacks", custom_ops.norms),

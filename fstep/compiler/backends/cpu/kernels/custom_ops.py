@@ -64,14 +64,15 @@ def _add(
     if not all(is_contiguous(value) for value in (table, rows, indices, out) if value is not None):
         return None
     provide(out, dtype)
-    if table is not None and _is_spent(table, place) and table.root is not rows.root:
+    if table is not None and is_spent(table, place) and table.root is not rows.root:
         out.takes_over = table.root
     threads = place.threads_for(out.size, _LEAST_TO_ADD)
     sizes = (threads, *out.shape, indices.size, padding)
     return [launch("add_rows", dtype, *sizes, table, rows, indices, out)]
 
 
-def _is_spent(table: Value, place: CallSite) -> bool:
-    root = table.root
-    is_whole = table.offset == 0 and table.extent == root.extent
+def is_spent(operand: Value, place: CallSite) -> bool:
+    """Whether its memory is ours, and nothing needs it after this call."""
+    root = operand.root
+    is_whole = operand.offset == 0 and operand.extent == root.extent
     return root.is_placed and is_whole and place.lifetimes[root].stop == place.time + 1
