@@ -184,7 +184,8 @@ class _Recur(torch.autograd.Function):
     def backward(ctx: Any, *given: Tensor) -> Any:
         kind, (hiddens, cells, gates, *operands) = ctx.kind, ctx.saved_tensors
         with torch.autocast(gates.device.type, enabled=False):
-            if torch.is_grad_enabled() or in_func_transform():
+            is_batched = any(map(torch._C._functorch.is_legacy_batchedtensor, given))
+            if torch.is_grad_enabled() or in_func_transform() or is_batched:
                 return None, *_differentiable_backward(kind, operands, given)
             weight, bias, projection, batch_sizes = operands[3:]
             saved = hiddens, cells, gates, weight, projection, batch_sizes
@@ -204,7 +205,7 @@ class _Recur(torch.autograd.Function):
 
 
 def _differentiable_backward(kind: Kind, operands: list[Any], given: Any) -> list[Tensor | None]:
-    """For a second derivative, autograd goes through the unrolled loop."""
+    """For a second derivative or a batch of gradients, autograd goes through the unrolled loop."""
     keeps_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Through views, so that no operand gets the gradient of one that was computed from it.

@@ -31,7 +31,8 @@ class _Steps(NamedTuple):
     sizes: Tensor
 
     def mask(self, device: torch.device) -> Tensor:
-        return torch.arange(self.batch, device=device) < self.sizes.to(device)[:, None]
+        sizes = self.sizes.to(device, non_blocking=True)
+        return torch.arange(self.batch, device=device) < sizes[:, None]
 
 
 class Packing:
@@ -94,7 +95,7 @@ class Packing:
         if padded.ndim != 3:
             raise Untraceable("a recurrent layer gets packed data without features")
         time = int(module.batch_first)
-        with _Layers(steps.sizes.to(data.device)):
+        with _Layers(steps.sizes):
             initial = hx if hx is None else module.permute_hidden(hx, order)
             output, final = forward(module, padded.transpose(0, time), initial)
         data = self._data_of(output.transpose(0, time), steps)
@@ -106,7 +107,6 @@ class Packing:
             if order is None or in_func_transform():
                 raise Untraceable(_UNKNOWN_COUNT, _PACK_INSIDE)
             self._steps[id(batch_sizes)] = batch_sizes, _Steps(order.shape[0], batch_sizes)
-            self._bounds.check(batch_sizes[0] == order.shape[0])
         return self._steps[id(batch_sizes)][1]
 
     def _data_of(self, padded: Tensor, steps: _Steps) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fstep.compiler.backends.cuda.transfers import upload
 from fstep.compiler.errors import Untraceable
 from fstep.compiler.recurrence import Kind, recur
 
@@ -32,6 +33,7 @@ def layer_by_layer(
     if x.shape[0] == 0:
         raise Untraceable("a recurrent layer gets an empty sequence")
     hiddens, cells = initial if kind == "lstm" else (initial, torch.zeros_like(initial))
+    on_device = batch_sizes if batch_sizes is None else batch_sizes.to(x.device, non_blocking=True)
     finals = []
     for layer in range(layers):
         if layer and train and dropout:
@@ -41,7 +43,7 @@ def layer_by_layer(
             own = weights[index * share : (index + 1) * share]
             own = own if has_biases else [*own[:2], None, None, *own[2:]]
             is_reversed = index % directions == 1
-            ordered, sizes = _flipped(x, is_reversed), _flipped(batch_sizes, is_reversed)
+            ordered, sizes = _flipped(x, is_reversed), _flipped(on_device, is_reversed)
             output, cell = _one_way(kind, ordered, hiddens[index], cells[index], own, sizes)
             outputs.append(_flipped(output, is_reversed))
             finals.append((output[-1], cell))
@@ -83,21 +85,24 @@ def _flipped(x: Any, is_reversed: bool) -> Any:
 def _dropout(x: Tensor, p: float, batch_sizes: Tensor | None) -> Tensor:
     if batch_sizes is None:
         return torch.dropout(x, p, True)
-    return x * _packed_noise(batch_sizes, x.shape[1], x.shape[2], p, x.dtype)
+    return x * _packed_noise(batch_sizes, list(x.shape), p, x.dtype, x.device)
 
 
 @torch.library.custom_op(
     "fstep::packed_noise", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,)
 )
 def _packed_noise(
-    batch_sizes: Tensor, batch: int, width: int, p: float, dtype: torch.dtype
+    batch_sizes: Tensor, shape: list[int], p: float, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
     """Dropout's factors, padded. Eager code draws none for padding, so their number varies."""
-    is_real = torch.arange(batch, device=batch_sizes.device) < batch_sizes[:, None]
-    noise = is_real.new_zeros(*is_real.shape, width, dtype=dtype)
-    return noise.index_put_((is_real,), torch.dropout(noise[is_real] + 1, p, True))
+    is_real = torch.arange(shape[1], device="cpu") < batch_sizes[:, None]
+    rows = upload(is_real.flatten().nonzero()[:, 0], device)
+    noise = torch.zeros(shape, dtype=dtype, device=device)
+    drawn = torch.dropout(noise.new_ones(len(rows), shape[2]), p, True)
+    noise.flatten(0, 1).index_copy_(0, rows, drawn)
+    return noise
 
 
 @_packed_noise.register_fake
-def _(batch_sizes: Tensor, batch: int, width: int, p: float, dtype: torch.dtype) -> Tensor:
-    return batch_sizes.new_empty(batch_sizes.shape[0], batch, width, dtype=dtype)
+def _(batch_sizes: Tensor, shape: list[int], p: float, dtype: Any, device: Any) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=device)
