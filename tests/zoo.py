@@ -314,7 +314,7 @@ ONE_GRAPH = [
 ALSO_ONE_GRAPH = [
     *(t5, transformer_encoder, reentrant_checkpointing, max_norm_embedding, embedding_bag),
     *(buffer_assigned, weights_clamped_in_place, lazy_cache, other_random_draws, rrelu),
-    *(stacked_rnns_with_dropout, distributions, differentiable_input),
+    *(stacked_rnns_with_dropout, packed_lstm, distributions, differentiable_input),
     buffer_chosen_and_then_written,
 ]
-FALLING_BACK = [packed_lstm, branching, buffer_data_assigned, cumulative_batch_norm]
+FALLING_BACK = [branching, buffer_data_assigned, cumulative_batch_norm]

@@ -7,7 +7,7 @@ from fstep.core.checks import optional_number
 SWITCHES = (
     *("copies", "duplicates", "scalars", "stacks", "rows", "cross_entropy", "channels_last"),
     *("channel_sums", "serial", "replay", "leaves", "products", "attention", "convolutions"),
-    *("blocks", "functions", "draws", "multi_tensor", "dynamo"),
+    *("blocks", "recurrence", "functions", "draws", "multi_tensor", "dynamo"),
 )
 
 

@@ -14,9 +14,10 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -41,18 +42,39 @@ def rnn_weights_left_in_place() -> Patch:
     return _replaced(nn.RNNBase, "flatten_parameters", lambda self: None)
 
 
+@contextmanager
+def recurrent_layers_wrapped(
+    applies: Callable[[], bool], forward: Any, pack: Any, pad: Any
+) -> Iterator[None]:
+    """They read the values of a packed sequence's lengths. `forward` gets torch's own first."""
+
+    def either(new: Any, old: Any) -> Any:  # Another thread may be packing a real batch.
+        return lambda *args, **kwargs: (new if applies() else old)(*args, **kwargs)
+
+    rnn = import_module("torch.nn.utils.rnn")
+    functions = SimpleNamespace(
+        _pack_padded_sequence=either(pack, rnn._VF._pack_padded_sequence),
+        _pad_packed_sequence=either(pad, rnn._VF._pad_packed_sequence),
+    )
+    with ExitStack() as stack:
+        stack.enter_context(_replaced(rnn, "_VF", functions))
+        for kind in (nn.RNN, nn.GRU, nn.LSTM):
+            wrapped = either(partial(forward, kind.forward), kind.forward)
+            stack.enter_context(_replaced(kind, "forward", wrapped))
+        yield
+
+
 def fakes_subclassed(fake_tensor: type, as_subclass: Callable[..., Any]) -> Patch:
     """A subclass of `Tensor` wraps its results with `as_subclass`, which fails on a fake one."""
     return _replaced(fake_tensor, "as_subclass", as_subclass)
 
 
-def lengths_symbolic(fake_tensor: Any) -> Patch:
+def lengths_symbolic(*kinds: type) -> Patch:
     """Python turns what `__len__` gives into an `int`, which would fix a symbolic size."""
     usual = len
 
     def length(sized: Any, /) -> int:
-        is_fake = type(sized) is fake_tensor
-        return sized.shape[0] if is_fake and sized.ndim else usual(sized)
+        return sized.__len__() if type(sized) in kinds else usual(sized)
 
     return _replaced(builtins, "len", length)
 

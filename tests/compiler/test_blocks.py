@@ -103,7 +103,7 @@ def splits(monkeypatch):
 
 MODELS = {
     "one differs": (lambda: nn.Sequential(stack(Layer, 4), Layer(0.5), stack(Layer, 4)), True),
-    "shared weights": (lambda: nn.Sequential(*[Layer()] * 5), True),
+    "shared weights": (lambda: nn.Sequential(*[Layer()] * 10), True),
     "other literals": (lambda: nn.Sequential(*(Scaled(0.1 * i) for i in range(5))), True),
     "skips": (lambda: Skipping(stack(Layer)), True),
     "in place": (lambda: stack(Overwriting, 5), False),

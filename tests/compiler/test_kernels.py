@@ -15,6 +15,7 @@ from fstep.compiler.backends.cpu.recording import Recording
 from fstep.compiler.backends.cpu.replay import Linked, Replay
 from fstep.compiler.backends.cpu.script import write_script
 from fstep.compiler.backends.cpu.steps import Kernel, Launch, Value
+from fstep.compiler.size_guards import SizeGuards
 
 pytestmark = pytest.mark.skipif(not processor().has_builtin_kernels, reason="needs AVX2 or AVX-512")
 
@@ -50,7 +51,12 @@ def check(name, args, kwargs=None, *, threads=2, expected=None):
     script, kernels = write_script(recording)
     runner = builtin_symbol(Kernel("replay"), "float32")
     replay = Replay(
-        Linked(script, runner, [builtin_symbol(kernel, "float32") for kernel in kernels])
+        Linked(
+            script,
+            runner,
+            [builtin_symbol(kernel, "float32") for kernel in kernels],
+            SizeGuards.of([]),
+        )
     )
     tolerance = 1e-11 if expected[0].dtype == torch.float64 else 2e-4
     torch.testing.assert_close(

@@ -302,5 +302,7 @@ def test_the_same_arithmetic_on_three_leaves_becomes_one_loop_body():
     rolled = roll_leaves(module, AliasAnalysis(module.graph), 1, enabled=True)
     assert operations(module).count("tanh") == 3
     assert "tanh" not in operations(rolled.main)
-    assert [operations(body.module) for body in {loop.body for loop in rolled.loops}] == [["mul", "tanh"]]
+    assert [operations(body.module) for body in {loop.body for loop in rolled.loops}] == [
+        ["mul", "tanh"]
+    ]
     assert [loop.size for loop in rolled.loops] == [3, 8, 5]

@@ -68,7 +68,11 @@ class TestGraphs:
 
     def test_a_list_of_integers_is_one_input_unless_python_reads_it(self):
         data = [(batch_of(n)["x"], list(range(n, 2 * n))) for n in (3, 4, 5, 6)]
-        for use, graphs in [(torch.tensor, 2), (lambda numbers: numbers[0], 4)]:
+        for use, graphs in [
+            (torch.tensor, 2),
+            (lambda x: len(x), 2),
+            (lambda numbers: numbers[0], 4),
+        ]:
             eager = fstep.make_step(
                 mlp(), lambda m, b, use=use: (m(b[0])[:, 0] * use(b[1])).mean(), fstep.sgd(0.1)
             )
@@ -150,7 +154,7 @@ def test_the_replay_serves_every_shape_also_from_the_disk(monkeypatch, tmp_path)
 
 def test_the_replay_takes_sizes_that_depend_on_data():
     def loss(model, batch):
-        chosen = model(batch["x"][batch["y"] > 0])
+        chosen = model(batch["x"][batch["y"] > 0]) + batch["x"][batch["y"] > 0].sum()
         return chosen.square().sum(), {"rows": fstep.Output(chosen)}
 
     eager = fstep.make_step(mlp(), loss, fstep.sgd(0.1))

@@ -37,7 +37,11 @@ def layers():
     return model, lambda m, x: m(x).square().mean(), torch.randn(3, 4)
 
 
-MODELS = dict.fromkeys(SWITCHES, language_model)
+def recurrent():
+    return nn.GRU(2, 3), lambda m, x: m(x)[0].square().mean(), torch.randn(5, 4, 2)
+
+
+MODELS = dict.fromkeys(SWITCHES, language_model) | {"recurrence": recurrent}
 MODELS |= dict.fromkeys(["channels_last", "channel_sums", "convolutions"], convolution)
 MODELS["blocks"] = layers
 del MODELS["multi_tensor"], MODELS["dynamo"]  # See test_cuda_back_end.py and test_ladder.py.

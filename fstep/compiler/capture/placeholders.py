@@ -54,6 +54,9 @@ class ArrayPlaceholder(Placeholder):
         if isinstance(value, np.ndarray):
             self.dtype, self.ndim, self.shape = value.dtype, value.ndim, tuple(tensor.shape)
 
+    def __len__(self) -> int:
+        return self.tensor.shape[0]
+
     def copy(self) -> "ArrayPlaceholder":
         return ArrayPlaceholder(
             self._value, self._position, self._looked_at, self._name, self.tensor.clone()

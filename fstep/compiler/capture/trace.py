@@ -25,6 +25,7 @@ from fstep.compiler.capture.bounds import Bounds
 from fstep.compiler.capture.changes import as_outputs
 from fstep.compiler.capture.closures import ClosureGuards
 from fstep.compiler.capture.modes import Functions, Operations, fake_like
+from fstep.compiler.capture.packed import Packing
 from fstep.compiler.capture.placeholders import ArrayPlaceholder, Placeholder, position_of
 from fstep.compiler.capture.pooling import known_graph_counts
 from fstep.compiler.capture.reachable import ReachableObjects, holds_fake
@@ -122,6 +123,7 @@ def trace_once(
 
     rng, bounds = FunctionalRng(generator_devices(state_leaves), inline=inline_draws), Bounds()
     operations = Operations(rng, bounds)
+    packing = Packing(bounds)
     floats = [fakes[i] for i in plan.positions(Kind.FLOAT)]
     functions = Functions(floats, bounds, generator_devices(state_leaves)[-1])
     outputs: list[Any] = []
@@ -161,7 +163,11 @@ def trace_once(
         return outputs
 
     # These patches must not count as the function's side effects.
-    with _traceable_torch(), patches.lengths_symbolic(FakeTensor) if symbols else nullcontext():
+    with (
+        _traceable_torch(),
+        packing.patched(),
+        patches.lengths_symbolic(FakeTensor, ArrayPlaceholder) if symbols else nullcontext(),
+    ):
         try:
             with fake_mode, enable_python_dispatcher(), _attention_for(state_leaves), _quietly():
                 module = make_fx(flat, _allow_non_fake_inputs=True)(*inputs)
@@ -179,6 +185,7 @@ def trace_once(
     in_batch = ReachableObjects((call.batch, call.options)).reaches
     if any(in_batch(tensor) and not reachable.reaches(tensor) for tensor in used):
         raise Untraceable("the loss reads a tensor that is an attribute of the batch, not an item")
+    functions.assertions += packing.assertions
     if functions.assertions and has_collectives(module.graph):  # One rank could not run it again.
         raise Untraceable(f"Python needs the value of a tensor, at {functions.assertions[0]}")
     _lift(module, [fake for _, fake in operations.closed_over.values()])
@@ -191,7 +198,7 @@ def trace_once(
         gradients=gradients.names,
         backward_passes=gradients.count,
         repeats_draws=rng.has_drawn_outside_steps and not moves_on,
-        has_rnn_dropout=functions.has_rnn_dropout,
+        has_rnn_dropout=functions.has_rnn_dropout or packing.has_dropout,
     )
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from fstep.compiler.passes.alias_analysis import AliasAnalysis, same_metadata
+from fstep.compiler.passes.nodes import decides_a_size
 
 aten = torch.ops.aten
 
@@ -18,7 +19,7 @@ _RESHAPES = (aten.t.default, aten.transpose.int, aten.view.default, aten._unsafe
 
 
 def drop_needless_copies(graph: fx.Graph, aliases: AliasAnalysis) -> None:
-    for node in list(graph.nodes):
+    for node in [node for node in graph.nodes if not decides_a_size(node)]:
         if node.target in (aten.detach.default, aten.alias.default):
             is_needless = aliases.is_constant(node)
         elif node.target is aten.clone.default and node.args[0].op == "placeholder":

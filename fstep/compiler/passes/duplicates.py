@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from fstep.compiler.passes.alias_analysis import AliasAnalysis, is_operation, same_metadata
+from fstep.compiler.passes.nodes import decides_a_size
 
 aten = torch.ops.aten
 
@@ -34,7 +35,7 @@ def _is_pure(node: fx.Node, aliases: AliasAnalysis) -> bool:
     if not is_operation(node) or op.namespace != "aten" or "empty" in op.name():
         return False
     # One whose result has a size that depends on data defines a symbol, and has to stay.
-    if not aliases.of(node) or node.meta.get("unbacked_bindings"):
+    if not aliases.of(node) or node.meta.get("unbacked_bindings") or decides_a_size(node):
         return False
     sources = node.all_input_nodes
     return aliases.is_constant(node) and all(aliases.is_final(x, node) for x in sources)

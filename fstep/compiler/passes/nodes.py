@@ -94,6 +94,12 @@ def is_symbolic(node: fx.Node) -> bool:
     )
 
 
+def decides_a_size(node: fx.Node) -> bool:
+    """Whether a size depends on its values. Two such nodes must stay two, since torch would find
+    one symbol where the trace has two."""
+    return any(user.meta.get("unbacked_bindings") for user in node.users)
+
+
 def symbols_of(graph: fx.Graph) -> list[torch.SymInt]:
     """The symbolic sizes among the graph's inputs."""
     inputs = [node.meta["val"] for node in graph.find_nodes(op="placeholder")]

@@ -128,7 +128,7 @@ def _require_lengths(batch: Any) -> None:
     """A trace hides a list of file names until it is looked at, and then starts again."""
     for _, leaf in nest.named_leaves(batch):
         if isinstance(leaf, list | tuple):
-            len(leaf)
+            iter(leaf)
 
 
 def _arrays_and_lists(node: Any, name: str, *, tuples: bool) -> Iterator[tuple[str, Any]]:

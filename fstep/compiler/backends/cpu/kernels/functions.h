@@ -73,4 +73,18 @@ template <typename V> INLINE V exp(const V& x) { return x.exp(); }
 template <typename V> INLINE V tanh(const V& x) { return x.tanh(); }
 template <typename V> INLINE V erf(const V& x) { return x.erf(); }
 
+// ATen fills a mask entry by entry, and its load as a vector then waits for all those stores.
+using Mask = at::vec::VecMask<float, 1>;
+
+INLINE Mask mask(const bool* entries, int64_t count = Mask::size()) {
+  bool padded[Mask::size()] = {};
+  if (count != Mask::size()) entries = (bool*)std::memcpy(padded, entries, count);
+#ifdef CPU_CAPABILITY_AVX512
+  const Integers bits = _mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i*)entries));
+#else
+  const Integers bits = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)entries));
+#endif
+  return at::vec::cast<float>(bits > Integers(0));
+}
+
 }  // namespace inlined
