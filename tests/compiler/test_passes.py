@@ -137,8 +137,27 @@ def labelled():
 
 
 # Rewrites, a function and its inputs, then the operations that go and those that come.
+def along_rows(indices, width=3):
+    return indices[:, None].expand(-1, width)
+
+
 CHANGED = [
     ([passes.drop_needless_copies], lambda x: x.clone() * 2, matrix, "clone", set()),
+    ([passes.drop_needless_copies], lambda x: x.exp().t().t() * 2, matrix, "t t", set()),
+    (
+        [passes.index_whole_rows],
+        lambda x, i: torch.ones(5, 3).scatter_add_(0, along_rows(i), x).gather(0, along_rows(i)),
+        rows,
+        "gather scatter_add_",
+        {"add_rows", "copy_", "index_select", "select"},
+    ),
+    (
+        [passes.index_whole_rows],
+        lambda x, indices: torch.ones(5, 3).index_add(0, indices, x),
+        rows,
+        "index_add",
+        {"add_rows"},
+    ),
     ([passes.merge_duplicates], lambda x: x.sum() * x.sum(), matrix, "sum", set()),
     ([passes.merge_duplicates], lambda x: torch.where(x > 0, x, x) + 1, matrix, "gt where", set()),
     (
@@ -224,6 +243,11 @@ CHANGED = [
 UNCHANGED = [
     (passes.drop_needless_copies, lambda x: x.clone().add_(1) * x, matrix),
     (passes.merge_duplicates, lambda x: (x * 0.0, x * -0.0), matrix),
+    (passes.drop_needless_copies, lambda x: x[:3].t() * 2, matrix),
+    (passes.index_whole_rows, lambda x, i: torch.ones(5, 3).index_add(0, i, x, alpha=2), rows),
+    (passes.index_whole_rows, lambda x, i: x.gather(0, along_rows(i[:2], 2)), rows),
+    (passes.index_whole_rows, lambda x, i: x.gather(0, (i[:3] % 4).expand(2, 3)), rows),
+    (passes.index_whole_rows, lambda x, i: x.scatter_add(0, along_rows(i[:2]), x), rows),
     (passes.merge_duplicates, read_around_a_write, matrix),
     (keep_narrow_convolutions, convolution_gradients(1), lambda: convolved(1)),
     (passes.shorten_cross_entropy, cross_entropy_gradient(True), labelled),

@@ -15,6 +15,7 @@ from fstep.compiler.passes.in_place import undo_in_place
 from fstep.compiler.passes.inductor_faults import remedies
 from fstep.compiler.passes.layouts import differentiate_channels_last
 from fstep.compiler.passes.literals import inline_literals
+from fstep.compiler.passes.rows import index_whole_rows
 from fstep.compiler.passes.scalars import hoist_scalars
 from fstep.compiler.passes.stacks import gather_stacks
 
@@ -26,6 +27,7 @@ PASSES: Passes = (
     ("duplicates", merge_duplicates),
     *((None, remedy) for remedy in remedies("captured")),
     ("rows", add_rows_in_place),
+    ("rows", index_whole_rows),
     ("cross_entropy", shorten_cross_entropy),
     ("stacks", gather_stacks),
 )

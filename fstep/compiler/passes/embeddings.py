@@ -42,14 +42,14 @@ def add_rows_in_place(graph: fx.Graph, aliases: AliasAnalysis) -> None:
         tables = [source for source in total.all_input_nodes if source is not node]
         fits = len(tables) == 1 and node.meta["val"].is_cpu and same_metadata(tables[0], node)
         if fits and all(map(aliases.is_constant, [node, rows, indices])):
-            total.target, total.args = _add_rows, (tables[0], rows, indices, padding)
+            total.target, total.args = add_rows, (tables[0], rows, indices, padding)
 
 
 def _real_add_rows(table: Tensor, rows: Tensor, indices: Tensor, padding: int) -> Tensor:
     return _ATEN(rows, indices, len(table), padding, False).add_(table)
 
 
-_add_rows = define(
+add_rows = define(
     "add_rows(Tensor table, Tensor rows, Tensor indices, SymInt padding) -> Tensor",
     _real_add_rows,
     lambda table, *_: table.new_empty(table.shape),
