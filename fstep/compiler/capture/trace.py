@@ -26,6 +26,7 @@ from fstep.compiler.capture.branches import AskingShapeEnv, Branches, Path, Poli
 from fstep.compiler.capture.changes import as_outputs
 from fstep.compiler.capture.closures import ClosureGuards
 from fstep.compiler.capture.modes import ClosedOver, Functions, Operations, fake_like
+from fstep.compiler.capture.packed import Packing
 from fstep.compiler.capture.placeholders import ArrayPlaceholder, Placeholder, position_of
 from fstep.compiler.capture.pooling import known_graph_counts
 from fstep.compiler.capture.reachable import ReachableObjects, holds_fake
@@ -41,7 +42,7 @@ from fstep.core import nest, patches, tracing
 from fstep.core.contexts import set_variable
 from fstep.core.layout import Layout, Structures, flatten_fields, spans_of
 from fstep.core.state import Store, TrainState, fields_of, store_of
-from fstep.distributed.collectives import EffectToken, ordered_collectives
+from fstep.distributed.collectives import EffectToken, has_collectives, ordered_collectives
 from fstep.step.rng import AROUND_STEPS, Key, generator_devices, traced_seeding
 
 
@@ -133,6 +134,7 @@ def trace_once(
     real = RealValues([*state_leaves, *_real_leaves(call, plan)], closed_over)
     branches = Branches(env, real, policy, layout.spans["params"])
     operations = Operations(rng, bounds, branches, closed_over)
+    packing = Packing(bounds)
     floats = [fakes[i] for i in plan.positions(Kind.FLOAT)]
     functions = Functions(floats, bounds, generator_devices(state_leaves)[-1])
     outputs: list[Any] = []
@@ -173,7 +175,11 @@ def trace_once(
         return outputs
 
     # These patches must not count as the function's side effects.
-    with _traceable_torch(), patches.lengths_symbolic(FakeTensor) if symbols else nullcontext():
+    with (
+        _traceable_torch(),
+        packing.patched(),
+        patches.lengths_symbolic(FakeTensor, ArrayPlaceholder) if symbols else nullcontext(),
+    ):
         try:
             with fake_mode, enable_python_dispatcher(), _attention_for(state_leaves), _quietly():
                 module = make_fx(flat, _allow_non_fake_inputs=True)(*inputs)
@@ -191,10 +197,12 @@ def trace_once(
     in_batch = ReachableObjects((call.batch, call.options)).reaches
     if any(in_batch(tensor) and not reachable.reaches(tensor) for tensor in used):
         raise Untraceable("the loss reads a tensor that is an attribute of the batch, not an item")
+    if packing.assertions and has_collectives(module.graph):  # One rank could not run it again.
+        raise Untraceable(f"Python needs the value of a tensor, at {packing.assertions[0]}")
     branches.add_checks(module.graph)
     _lift(module, [fake for _, fake in operations.closed_over.values()])
     states = [x for _, x in nest.named_leaves(results[0]) if isinstance(x, StateFromOutputs)]
-    assertions = ["the arguments of distributions"] * functions.validates
+    assertions = packing.assertions + ["the arguments of distributions"] * functions.validates
     moves_on = any(_has_new_key(state, outputs, inputs, layout) for state in states)
     return Trace(
         *(module, fake_mode, layout, symbols, ClosureGuards(used, reachable, reads)),
@@ -203,7 +211,7 @@ def trace_once(
         gradients=gradients.names,
         backward_passes=gradients.count,
         repeats_draws=rng.has_drawn_outside_steps and not moves_on,
-        has_rnn_dropout=functions.has_rnn_dropout,
+        has_rnn_dropout=functions.has_rnn_dropout or packing.has_dropout,
         has_control_flow=functions.has_control_flow,
     )
 
