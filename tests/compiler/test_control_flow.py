@@ -7,6 +7,7 @@ from torch import nn
 from torch._higher_order_ops import scan
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+import fstep
 from tests.compiler.test_branches import check, compiled, with_corners
 from tests.support import classify, mlp, train
 

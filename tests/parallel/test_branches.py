@@ -1,6 +1,7 @@
 import warnings
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import fstep
@@ -8,7 +9,7 @@ from fstep.distributed.collectives import CollectiveCounter
 from tests.compiler.test_branches import scaled_if, with_corners
 from tests.parallel.common import assert_identical_on_all_ranks
 from tests.parallel.ranks import mesh_of, on_ranks
-from tests.support import assert_close, interpreted, mlp, train
+from tests.support import assert_close, batch_of, classify, interpreted, mlp, train
 
 
 @pytest.mark.parametrize("shard", [None, "params"])
@@ -28,3 +29,15 @@ def test_a_rank_that_goes_another_way_repeats_no_collective(shard):
     assert {row.rung for row in step.report().rows} <= {"graph", "stage by stage"}
     assert_close(*map(fstep.unshard, states))
     assert_identical_on_all_ranks(states[0])
+
+
+@on_ranks(2)
+def test_a_branch_on_a_collective_in_the_loss_is_not_followed():
+    def loss_fn(model, batch):
+        dist.all_reduce(rows := torch.tensor(len(batch["x"])))
+        return classify(model, batch) * (2 if rows > 8 else 1)
+
+    eager = fstep.make_step(mlp(), loss_fn, fstep.sgd(0.1), mesh=mesh_of())
+    data = [batch_of(size if dist.get_rank() else 4) for size in (3, 6)]
+    with interpreted(), pytest.warns(fstep.FallbackWarning):
+        assert_close(train(fstep.compile(eager), data), train(eager, data))

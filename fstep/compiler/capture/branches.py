@@ -34,10 +34,13 @@ aten = torch.ops.aten
 
 MOST_PATHS = 4
 READS = (aten._local_scalar_dense.default, aten.item.default)
+VARIES = "that keeps changing"
 _MOST_BRANCHES = 512
 _MOST_IN_A_SEARCH = 16  # Branches on the weights, once a line has gone both ways.
 _STEPS_TRIED = 16
-VARIES = "that keeps changing"
+
+# The line and the outcome of each of a graph's branches.
+Path = tuple[tuple[str, bool | int | float], ...]
 
 
 @dataclass
@@ -45,9 +48,10 @@ class Policy:
     """What a trace may do where Python needs a value.
 
     Attributes:
+        follows: Whether it may take a side at all.
         varying: The lines that have gone too many ways for a graph to follow them.
-        pins_numbers: Whether `.item()` gives a plain number if it comes from neither the state nor
-            the batch. A trace turns this on when it fails for want of such a number.
+        pins_numbers: Whether `.item()` gives a plain number if that comes from closed-over tensors
+            and constants alone. A trace turns this on when it fails for want of such a number.
     """
 
     follows: bool = True
@@ -55,11 +59,7 @@ class Policy:
     pins_numbers: bool = False
 
 
-# The line and the outcome of each of a graph's branches.
-Path = tuple[tuple[str, bool | int | float], ...]
-
-
-class Origin(enum.IntEnum):
+class Dependence(enum.IntEnum):
     """The least steady thing that a value is computed from."""
 
     CONSTANTS = enum.auto()
@@ -76,7 +76,7 @@ class Branch(NamedTuple):
     outcome: bool | int | float
     line: str
     after: fx.Node
-    origin: Origin
+    dependence: Dependence
 
 
 class AskingShapeEnv(ShapeEnv):
@@ -105,6 +105,7 @@ class Branches:
 
     Attributes:
         taken: Those that the graph must check. One on constants alone is not among them.
+        has_collectives: Whether the trace has talked to other ranks. One could not do that again.
     """
 
     def __init__(
@@ -116,7 +117,7 @@ class Branches:
         # The node that each symbol was read off, and the dimension if it is a size.
         self._sources: dict[Any, tuple[fx.Node, int | None]] = {}
         self._outcomes: dict[Any, Any] = {}
-        self._has_collectives = False
+        self.has_collectives = False
 
     @contextlib.contextmanager
     def followed(self) -> Iterator[None]:
@@ -132,10 +133,11 @@ class Branches:
         """What Python gets for an expression of the symbols. Raises `NeedsValue` if nothing."""
         if expression in self._outcomes:
             return self._outcomes[expression]
-        origin, is_number = self._origin_of(expression), isinstance(expression, sympy.Expr)
-        is_choice = is_number and expression.is_integer and origin is Origin.DRAWS
+        dependence, is_number = self._dependence_of(expression), isinstance(expression, sympy.Expr)
+        # Such as `sizes[int(torch.randint(2, ()))]`. `add_checks` counts its outcomes.
+        is_choice = is_number and expression.is_integer and dependence is Dependence.DRAWS
         if not conditions.can_evaluate(expression) or (is_number and not is_choice):
-            self._policy.pins_numbers |= origin <= Origin.CLOSURES
+            self._policy.pins_numbers |= dependence <= Dependence.CLOSURES
             raise NeedsValue()  # Any other number would differ from call to call.
         outcome = self._follow(expression)
         if not is_number and all(x.is_integer for x in expression.free_symbols):  # So no NaN.
@@ -147,15 +149,15 @@ class Branches:
         """The result of `.item()`, as a plain number if the policy wants that."""
         if not (self._policy.pins_numbers and isinstance(number, torch.SymInt | torch.SymFloat)):
             return number
-        symbol = number.node.expr
-        return self._follow(symbol) if self._origin_of(symbol) <= Origin.CLOSURES else number
+        is_steady = self._dependence_of(number.node.expr) <= Dependence.CLOSURES
+        return self._follow(number.node.expr) if is_steady else number
 
     def add_checks(self, graph: fx.Graph) -> None:
         """Make the finished graph check its conditions, as early as it has them all."""
         if not self.taken:
             return
         self._catch_up()
-        self._refuse_if_collective(self.taken[0].line)  # One rank could not run it again.
+        self._refuse_if_collective(self.taken[0].line)
         self._refuse_if_random()
         call = functools.partial(insert, graph)
 
@@ -180,39 +182,43 @@ class Branches:
         mark.update_arg(1, is_sound)
 
     def _follow(self, expression: Any) -> Any:
-        origin, line = self._origin_of(expression), users_line(sys._getframe()) or "a line of torch"
+        dependence = self._dependence_of(expression)
+        line = users_line(sys._getframe()) or "a line of torch"
         devices = {_device_of(self._sources[symbol][0]).type for symbol in expression.free_symbols}
         if "meta" in devices:
             raise NeedsValue()
-        if origin is not Origin.CONSTANTS:
+        if dependence is not Dependence.CONSTANTS:
             if accelerators := devices - {"cpu"}:
                 raise NeedsValue(f"on {accelerators.pop()}, which a graph does not wait for")
             self._refuse_if_collective()
             self._refuse_if_varying(line)
         (outcome,) = self._evaluate([expression])
         self._outcomes[expression] = outcome
-        if origin is not Origin.CONSTANTS:
+        if dependence is not Dependence.CONSTANTS:
             latest = next(reversed(self._values.times))
-            self.taken.append(Branch(expression, outcome, line, latest, origin))
+            self.taken.append(Branch(expression, outcome, line, latest, dependence))
         return outcome
 
-    def _origin_of(self, expression: Any) -> Origin:
+    def _dependence_of(self, expression: Any) -> Dependence:
         self._catch_up()
         if not (self._policy.follows and expression.free_symbols <= self._sources.keys()):
             raise NeedsValue()
         nodes = [self._sources[symbol][0] for symbol in expression.free_symbols]
-        found = {Origin.CONSTANTS}
+        found = {Dependence.CONSTANTS}
         for node in self._values.ancestors(nodes, of_generators=False):
-            if node.op == "placeholder":
+            if (
+                node.op == "placeholder"
+                or getattr(node.target, "namespace", "") in TORCHS_COLLECTIVES
+            ):
                 is_weight = self._values.times[node] in self._weights
-                found.add(Origin.WEIGHTS if is_weight else Origin.INPUTS)
+                found.add(Dependence.WEIGHTS if is_weight else Dependence.INPUTS)
             elif is_draw(node) or self._values.is_closed_over(node):
-                found.add(Origin.DRAWS if is_draw(node) else Origin.CLOSURES)
+                found.add(Dependence.DRAWS if is_draw(node) else Dependence.CLOSURES)
         return max(found)
 
     def _refuse_if_varying(self, line: str) -> None:
         """An adaptive solver shows in one trace that it will hardly take the same path again."""
-        on_weights = [(b.line, b.outcome) for b in self.taken if b.origin is Origin.WEIGHTS]
+        on_weights = [(b.line, b.outcome) for b in self.taken if b.dependence is Dependence.WEIGHTS]
         is_search = len(set(on_weights)) > len(dict(on_weights))
         if line in self._policy.varying or (is_search and len(on_weights) > _MOST_IN_A_SEARCH):
             raise NeedsValue(VARIES)
@@ -220,12 +226,12 @@ class Branches:
             raise NeedsValue(f"more than {_MOST_BRANCHES} times")
 
     def _refuse_if_collective(self, line: str | None = None) -> None:
-        if self._has_collectives:
+        if self.has_collectives:
             raise NeedsValue("in a graph with collectives", line)
 
     def _refuse_if_random(self) -> None:
         """The paths of layer drop can be counted now, before any graph is compiled in vain."""
-        random = [branch for branch in self.taken if branch.origin is Origin.DRAWS]
+        random = [branch for branch in self.taken if branch.dependence is Dependence.DRAWS]
         paths = set()
         for step in range(_STEPS_TRIED if random else 0):
             with contextlib.suppress(Exception):  # What comes after a branch may need its outcome.
@@ -254,8 +260,7 @@ class Branches:
 
     def _catch_up(self) -> None:
         for node in self._values.catch_up(self._tracer):
-            is_torchs = getattr(node.target, "namespace", "") in TORCHS_COLLECTIVES
-            self._has_collectives |= is_torchs or is_collective(node)
+            self.has_collectives |= is_collective(node)
             value: Any = node.meta.get("val")
             if isinstance(value, Tensor):
                 for dim, size in enumerate(value.shape if node.op != "placeholder" else ()):

@@ -24,7 +24,8 @@ class GlobalState:
 
     def __init__(self) -> None:
         # After `gc.freeze()`, the collector no longer lists even the default ones.
-        objects = [*gc.get_objects(), vars(random)["_inst"], np.random.get_bit_generator()]
+        defaults = random._inst, np.random.get_bit_generator()  # type: ignore[attr-defined]
+        objects = [*gc.get_objects(), *defaults]
         kinds = {
             kind
             for kind in set(map(type, objects))

@@ -24,6 +24,7 @@ from fstep.compiler.capture.rng import FunctionalRng, may_draw
 from fstep.compiler.capture.stand_ins import stand_in
 from fstep.compiler.capture.unrolling import can_unroll, unrolled
 from fstep.compiler.errors import USE_TENSORS, Untraceable
+from fstep.compiler.ops import TORCHS_COLLECTIVES
 from fstep.compiler.passes.inductor_faults import replacements
 from fstep.core.numerics import is_inexact
 from fstep.distributed.sharded_tensor import ShardedTensor
@@ -66,6 +67,7 @@ class Operations(TorchDispatchMode):
         args, kwargs = pytree.tree_map_only(Tensor, self._fake, (args, kwargs))
         if op.overloadpacket in _RESIZES and not args[0].is_contiguous():
             raise Untraceable("`resize_` shows the memory of a tensor that is not contiguous")
+        self._branches.has_collectives |= op.namespace in TORCHS_COLLECTIVES
         if can_unroll(op):
             return unrolled(op, args, kwargs)
         if may_draw(op, args, kwargs):
