@@ -31,10 +31,12 @@ def test_a_rank_that_goes_another_way_repeats_no_collective(shard):
     assert_identical_on_all_ranks(states[0])
 
 
+@pytest.mark.parametrize("is_literal", [False, True])
 @on_ranks(2)
-def test_a_branch_on_a_collective_in_the_loss_is_not_followed():
+def test_a_trace_runs_no_collective_that_the_loss_calls(is_literal):
     def loss_fn(model, batch):
-        dist.all_reduce(rows := torch.tensor(len(batch["x"])))
+        rows = torch.tensor(len(batch["x"])) if is_literal else (batch["y"] >= 0).sum()
+        dist.all_reduce(rows)
         return classify(model, batch) * (2 if rows > 8 else 1)
 
     eager = fstep.make_step(mlp(), loss_fn, fstep.sgd(0.1), mesh=mesh_of())

@@ -67,7 +67,11 @@ class Operations(TorchDispatchMode):
         args, kwargs = pytree.tree_map_only(Tensor, self._fake, (args, kwargs))
         if op.overloadpacket in _RESIZES and not args[0].is_contiguous():
             raise Untraceable("`resize_` shows the memory of a tensor that is not contiguous")
-        self._branches.has_collectives |= op.namespace in TORCHS_COLLECTIVES
+        if op.namespace in TORCHS_COLLECTIVES:
+            self._branches.has_collectives = True
+            # torch computes with literal tensors while it traces, and the other ranks may not.
+            if any(getattr(x, "constant", None) is not None for x in pytree.tree_leaves(args)):
+                raise Untraceable("the loss sends a Python number to the other ranks")
         if can_unroll(op):
             return unrolled(op, args, kwargs)
         if may_draw(op, args, kwargs):
