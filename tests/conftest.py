@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import select
@@ -6,6 +7,9 @@ import socket
 # Test processes share the cores, and OpenMP's idle threads would spin on them.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
+from tests import heap
+
+# isort: split
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -30,6 +34,14 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+def pytest_runtest_logstart():
+    heap.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # pytest then looks in the garbage for what was left open.
 
 
 def pytest_runtest_setup(item):

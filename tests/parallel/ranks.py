@@ -23,6 +23,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
+from tests import heap
 from tests.support import interpreted
 
 ROOT = Path(__file__).parents[2]
@@ -153,6 +154,7 @@ def _serve(pipe, rank, size, store, timeout):
     with contextlib.suppress(EOFError):
         while True:
             pipe.send_bytes(_outcome(pipe.recv_bytes()))
+            heap.freeze()
     os._exit(0)
 
 

@@ -5,7 +5,6 @@ A second run with the same file goes on where the first has stopped.
 
 import argparse
 import collections
-import gc
 import itertools
 import json
 import multiprocessing
@@ -21,12 +20,14 @@ import torch
 import fstep
 from fstep.compiler.backends.cpu.backend import ReplayBackend
 from fstep.compiler.passes.nodes import is_symbolic, tensors_of
+from tests import heap
 from tests.compiler.operators.cases import differences, with_autograd
 from tests.compiler.operators.chains import chains
 from tests.support import interpret
 
 FAULTS = ("wrong", "crashed")
 NODES_IN_A_GRAPH = 700
+START_METHOD = "fork" if sys.platform == "linux" else "spawn"  # A fork has done the imports.
 
 
 def parse():
@@ -116,7 +117,7 @@ def work(options):
     outcomes = {name: outcome for name, (outcome, _) in results.read().items()}
     groups, sizes = collections.defaultdict(list), collections.Counter()
     cases = all_cases(options)
-    gc.freeze()  # Each trace looks through all other objects for generators.
+    heap.freeze()
     for case in cases:
         if outcomes.get(case.name) == "begun":
             compare([case], results)
@@ -140,7 +141,7 @@ def main():
     results, before = Results(options.results), None
     while (outcomes := results.read()) != before:  # Again after a crash, if that has got further.
         before = outcomes
-        worker = multiprocessing.get_context("spawn").Process(target=work, args=[options])
+        worker = multiprocessing.get_context(START_METHOD).Process(target=work, args=[options])
         worker.start()
         worker.join()
         if worker.exitcode == 0:
