@@ -1,14 +1,18 @@
 """One elementwise function for many leaves, at the cost of a few."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from fstep.core.frozen import as_dict
 from fstep.core.history import keeps_history
-from fstep.core.internals import copy_each, is_dense
+from fstep.core.internals import copy_each, is_dense, is_zero_tensor
+from fstep.core.program import Program
 from fstep.core.tracing import current_tracer
 
 Key = TypeVar("Key")
@@ -16,6 +20,10 @@ Row = Sequence[Tensor]
 
 BUCKET = 2**22  # Entries. For more, a kernel takes longer to run than to launch.
 _FEWEST = 3
+LARGE = 2**15  # Entries. On a CPU, such a leaf's memory costs more than its calls.
+_CACHED = 4 * LARGE  # The entries of a list of small leaves, whose temporaries stay in the cache.
+
+_dtype, _is_cpu = attrgetter("dtype"), attrgetter("is_cpu")
 
 
 def foreach(function: Callable[..., Any], rows: Mapping[Key, Row]) -> dict[Key, Any]:
@@ -23,8 +31,8 @@ def foreach(function: Callable[..., Any], rows: Mapping[Key, Row]) -> dict[Key, 
 
     A row's tensors have the shape of its first one, or are 0-d and of the dtype that they will be
     computed in. The function returns a tensor or a tuple of tensors, whose dtypes must not depend
-    on whether a leaf is 0-d. The compiler traces it once for all rows. On an accelerator, eager
-    code calls it on many rows joined end to end.
+    on whether a leaf is 0-d. The compiler traces it once for all rows. Eager code on a CPU records
+    it as a `Program`, and on an accelerator calls it on many rows joined end to end.
 
     >>> foreach(torch.add, {"a": (torch.ones(2), torch.ones(2)), "b": (torch.ones(1),) * 2})
     {'a': tensor([2., 2.]), 'b': tensor([2.])}
@@ -32,16 +40,19 @@ def foreach(function: Callable[..., Any], rows: Mapping[Key, Row]) -> dict[Key, 
     ordered = list(rows.values())
     if (tracer := current_tracer()) is not None:
         return dict(zip(rows, tracer.map(function, ordered), strict=True))
-    joined: dict[int, Any] = {}
+    done: dict[int, Any] = {}
     if len(ordered) >= _FEWEST and is_launched(ordered[0][0]):
         for bucket in _buckets(ordered):
-            joined |= zip(bucket, _call_joined(function, [ordered[i] for i in bucket]), strict=True)
-    return {k: joined[i] if i in joined else function(*ordered[i]) for i, k in enumerate(rows)}
+            done |= zip(bucket, _call_joined(function, [ordered[i] for i in bucket]), strict=True)
+    elif len(ordered) >= _FEWEST and (program := _recorded(function, ordered)) is not None:
+        done = _run(program, ordered)
+    return {k: done[i] if i in done else function(*ordered[i]) for i, k in enumerate(rows)}
 
 
 def rows_of(first: Mapping[str, Tensor], *others: Mapping[str, Tensor]) -> dict[str, Row]:
     """For each key of `first`, its tensor there and in each of `others`."""
-    return {key: (x, *(other[key] for other in others)) for key, x in first.items()}
+    columns = [[other[key] for key in first] for other in map(as_dict, others)]
+    return dict(zip(first, zip(first.values(), *columns, strict=True), strict=True))
 
 
 def copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -67,6 +78,51 @@ def is_launched(tensor: Tensor) -> bool:
 
 def is_on_accelerator(tensor: Tensor) -> bool:
     return not (tensor.is_cpu or tensor.is_meta)
+
+
+def are_plain(tensors: Collection[Tensor]) -> bool:
+    """Whether they are ordinary CPU tensors, and nothing traces or transforms their operations."""
+    return (
+        not (torch.compiler.is_compiling() or keeps_history())
+        and set(map(type, tensors)) == {Tensor}
+        and all(map(_is_cpu, tensors))
+    )
+
+
+def _recorded(function: Callable[..., Any], rows: Sequence[Row]) -> Program | None:
+    tensors = [tensor for row in rows for tensor in row]
+    if are_plain(tensors) and len(set(map(len, rows))) == 1:
+        dtype, *others = set(map(_dtype, tensors))
+        if not others and dtype in (torch.float32, torch.float64):
+            with suppress(TypeError, AttributeError):
+                return Program(function, len(rows[0]), dtype)
+    return None
+
+
+def _run(program: Program, rows: Sequence[Row]) -> dict[int, Any]:
+    """The program's result for each position, but for large rows that are not laid out alike."""
+    results: dict[int, Any] = {}
+    lists: list[list[int]] = []
+    room = -1
+    for position, row in enumerate(rows):
+        if (size := row[0].numel()) < LARGE:
+            if size > room:
+                lists.append([])
+                room = _CACHED
+            lists[-1].append(position)
+            room -= size
+        elif _may_share_memory(row):
+            results[position] = program.in_place(row)
+    for positions in lists:
+        results |= zip(positions, program.on_lists([rows[i] for i in positions]), strict=True)
+    return results
+
+
+def _may_share_memory(row: Row) -> bool:
+    """Whether any result of the row's tensors can take the place of any other."""
+    if any(x.layout is not torch.strided or x.requires_grad or is_zero_tensor(x) for x in row):
+        return False
+    return all(x.shape in ((), row[0].shape) for x in row) and _has_one_dense_layout(row)
 
 
 def _buckets(rows: Sequence[Row]) -> Iterator[list[int]]:

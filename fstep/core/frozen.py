@@ -47,7 +47,7 @@ class FrozenDict(Mapping[str, Value]):
         return self._items.items()
 
     def __or__(self, changes: Mapping[str, Value]) -> "FrozenDict[Value]":
-        return FrozenDict(self._items | dict(changes.items()), self.aliases)
+        return FrozenDict({**self._items, **as_dict(changes)}, self.aliases)
 
     def __ror__(self, other: Mapping[str, Value]) -> dict[str, Value]:
         return {**other, **self._items}
@@ -62,12 +62,15 @@ class FrozenDict(Mapping[str, Value]):
         return f"FrozenDict({self._items!r})"
 
 
+def as_dict(mapping: Mapping[str, Value]) -> Mapping[str, Value]:
+    """The mapping in the form that is fastest to read. It is no copy, so do not write into it."""
+    return mapping._items if type(mapping) is FrozenDict else mapping
+
+
 def freeze(tree: Any) -> Any:
     """A copy of the tree's containers in which every mapping is a `FrozenDict`."""
-    if type(tree) is Tensor:  # Most calls, and much the fastest test.
-        return tree
-    if isinstance(tree, Mapping):
-        return FrozenDict({key: freeze(value) for key, value in tree.items()})
+    if type(tree) in (dict, FrozenDict) or isinstance(tree, Mapping):
+        return FrozenDict({k: x if type(x) is Tensor else freeze(x) for k, x in tree.items()})
     if isinstance(tree, list | tuple):
         return same_kind_of_sequence(tree, [freeze(value) for value in tree])
     return tree

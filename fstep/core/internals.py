@@ -1,11 +1,13 @@
 """The private torch APIs that fstep needs outside its compiler."""
 
+import itertools
 import re
 import textwrap
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar, cast
 
 import optree
@@ -109,6 +111,11 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or prims.is_non_overlapping_and_dense_or_false(tensor)
 
 
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Whether it is zeros without memory, as some gradients are. So are products with it."""
+    return tensor._is_zerotensor()
+
+
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """`copy_` for each pair. On a GPU, one launch serves dozens of a dtype."""
     for dtype in {target.dtype for target in targets}:
@@ -121,9 +128,19 @@ def norm_each(tensors: Sequence[Tensor], order: float, dtype: torch.dtype) -> Se
     return torch._foreach_norm(list(tensors), order, dtype)
 
 
+def foreach_operation(name: str) -> Callable[..., Sequence[Tensor]]:
+    """torch's function of this name, for lists of tensors. On a CPU it is a loop in C++."""
+    return getattr(torch, f"_foreach_{name}")
+
+
 def write_count(tensor: Tensor) -> int:
     """How often the tensor has been written in place, other than through `.data`."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def write_counts(tensors: Iterable[Tensor]) -> Iterator[int]:
+    """`write_count` of each, for tensors that were not made in inference mode."""
+    return map(attrgetter("_version"), tensors)
 
 
 def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -131,9 +148,11 @@ def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._buffers
 
 
-def submodule_table(module: nn.Module) -> dict[str, Any]:
-    """The dict in which a module keeps its children."""
-    return module._modules
+def module_tables(modules: Collection[nn.Module]) -> list[dict[str, Any]]:
+    """The `__dict__` of each module, then the dict of each one's parameters, then those of their
+    buffers, then those of their children."""
+    kinds = ("__dict__", "_parameters", "_buffers", "_modules")
+    return list(itertools.chain(*(map(attrgetter(kind), modules) for kind in kinds)))
 
 
 def transient_buffers(module: nn.Module) -> set[str]:

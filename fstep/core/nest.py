@@ -25,11 +25,16 @@ class Opaque:
 
 
 _PLAIN_LEAVES = (Tensor, str, int, float, type(None), Opaque)
+_WITH_ITEMS = (FrozenDict, Mapping, list, tuple)
 
 
 def children(node: Any) -> Mapping[Any, Any] | None:
     """What a container holds, by key, index or attribute. `None` for a leaf."""
-    if isinstance(node, _PLAIN_LEAVES):
+    if type(node) in (dict, FrozenDict):  # Far quicker than `isinstance`.
+        return node
+    if type(node) in (list, tuple):
+        return dict(enumerate(node))
+    if type(node) is Tensor or isinstance(node, _PLAIN_LEAVES):
         return None
     if isinstance(node, Mapping):
         return node
@@ -65,12 +70,12 @@ def rebuild(node: Any, items: dict[Any, Any]) -> Any:
     """A new container of the kind of `node` that holds `items`."""
     if type(node) is dict:
         return items
+    if isinstance(node, FrozenDict):
+        return FrozenDict(items, node.aliases)
     if isinstance(node, PackedSequence):  # Its constructor refuses all but tensors.
         return tuple.__new__(type(node), items.values())
     if isinstance(node, list | tuple):
         return same_kind_of_sequence(node, list(items.values()))
-    if isinstance(node, FrozenDict):
-        return FrozenDict(items, node.aliases)
     if isinstance(node, Mapping) and not isinstance(node, dict | UserDict):
         return items  # A copy of an unknown mapping might share its storage.
     if not _is_known(node):
@@ -138,5 +143,5 @@ def named_leaves(node: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 
 def child_name(name: str, node: Any, key: Any) -> str:
     """The expression for one child of the container called `name`."""
-    is_item = isinstance(node, Mapping | list | tuple) or not isinstance(key, str)
+    is_item = not isinstance(key, str) or isinstance(node, _WITH_ITEMS)
     return f"{name}[{key!r}]" if is_item else f"{name}.{key}"

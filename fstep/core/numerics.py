@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from fstep.core import nest, sparse
-from fstep.core.foreach import foreach, is_launched
+from fstep.core.foreach import are_plain, foreach, is_launched
+from fstep.core.frozen import as_dict
 from fstep.core.history import keeps_history
 from fstep.core.internals import is_readable, norm_each
 from fstep.core.messages import describe
@@ -56,6 +57,8 @@ def without_history(tensor: Tensor) -> Tensor:
 def scalar(value: float | Tensor, device: torch.device) -> Tensor:
     """A number as a 0-d tensor on `device`, with no wait for that device and no digit lost."""
     if isinstance(value, Tensor):
+        if type(value) is Tensor and value.device == device:
+            return value
         if device.type == "cuda" and is_readable(value):
             value = value.pin_memory()  # From other memory, CUDA may wait before it copies.
         return value.to(device, non_blocking=device.type != "cpu")
@@ -99,12 +102,17 @@ def _norms(tensors: list[Tensor], order: float) -> list[Tensor]:
 
     if (tracer := current_tracer()) is not None:
         return tracer.map(norm, [[tensor] for tensor in tensors])
-    if not all(map(is_launched, tensors)):
+    if not (are_plain(tensors) or all(map(is_launched, tensors))):
         return list(map(norm, tensors))
     norms: list[Tensor] = []
-    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
-        norms += norm_each([x for x in tensors if x.dtype == dtype], order, wide_dtype(dtype))
+    for dtype in dict.fromkeys([tensor.dtype for tensor in tensors]):
+        norms += norm_each([x for x in tensors if x.dtype is dtype], order, wide_dtype(dtype))
     return norms
+
+
+def can_branch_on(tensor: Tensor) -> bool:
+    """Whether Python may read the value to save work: that takes no wait, and cuts no gradient."""
+    return is_readable(tensor) and not keeps_history()
 
 
 def select(condition: Tensor | bool, new: Any, old: Any, name: str) -> Any:
@@ -112,7 +120,7 @@ def select(condition: Tensor | bool, new: Any, old: Any, name: str) -> Any:
 
     Selection is exact: unlike a product with 0, it lets no NaN through.
     """
-    if isinstance(condition, Tensor) and is_readable(condition) and not keeps_history():
+    if isinstance(condition, Tensor) and can_branch_on(condition):
         condition = bool(condition)  # Free on a CPU, and it saves a pass over every leaf.
     if condition is True:
         return _map_changes(_new, new, old, name)
@@ -151,19 +159,15 @@ def _map_changes(choose: Callable[[Tensor, Tensor], Tensor], new: Any, old: Any,
     new_items, old_items = nest.children(new), nest.children(old)
     if new_items is None or old_items is None or set(new_items) != set(old_items):
         raise _changed(name, new, old)
-    chosen = {}
-    for key, child in old_items.items():
-        if choose is _new and _is_like(new_items[key], child):
-            chosen[key] = new_items[key]  # Most leaves of an eager step: spare them the rest.
+    chosen, new_items = {}, as_dict(new_items)
+    for key, was in old_items.items():
+        now = new_items[key]
+        takes_new = choose is _new and type(now) is type(was) is Tensor
+        if now is was or (takes_new and now.dtype is was.dtype and now.shape == was.shape):
+            chosen[key] = now  # Most leaves of an eager step: spare them the rest.
         else:
-            chosen[key] = _map_changes(
-                choose, new_items[key], child, nest.child_name(name, old, key)
-            )
+            chosen[key] = _map_changes(choose, now, was, nest.child_name(name, old, key))
     return nest.rebuild(old, chosen)
-
-
-def _is_like(new: Any, old: Any) -> bool:
-    return type(new) is type(old) is Tensor and new.dtype is old.dtype and new.shape == old.shape
 
 
 def _changed(name: str, new: Any, old: Any) -> ValueError:

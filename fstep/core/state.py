@@ -41,7 +41,10 @@ class _Field(Generic[Value]):
         self.name = name
 
     def __get__(self, state: "TrainState", owner: type | None = None) -> Value:
-        return self if state is None else state._field(self.name)
+        if state is None:
+            return self
+        fields = state._store._fields  # An eager step reads some fifty fields.
+        return fields[self.name] if self.name in fields else state._store.field(self.name)
 
 
 class TrainState:
@@ -107,9 +110,6 @@ class TrainState:
             _warn_of_new_hypers(fields["hypers"], self.hypers)
         return from_fields(fields)
 
-    def _field(self, name: str) -> Any:
-        return self._store.field(name)
-
     def __setattr__(self, name: str, value: Any) -> NoReturn:
         raise AttributeError(f"A state is immutable. Use state = state.replace({name}=...).")
 
@@ -140,7 +140,8 @@ class Store:
 
     `unseen` holds the positions of the leaves that only compiled code has ever had. Nothing else
     can refer to them, so a donating call may overwrite them without further checks. A field
-    that is in neither form is that of `base`.
+    that is in neither form is that of `base`. `maker` stands for the eager step that returned the
+    state, if one did.
     """
 
     def __init__(
@@ -155,6 +156,7 @@ class Store:
         self._flat = flat
         self.unseen = unseen
         self.donated = False
+        self.maker: object = None
 
     def field(self, name: str) -> Any:
         if name not in self._fields:
@@ -188,7 +190,8 @@ def store_of(state: TrainState) -> Store:
 
 
 def fields_of(state: TrainState) -> dict[str, Any]:
-    return {name: state._field(name) for name in FIELDS}
+    store, known = state._store, state._store._fields
+    return {name: known[name] if name in known else store.field(name) for name in FIELDS}
 
 
 def from_fields(fields: Mapping[str, Any]) -> TrainState:
@@ -198,7 +201,7 @@ def from_fields(fields: Mapping[str, Any]) -> TrainState:
 
 def evolve(state: TrainState, **changes: Any) -> TrainState:
     """`replace`, for values that are known to be in their final form."""
-    return from_fields({**fields_of(state), **changes})
+    return TrainState(Store({**fields_of(state), **changes}))
 
 
 def overlay(state: TrainState, **changes: Any) -> TrainState:

@@ -9,8 +9,10 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
+from fstep.core.calls import call_of
 from fstep.core.flow import Flow
 from fstep.core.frozen import FrozenDict, freeze
+from fstep.core.grad_norms import forget_norms
 from fstep.core.hyper import Hyper
 from fstep.core.messages import describe
 
@@ -126,9 +128,11 @@ def update_entries(
 ) -> tuple[Flow, Mapping[str, Any]]:
     """Run a transform on its own among `entries`, and pass the others through."""
     name = transform.name
+    result = transform.update(flow, entries if name is None else entries.get(name))
+    if not torch.compiler.is_dynamo_compiling() and call_of(transform) is None:
+        forget_norms(flow)  # A user's transform may have written through `.data`, unseen.
     if name is None:
-        return transform.update(flow, entries)
-    result = transform.update(flow, entries.get(name))
+        return result
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Flow)):
         raise TypeError(f"update of {name} must return (flow, own_state), not {describe(result)}.")
     flow, opt_state = result

@@ -15,6 +15,8 @@ from fstep.core.contexts import exclusive
 TRANSFORMS, EVALUATION, INIT, AROUND_STEPS, NOISE = -1, -2, -3, -4, -5
 STREAMS_OF_A_RANK = 2**32
 
+_CPU = torch.device("cpu")
+
 
 class Key(NamedTuple):
     """The three numbers that a sequence of random draws depends on."""
@@ -42,19 +44,36 @@ def seeded(key: Key, state: TrainState) -> AbstractContextManager[None]:
     if (replacement := traced_seeding.get()) is not None:
         return replacement(key)
     devices = generator_devices([*state.params.values(), *state.frozen.values()])
-    return generators_at(states_for(key, devices), devices)
+    return _seeded(seed_for(*map(_read, key)), devices)
+
+
+@contextmanager
+def _seeded(seed: int, devices: Sequence[torch.device]) -> Iterator[None]:
+    with exclusive():
+        before = current_states(devices)
+        try:
+            torch.default_generator.manual_seed(seed)
+            for device in devices[1:]:
+                torch.get_device_module(device).set_rng_state(_state_for(seed, device), device)
+            yield
+        finally:
+            _set_states(before, devices)
 
 
 def generator_devices(tensors: Iterable[Tensor]) -> list[torch.device]:
     """The CPU, and each accelerator that holds one of the tensors."""
-    devices = {tensor.device for tensor in tensors}
+    devices = {tensor.device for tensor in tensors if not tensor.is_cpu}
     accelerators = [device for device in devices if device.type not in ("cpu", "meta")]
-    return [torch.device("cpu"), *sorted(accelerators, key=str)]
+    return [_CPU, *sorted(accelerators, key=str)]
 
 
 def states_for(key: Key, devices: Sequence[torch.device]) -> list[Tensor]:
     seed = seed_for(*map(_read, key))
-    return [torch.Generator(device).manual_seed(seed).get_state() for device in devices]
+    return [_state_for(seed, device) for device in devices]
+
+
+def _state_for(seed: int, device: torch.device) -> Tensor:
+    return torch.Generator(device).manual_seed(seed).get_state()
 
 
 def seed_for(rng: int, step: int, stream: int) -> int:

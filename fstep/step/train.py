@@ -13,6 +13,7 @@ from fstep.core.calls import Call
 from fstep.core.checks import whole_number
 from fstep.core.history import in_differentiated_loss, keeps_history, warn_if_cut
 from fstep.core.numerics import scalar, without_history
+from fstep.core.state import store_of
 from fstep.core.transform import Transform, require_transform
 from fstep.step import initial
 from fstep.step.base import BaseStep, outside_dynamo
@@ -86,6 +87,7 @@ class Step(BaseStep):
         self.strategy = self.kept_strategy or self.make_strategy(self)
         method = as_method(self.gradients)
         self._hypers = initial.declared_hypers(self.transform, method.hypers)
+        self._token = object()
         self.stages: TrainStages = self._make_stages(method)
         with warning_of_lost_updates(self.binding, self.trained):
             self._entries = self._outline_entries()
@@ -196,8 +198,12 @@ class Step(BaseStep):
 
     def _run(self, state: TrainState, batch: Any, seed: None) -> tuple[TrainState, Metrics]:
         stages = self.stages
-        if torch.compiler.is_dynamo_compiling() or not keeps_history():
+        if torch.compiler.is_dynamo_compiling():
             return stages.run(state, batch)
+        if not keeps_history():
+            new, metrics = stages.run(state, batch)
+            store_of(new).maker = self._token
+            return new, metrics
         result = stages.accumulate(partial(stages.grad, stages.loss), state, batch)
         new, metrics, guarded = self._update.apply(state, result)
         if guarded and depends_on_differentiated(state, batch):
@@ -211,6 +217,8 @@ class Step(BaseStep):
         check_weights(state, self.binding)
         warn_if_cut("params", state.params)
         warn_if_cut("hypers", state.hypers)
+        if store_of(state).maker is self._token:  # Its commit has kept the structure.
+            return
         check_entries(state, self._entries, "It was made with another `freeze` or other options.")
         self.strategy.check(state, [state.params, state.opt_state])
         missing = [f"params[{name!r}]" for name in self.trained if name not in state.params]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fstep.core import Flow, TrainState, describe, evolve, tree
-from fstep.core.frozen import Aliases, FrozenDict, freeze
+from fstep.core.frozen import Aliases, FrozenDict, as_dict, freeze
 from fstep.core.history import keeps_history
 from fstep.core.numerics import global_norm, is_finite, select
 from fstep.core.tracing import update_scope
@@ -74,6 +74,7 @@ class Update:
 
     def trained_of(self, params: Mapping[str, Tensor]) -> FrozenDict[Tensor]:
         """The parameters that this step trains."""
+        params = as_dict(params)
         return FrozenDict({name: params[name] for name in self.trained}, self.aliases)
 
 
@@ -97,7 +98,7 @@ def commit(
     if guarded:
         buffers = select(accept, buffers, state.buffers, "state.buffers")
         carry = select(accept, carry, state.carry, "state.carry")
-    written = {name: p for name, p in params.items() if name in state.frozen}
+    written = {name: params[name] for name in state.frozen if name in params}
     if written:
         before = {name: state.frozen[name] for name in written}
         state = evolve(

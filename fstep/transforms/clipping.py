@@ -8,7 +8,8 @@ from torch import Tensor
 from fstep.core import Flow, Number, Selector, Transform, factory, hypers_in, selected
 from fstep.core.checks import check_range
 from fstep.core.foreach import foreach, rows_of
-from fstep.core.numerics import cast, global_norm, widen
+from fstep.core.grad_norms import grad_norm
+from fstep.core.numerics import can_branch_on, cast, widen
 from fstep.transforms.common import report, schedule_count, tick
 
 
@@ -46,11 +47,13 @@ def clip_by_global_norm(
 
     def update(flow: Flow, opt_state: Any) -> tuple[Flow, Any]:
         count, opt_state = tick(opt_state)
-        norm = global_norm(flow.grads.values(), order, flow.loss.device)
+        norm = grad_norm(flow, order)
         factor = torch.clamp(flow.resolve(max_norm, count) / (norm + 1e-6), max=1.0)
         factor = cast(factor, norm.dtype)
-        grads = foreach(lambda g: cast(widen(g) * factor, g.dtype), rows_of(flow.grads))
-        return report(flow.replace(grads=grads), name, "grad_norm", norm), opt_state
+        if not can_branch_on(factor) or float(factor) != 1:
+            grads = foreach(lambda g: cast(widen(g) * factor, g.dtype), rows_of(flow.grads))
+            flow = flow.replace(grads=grads)
+        return report(flow, name, "grad_norm", norm), opt_state
 
     init = schedule_count(max_norm)
     return Transform(name, init, update, "gradients", hypers=hypers_in([max_norm]))

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fstep.core import Flow, Number, Selector, factory, hypers_in, nest, selected
 from fstep.core.checks import check_range, check_whole, require_choice
-from fstep.core.foreach import foreach
+from fstep.core.foreach import Row, are_plain, foreach
+from fstep.core.grad_norms import grad_norm
 from fstep.core.metrics import REFUSALS, Output, Scalar
 from fstep.core.numerics import (
     cast,
@@ -57,20 +58,14 @@ def skip_nonfinite(*, metrics: Selector = (), name: str = "skip_nonfinite") -> T
     """
 
     def update(flow: Flow, opt_state: None) -> tuple[Flow, None]:
-        norm = global_norm(flow.grads.values(), 2.0, flow.loss.device)
+        norm = grad_norm(flow, 2.0)
         is_sound = is_finite(flow.loss) & (norm.square() < math.inf)
         if metrics:
             scalars = {k: m for k, m in flow.metrics.items() if not isinstance(m, Output)}
             values = {k: m.value if isinstance(m, Scalar) else m for k, m in scalars.items()}
             for key in selected(metrics, values, f"{name}: metrics"):
                 is_sound = is_sound & values[key].isfinite()
-        before = dict(nest.named_leaves((flow.state.buffers, flow.state.carry)))
-        rows = {}
-        for key, new in nest.named_leaves((flow.buffers, flow.carry)):
-            if new is not None and is_inexact(new):
-                new, old = stored_values(new), stored_values(before.get(key))
-                rows[key] = (new,) if old is None or old.shape != new.shape else (new, old)
-        if rows:
+        if rows := _to_compare(flow):
             faults = foreach(_turned_nonfinite, rows).values()
             is_sound = is_sound & (global_norm(faults, math.inf, flow.loss.device) == 0)
         return refuse_unless(is_sound, flow, name), opt_state
@@ -108,7 +103,7 @@ def skip_above_norm(
 
     def update(flow: Flow, opt_state: Any) -> tuple[Flow, Any]:
         count, opt_state = tick(opt_state)
-        norm = global_norm(flow.grads.values(), order, flow.loss.device)
+        norm = grad_norm(flow, order)
         is_sound = norm.isfinite() & (norm <= flow.resolve(max_norm, count))
         return refuse_unless(is_sound, flow, name), opt_state
 
@@ -173,7 +168,7 @@ def skip_spikes(
 
     def update(flow: Flow, opt_state: Any) -> tuple[Flow, Any]:
         device, count, mean = flow.loss.device, opt_state["count"], opt_state["mean"]
-        x = flow.loss if of == "loss" else global_norm(flow.grads.values(), 2.0, device)
+        x = flow.loss if of == "loss" else grad_norm(flow, 2.0)
         x, counts = cast(x.detach(), finest_float(device)), flow.count != 0
         # The floor is for a steady value, whose first small rise would be a spike.
         spread = torch.maximum(opt_state["variance"].sqrt(), 0.01 * mean.abs())
@@ -199,6 +194,22 @@ def refuse_unless(is_sound: Tensor, flow: Flow, guard: str) -> Flow:
     """The refusal goes into the metrics: a count in the state would be rolled back with it."""
     refusal = {REFUSALS + guard: flow.accept & ~is_sound}
     return flow.replace(accept=flow.accept & is_sound, metrics=flow.metrics | refusal)
+
+
+def _to_compare(flow: Flow) -> dict[str, Row]:
+    """The new and the old value of each buffer, and each leaf of the carry, that may be bad."""
+    tensors = [*flow.buffers.values(), *nest.tensors_of(flow.carry)]
+    if not (values := [stored_values(x) for x in tensors if is_inexact(x)]):
+        return {}
+    if are_plain(values) and math.isfinite(global_norm(values, 2.0, flow.loss.device)):
+        return {}
+    before = dict(nest.named_leaves((flow.state.buffers, flow.state.carry)))
+    rows: dict[str, Row] = {}
+    for key, new in nest.named_leaves((flow.buffers, flow.carry)):
+        if new is not None and is_inexact(new):
+            new, old = stored_values(new), stored_values(before.get(key))
+            rows[key] = (new,) if old is None or old.shape != new.shape else (new, old)
+    return rows
 
 
 def _turned_nonfinite(new: Tensor, *old: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""`foreach` equals a loop: where it joins leaves, as on a GPU, and where it is traced."""
+"""`foreach` equals a loop: where it is recorded, where it joins leaves, and where it is traced."""
 
 from unittest import mock
 
@@ -9,7 +9,19 @@ from torch import nn
 import fstep
 from fstep.core import foreach as module
 from fstep.core.foreach import foreach, rows_of
-from tests.support import assert_close, batches, classify, full_chain, mlp, poisoned, train
+from tests.support import (
+    assert_close,
+    assert_matches,
+    assert_same,
+    batches,
+    classify,
+    full_chain,
+    mlp,
+    poisoned,
+    snapshot,
+    torch_train,
+    train,
+)
 from tests.transforms.library import OPTIMIZERS, OTHERS
 
 
@@ -55,6 +67,73 @@ def test_every_transform_on_joined_leaves(transform, monkeypatch):
     expected = train(step, data)
     joining(monkeypatch)
     assert_close(train(step, data), expected)
+
+
+def arithmetic(a, b, factor):
+    square = b * b
+    moved = torch.lerp(a, square, 0.1)
+    step = -moved / (square.clamp_min(0.5).sqrt() * (factor + 1) + HALF)
+    return torch.addcmul(0.9 * a, step, factor), moved, b, 2 * factor
+
+
+HALF = torch.tensor(0.5)
+
+
+@pytest.mark.parametrize("large", [4, 30, 1000])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_recorded_function_gives_the_bits_and_strides_of_a_loop(dtype, large, monkeypatch):
+    leaves = {k: x.to(dtype) for k, x in awkward_leaves().items() if not x.is_complex()}
+    rows = {k: (x, x.flip(-1).clone(), x.new_full((), int(k))) for k, x in leaves.items()}
+    square, factor = torch.randn(7, 7, dtype=dtype), torch.tensor(2.0, dtype=dtype)
+    rows["other strides"] = (square, square.t(), factor)
+    rows["broadcast"] = (square, square[:1], factor)
+    expected, before = {key: arithmetic(*row) for key, row in rows.items()}, snapshot(rows)
+    monkeypatch.setattr(module, "LARGE", large)
+    monkeypatch.setattr(module, "_CACHED", 2 * large)
+    results = foreach(function := mock.Mock(wraps=arithmetic), rows)
+    torch.testing.assert_close(results, expected, rtol=0, atol=0, check_stride=True)
+    assert function.call_count <= 4  # The recording, and large rows of several layouts.
+    assert_same(rows, before)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x != x,
+        lambda x: x if x.sum() > 0 else -x,
+        lambda x: torch.add(x, x, alpha=3),
+        lambda x: x * torch.tensor(1j),
+        lambda x: x.double() + 1,
+        lambda x: 1 - x,
+        lambda x: HALF / x - HALF,
+        lambda x: (x, HALF),
+    ],
+)
+def test_what_cannot_be_recorded_is_called_for_each_leaf(function):
+    leaves = {str(size): torch.randn(size) for size in range(1, 6)}
+    assert_same(foreach(function, rows_of(leaves)), {k: function(x) for k, x in leaves.items()})
+
+
+@pytest.mark.parametrize("transform", [full_chain(), *OPTIMIZERS, *OTHERS], ids=repr)
+def test_every_transform_gives_the_bits_of_a_loop_when_recorded(transform, monkeypatch):
+    model = mlp(nn.Tanh(), nn.BatchNorm1d(8), nn.Tanh(), nn.BatchNorm1d(8)).float()
+    step = fstep.make_step(model, classify, transform, microbatches=2)
+    data = [batch | {"x": batch["x"].float()} for batch in batches(3)]
+    monkeypatch.setattr(module, "LARGE", 20)
+    recorded = train(step, data)
+    monkeypatch.setattr(module, "_recorded", lambda function, rows: None)
+    assert_same(recorded, train(step, data))
+
+
+def test_large_leaves_train_as_in_torch():
+    def loss_fn(model, batch):  # The gradient of `sgn` is a tensor that cannot be written into.
+        return classify(model, batch) + model.idle.sgn().sum()
+
+    model = mlp(nn.Linear(8, 5000), nn.Tanh(), nn.Linear(5000, 8))
+    model.idle, data = nn.Parameter(torch.randn(module.LARGE, dtype=torch.float64)), batches()
+    step = fstep.make_step(model, loss_fn, fstep.adamw(0.01))
+    reference = torch_train(model, loss_fn, data, lambda m: torch.optim.AdamW(m.parameters(), 0.01))
+    assert_matches(model, train(step, data), reference)
 
 
 def test_a_trace_calls_the_function_once_for_each_kind_of_leaf(without_inductor):

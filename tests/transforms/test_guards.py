@@ -177,3 +177,28 @@ def test_skip_nonfinite_can_watch_metrics(kind):
     assert not skips(torch.nan)
     with pytest.raises(ValueError, match="matches nothing"):
         skips(1.0, metrics="los/*")
+
+
+def doubled(g):
+    g.mul_(2)
+
+
+def doubled_unseen(g):
+    g.data.mul_(2)
+
+
+@pytest.mark.parametrize(
+    ("write", "by_hand"), [(doubled, False), (doubled, True), (doubled_unseen, False)]
+)
+def test_a_clip_takes_the_guards_norm_only_if_the_gradients_are_as_they_were(write, by_hand):
+    guard, clip = fstep.skip_nonfinite(), fstep.clip_by_global_norm(1.0)
+
+    def update(flow, opt_state):
+        flow = guard.update(flow, None)[0] if by_hand else flow
+        write(flow.grads["w"])
+        return clip.update(flow, None) if by_hand else (flow, None)
+
+    own = fstep.Transform("own", lambda params, buffers: None, update)
+    transform = own if by_hand else fstep.chain(guard, own, clip)
+    step = fstep.make_step({"w": torch.zeros(2)}, lambda m, x: m["w"] @ x, transform)
+    assert step(step.init(), torch.tensor([3.0, 4.0]))[1]["grad_norm"] == 10

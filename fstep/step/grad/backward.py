@@ -93,7 +93,7 @@ def with_differentiable_copies(
 
 
 def _tracked_copies(params: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    detached = {name: p.detach() for name, p in params.items()}
+    detached = {name: p.detach() if p.requires_grad else p for name, p in params.items()}
     if torch.compiler.is_dynamo_compiling() and _BREAKS_AT_REQUIRES_GRAD:
         return {name: p + _TRACKED_ZERO.to(p.dtype) for name, p in detached.items()}
     return {name: p.requires_grad_() for name, p in copies(detached).items()}
@@ -142,13 +142,13 @@ def _survey(results: Iterable[Tensor], inputs: Iterable[Tensor]) -> tuple[list[T
             if node not in ends and node not in seen:
                 seen.add(node)
                 waiting.append(node)
-    kinds = {type(node).__name__ for node in seen}
+    kinds = {kind.__name__ for kind in set(map(type, seen))}
     leaves = [node.variable for node in seen if hasattr(node, "variable")]
     return leaves, "CheckpointFunctionBackward" in kinds
 
 
 def _refuse_original_weights(leaves: list[Tensor], originals: Mapping[str, Tensor]) -> None:
-    reached = {id(leaf) for leaf in leaves}
+    reached = set(map(id, leaves))
     for name, param in originals.items() if leaves else ():
         if id(param) in reached:
             raise ValueError(

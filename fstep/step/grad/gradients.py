@@ -10,8 +10,9 @@ from torch import Tensor
 
 from fstep.core import FrozenDict, Mean
 from fstep.core.foreach import copies, foreach, rows_of
-from fstep.core.history import differentiated_loss
-from fstep.core.numerics import cast, widen, without_history
+from fstep.core.frozen import as_dict
+from fstep.core.history import differentiated_loss, keeps_history
+from fstep.core.numerics import can_branch_on, cast, widen, without_history
 from fstep.core.sparse import is_sparse
 from fstep.core.state import TrainState, overlay
 from fstep.core.tracing import update_scope
@@ -73,15 +74,19 @@ class Grad:
 
             with recorder.attached():
                 (grads, output, carry), after = objective.call(live, forward_and_backward)
-            params = {k: without_history(p) for k, p in after.items() if k not in state.buffers}
+            before = as_dict(state.buffers)
+            params = {name: p for name, p in after.items() if name not in before}
+            if not keeps_history():
+                params = {k: p.detach() if p.requires_grad else p for k, p in params.items()}
             buffers = {
                 name: self._next_buffer(name, after[name], old)
-                for name, old in state.buffers.items()
+                for name, old in before.items()
                 if not (after[name] is old and is_sparse(old))  # No graph could return it.
             }
             return GradResult(self._unscaled(grads, state, output), output, params, buffers, carry)
 
-        inputs = {name: state.params[name] for name in self.trained}
+        params = as_dict(state.params)
+        inputs = {name: params[name] for name in self.trained}
         stream = stream_of_rank(0 if microbatch is None else microbatch, strategy.rank)
         with update_scope(), seeded(Key(state.rng, state.step, stream), state), with_autograd():
             if self.taps.need_gradients:
@@ -149,5 +154,6 @@ def _zero_if_empty(grads: dict[str, Tensor], output: LossOutput) -> dict[str, Te
     if all(isinstance(term, Mean) for term in output.terms.values()):
         # The loss of a fully masked batch may have been 0/0 on its way to becoming 0.
         is_empty = output.loss_and_count()[1] == 0
-        grads = foreach(lambda g: torch.where(is_empty, 0, g), rows_of(grads))
+        if not can_branch_on(is_empty) or is_empty:
+            grads = foreach(lambda g: torch.where(is_empty, 0, g), rows_of(grads))
     return grads

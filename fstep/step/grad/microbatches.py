@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fstep.core import nest
 from fstep.core.foreach import foreach, rows_of
-from fstep.core.frozen import FrozenDict, freeze
+from fstep.core.frozen import FrozenDict, as_dict, freeze
 from fstep.core.numerics import cast, wide_dtype, widen
 from fstep.core.state import TrainState, overlay
 from fstep.core.tracing import changes, update_scope
@@ -56,7 +56,7 @@ class Accumulate:
                 result = self._of_this_rank(grad, state, batch)
             else:
                 result = self.method(partial(self._of_all_ranks, grad), state, batch)
-        params = changes(result.params, {**state.params, **state.frozen})
+        params = changes(result.params, as_dict(state.params | state.frozen))
         return replace(result, params=params, buffers=changes(result.buffers, state.buffers))
 
     def _of_all_ranks(self, grad: GradFunction, state: TrainState, batch: Any) -> GradResult:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fstep.core import nest
 from fstep.core.checks import require_choice
+from fstep.core.frozen import as_dict
 from fstep.core.internals import in_func_transform
 from fstep.core.numerics import scalar
 from fstep.core.state import TrainState, as_leaves, evolve
@@ -41,7 +42,7 @@ class Objective:
 
         Of the frozen ones, those are only the ones that it has changed.
         """
-        own = {**state.params, **state.buffers}
+        own = {**as_dict(state.params), **as_dict(state.buffers)}
         frozen = {name: p for name, p in state.frozen.items() if name not in own}
         if not frozen or torch.compiler.is_dynamo_compiling() or in_func_transform():
             with model_scope():

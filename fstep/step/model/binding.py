@@ -24,7 +24,7 @@ from fstep.step.model.changes import (
     undone_state,
 )
 from fstep.step.model.hooks import ParameterHooks, settle_new_hooks
-from fstep.step.model.snapshot import ModuleSnapshot
+from fstep.step.model.snapshot import Snapshot
 
 Result = TypeVar("Result")
 
@@ -164,7 +164,7 @@ class ModuleBinding(Binding):
         if self._settings is None:
             self._settings = Settings(self.model, self._notices)
             self._attributes = self._tensor_attributes()
-            self._outline = [ModuleSnapshot(m).outline() for m in self._modules.values()]
+            self._outline = Snapshot(self._modules).outline()
             params, frozen, buffers = self.weights
             tensors = params | frozen | buffers | self._attributes
             for a, b in overlapping(tensors, params | buffers):  # A buffer may never change.
@@ -177,12 +177,12 @@ class ModuleBinding(Binding):
 
     @contextmanager
     def _preserved(self, set_modes: bool) -> Iterator[None]:
-        saved = {path: ModuleSnapshot(module) for path, module in self._modules.items()}
+        saved = Snapshot(self._modules)
         if set_modes:
-            if self._outline != [snapshot.outline() for snapshot in saved.values()]:
+            if self._outline != saved.outline():
                 self._take_in_changes()
-                saved = {path: ModuleSnapshot(module) for path, module in self._modules.items()}
-                self._outline = [snapshot.outline() for snapshot in saved.values()]
+                saved = Snapshot(self._modules)
+                self._outline = saved.outline()
             self.refresh()
             modes = ((vars(module), "training") for module in self._modules.values())
             slots = ((tensor_tables(module)[kind], key) for module, kind, key, _ in self._slots)
@@ -195,7 +195,7 @@ class ModuleBinding(Binding):
                     module.training = mode
             yield
         finally:
-            new = {path: found for path, old in saved.items() if (found := old.restore())}
+            new = saved.restore()
             if RemovableHandle.next_id != first_hook:
                 changed = {self._modules[path]: found for path, found in new.items()}
                 if settle_new_hooks(self._modules.values(), changed, first_hook, set_modes):
@@ -204,7 +204,7 @@ class ModuleBinding(Binding):
             undone = {
                 _join(path, key): is_sure
                 for path, found in new.items()
-                for key, is_sure in undone_state(found, saved[path].attributes).items()
+                for key, is_sure in undone_state(found, saved.attributes(path)).items()
             }
             self._notices.give(UNDONE, undone, is_sure=any(undone.values()))
             written = [k for k, x in self._attributes.items() if write_count(x) != writes[k]]

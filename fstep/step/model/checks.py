@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fstep.core import listing, nest, tree
+from fstep.core.frozen import as_dict
 from fstep.core.state import TrainState, require_state
 from fstep.step.model.binding import Binding
 
@@ -54,6 +55,7 @@ def check_entries(state: TrainState, expected: Mapping[str, Any], fix: str) -> N
 def _differences(
     found: Mapping[str, Tensor], wanted: Mapping[str, Tensor], *, shapes: bool = True
 ) -> list[str]:
+    found, wanted = as_dict(found), as_dict(wanted)
     wrong = [f"it lacks {name}" for name in wanted if name not in found]
     for name, tensor in found.items():
         if name not in wanted:

@@ -10,6 +10,7 @@ from torch import Tensor
 from fstep.core import Flow, Number, Selector, Tensors, Transform, hypers_in, listing, selected
 from fstep.core.checks import check_non_negative
 from fstep.core.foreach import foreach
+from fstep.core.frozen import as_dict
 from fstep.core.numerics import cast, device_of, finest_float, is_inexact, scalar, widen
 from fstep.transforms.common import report, stored_like, zero_count
 from fstep.transforms.optimizers.layerwise_decay import LayerwiseRate, Rate
@@ -72,6 +73,7 @@ def optimizer(
             params if weight_decay_on is None else selected(weight_decay_on, params, role)
         )
         found: dict[tuple[int, bool, torch.dtype], list[str]] = {}
+        params = as_dict(params)
         for key in reached:
             dtype = _RULE_DTYPES.get(params[key].dtype, torch.float32)
             found.setdefault((depths.get(key, 0), key in decaying, dtype), []).append(key)
@@ -96,6 +98,7 @@ def optimizer(
         values = {key: flow.resolve(number, count) for key, number in numbers.items()}
         params = dict(flow.params.items())
         new = {key: dict(opt_state[key].items()) for key in opt_state if key != "count"}
+        written, grads = [params, *(new[m] for m in moments if m in new)], as_dict(flow.grads)
         for (depth, decays, dtype), keys in groups(flow.params, flow.grads).items():
             hp = values | {key: _stacked(opt_state[key], keys) for key in starts}
             if depth:
@@ -108,9 +111,9 @@ def optimizer(
             prepared = prepare(hp, t.to(finest_float(count.device)))
             vectors = [cast(c, dtype) if is_inexact(c) else c for c in prepared.coefficients]
             rows, tables = {}, {}
-            for key, *entries in zip(keys, *(vector.unbind() for vector in vectors), strict=True):
-                tables[key] = [params, *(new[m] for m in moments if key in new.get(m, ()))]
-                rows[key] = (*(table[key] for table in tables[key]), flow.grads[key], *entries)
+            for key, *entries in zip(keys, *[vector.unbind() for vector in vectors], strict=True):
+                tables[key] = own = [table for table in written if key in table]
+                rows[key] = (*[table[key] for table in own], grads[key], *entries)
             of_row = partial(_updated, prepared.rule, len(vectors), maximize)
             if prepared.is_elementwise:
                 results = foreach(of_row, rows)
@@ -122,7 +125,7 @@ def optimizer(
             for scalar_name, vector in zip(starts, prepared.scalars, strict=True):
                 new[scalar_name].update(zip(keys, vector.unbind(), strict=True))
         if moments:
-            new["missed"] |= {k: opt_state["missed"][k] + 1 for k in params if k not in flow.grads}
+            new["missed"] |= {k: opt_state["missed"][k] + 1 for k in params if k not in grads}
         flow = report(flow.replace(params=params), name, "lr", values["lr"])
         return flow, {"count": next_count, **new}
 
@@ -159,6 +162,7 @@ def decay_rule(
 
 
 def _stacked(tensors: Tensors, keys: Sequence[str]) -> Tensor:
+    tensors = as_dict(tensors)
     return torch.stack([tensors[key] for key in keys])
 
 
