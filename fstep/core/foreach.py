@@ -100,12 +100,14 @@ def _recorded(function: Callable[..., Any], rows: Sequence[Row]) -> Program | No
 
 
 def _run(program: Program, rows: Sequence[Row]) -> dict[int, Any]:
-    """The program's result for each position, but for large rows that are not laid out alike."""
+    """The program's result for each position, but for the rows that need the function itself."""
     results: dict[int, Any] = {}
     lists: list[list[int]] = []
     room = -1
     for position, row in enumerate(rows):
-        if (size := row[0].numel()) < LARGE:
+        if not row[0].ndim:  # It takes on the dtype of a constant.
+            continue
+        if (size := row[0].numel()) < LARGE or not program.has_temporaries:
             if size > room:
                 lists.append([])
                 room = _CACHED

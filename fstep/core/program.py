@@ -2,11 +2,11 @@
 
 On a CPU, a small leaf costs mostly Python's time, so each operation is called once for a list of
 them. A large one costs mostly fresh memory, so each operation writes over a temporary tensor that
-is no longer needed.
+is no longer needed. Both give the bits that the function itself would.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -20,10 +20,22 @@ _FOR_LISTS = {name: foreach_operation(name) for name in _NAMES}
 _CPU = torch.device("cpu")
 
 
+class _Operation(NamedTuple):
+    """A call, with the numbers of its operands, its result, and the temporaries that it ends."""
+
+    name: str
+    sources: list[int]
+    made: int
+    ending: set[int]
+
+
 class Program:
     """What a function does to `arity` tensors of one dtype.
 
     Values are numbered: first the arguments, then constants and results as they come up.
+
+    Attributes:
+        has_temporaries: Whether it makes tensors that it does not return.
 
     Raises:
         TypeError, AttributeError: The function does more than arithmetic in that dtype.
@@ -32,13 +44,15 @@ class Program:
     def __init__(self, function: Callable[..., Any], arity: int, dtype: torch.dtype) -> None:
         self.dtype, self._arity = dtype, arity
         self._constants: list[Any] = [None] * arity
-        self._operations: list[tuple[str, list[int], int]] = []
-        self._last_uses: dict[int, int] = {}  # Of a value, as the number of what is made from it.
+        self._operations: list[_Operation] = []
         result = function(*[_Symbol(self, number) for number in range(arity)])
         self._is_tuple = type(result) is tuple
         self._results = [x.number for x in (result if self._is_tuple else [result])]
-        for number in [*range(arity), *self._results]:
-            self._last_uses.pop(number, None)
+        temporaries = {operation.made for operation in self._operations} - {*self._results}
+        self.has_temporaries = bool(temporaries)
+        for operation in reversed(self._operations):
+            operation.ending.update(temporaries.intersection(operation.sources))
+            temporaries -= operation.ending
 
     def record(self, name: str, operands: Sequence[Any]) -> "_Symbol":
         """Add an operation, and return its result."""
@@ -47,30 +61,25 @@ class Program:
         sources = [x.number if type(x) is _Symbol else self._constant(x, name) for x in operands]
         made = len(self._constants)
         self._constants.append(None)
-        self._operations.append((name, sources, made))
-        for source in sources:
-            if self._constants[source] is None:
-                self._last_uses[source] = made
+        self._operations.append(_Operation(name, sources, made, set()))
         return _Symbol(self, made)
 
     def on_lists(self, rows: Sequence[Sequence[Tensor]]) -> Sequence[Any]:
         """The function's result for each row."""
         values = [[x] * len(rows) if type(x) is Tensor else x for x in self._constants]
         values[: self._arity] = zip(*rows, strict=True)
-        for name, sources, made in self._operations:
+        for name, sources, made, ending in self._operations:
             values[made] = _FOR_LISTS[name](*[values[source] for source in sources])
-            for source in sources:
-                if self._last_uses.get(source) == made:
-                    values[source] = None
+            for source in ending:
+                values[source] = None
         results = [values[number] for number in self._results]
         return list(zip(*results, strict=True)) if self._is_tuple else results[0]
 
     def in_place(self, row: Sequence[Tensor]) -> Any:
         """The function's result for a row whose tensors have one layout, or are 0-d."""
         values, spare = [*row, *self._constants[self._arity :]], list[Tensor]()
-        for name, sources, made in self._operations:
+        for name, sources, made, ending in self._operations:
             operands = [values[source] for source in sources]
-            ending = {source for source in sources if self._last_uses.get(source) == made}
             spare += [values[source] for source in ending if values[source].ndim]
             fits = spare and any(type(x) is Tensor and x.ndim for x in operands)
             values[made] = getattr(torch, name)(*operands, out=spare.pop() if fits else None)

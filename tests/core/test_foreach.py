@@ -92,7 +92,7 @@ def test_a_recorded_function_gives_the_bits_and_strides_of_a_loop(dtype, large, 
     monkeypatch.setattr(module, "_CACHED", 2 * large)
     results = foreach(function := mock.Mock(wraps=arithmetic), rows)
     torch.testing.assert_close(results, expected, rtol=0, atol=0, check_stride=True)
-    assert function.call_count <= 4  # The recording, and large rows of several layouts.
+    assert function.call_count <= 5  # The recording, a 0-d row, and large ones of two layouts.
     assert_same(rows, before)
 
 

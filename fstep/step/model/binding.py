@@ -24,7 +24,7 @@ from fstep.step.model.changes import (
     undone_state,
 )
 from fstep.step.model.hooks import ParameterHooks, settle_new_hooks
-from fstep.step.model.snapshot import Snapshot
+from fstep.step.model.snapshot import ModuleSnapshot
 
 Result = TypeVar("Result")
 
@@ -164,7 +164,7 @@ class ModuleBinding(Binding):
         if self._settings is None:
             self._settings = Settings(self.model, self._notices)
             self._attributes = self._tensor_attributes()
-            self._outline = Snapshot(self._modules).outline()
+            self._outline = ModuleSnapshot(self._modules).outline()
             params, frozen, buffers = self.weights
             tensors = params | frozen | buffers | self._attributes
             for a, b in overlapping(tensors, params | buffers):  # A buffer may never change.
@@ -177,11 +177,11 @@ class ModuleBinding(Binding):
 
     @contextmanager
     def _preserved(self, set_modes: bool) -> Iterator[None]:
-        saved = Snapshot(self._modules)
+        saved = ModuleSnapshot(self._modules)
         if set_modes:
             if self._outline != saved.outline():
                 self._take_in_changes()
-                saved = Snapshot(self._modules)
+                saved = ModuleSnapshot(self._modules)
                 self._outline = saved.outline()
             self.refresh()
             modes = ((vars(module), "training") for module in self._modules.values())

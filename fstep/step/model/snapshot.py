@@ -13,7 +13,7 @@ from fstep.core.internals import module_tables
 _ATTRIBUTES, _PARAMS, _BUFFERS, _CHILDREN = range(4)
 
 
-class Snapshot:
+class ModuleSnapshot:
     """Shallow copies of what some modules hold.
 
     Most calls of a step change nothing, so finding that out runs no Python code for each module.
