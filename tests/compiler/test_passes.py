@@ -238,6 +238,7 @@ CHANGED = [
     ([copy_overlapping_operands], lambda x: x.slice_scatter(x[1:], end=3), matrix, "", {"copied"}),
     ([store_overflowing_ranges], scaled_range(2**30), matrix, "", {"copied"}),
     ([passes.hoist_scalars], lambda x: x * x.sum().exp(), matrix, "", {"stored"}),
+    ([passes.store_broadcast_lookups], lambda x, i: x[i // 2, :1].exp() * x, rows, "", {"stored"}),
 ]
 
 UNCHANGED = [
@@ -268,6 +269,7 @@ UNCHANGED = [
     (workarounds.store_summed_constants, summed_ones(), matrix),
     (copy_overlapping_operands, lambda x: x.slice_scatter(x[1:] * 2, end=3), matrix),
     (store_overflowing_ranges, scaled_range(2**29), matrix),
+    (passes.store_broadcast_lookups, lambda x, i: x[i // 2].exp() * x * x[0], rows),
     (passes.hoist_scalars, lambda x: x * x.sum(0), matrix),
     (workarounds.multiply_by_alpha, lambda x: x.add(x.exp(), alpha=0.1), matrix),
 ]

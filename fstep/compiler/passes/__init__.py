@@ -15,6 +15,7 @@ from fstep.compiler.passes.in_place import undo_in_place
 from fstep.compiler.passes.inductor_faults import remedies
 from fstep.compiler.passes.layouts import differentiate_channels_last
 from fstep.compiler.passes.literals import inline_literals
+from fstep.compiler.passes.lookups import store_broadcast_lookups
 from fstep.compiler.passes.rows import index_whole_rows
 from fstep.compiler.passes.scalars import hoist_scalars
 from fstep.compiler.passes.stacks import gather_stacks
@@ -43,6 +44,7 @@ LOWERED_PASSES: Passes = (
     *((None, remedy) for remedy in remedies("lowered")),
     ("channels_last", differentiate_channels_last),
     ("channel_sums", sum_channels_by_line),
+    ("scalars", store_broadcast_lookups),
     ("scalars", hoist_scalars),
 )
 

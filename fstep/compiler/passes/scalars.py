@@ -4,6 +4,8 @@ Inductor inlines cheap operations into their users, so it would compute a rate, 
 two powers again for every few elements of every leaf. This has each computed once.
 """
 
+import functools
+
 import torch
 from torch import Tensor, fx
 
@@ -14,7 +16,7 @@ aten = torch.ops.aten
 
 
 def hoist_scalars(graph: fx.Graph) -> None:
-    hoisted: dict[fx.Node, fx.Node] = {}
+    store = functools.cache(stored_copy)
     for node in list(graph.nodes):
         if _is_scalar(node) or not is_pointwise(node):
             continue
@@ -24,11 +26,15 @@ def hoist_scalars(graph: fx.Graph) -> None:
             reader, source = (scalar, scalar.args[0]) if is_entry else (node, scalar)
             if source.target is stored or not source.all_input_nodes:
                 continue
-            if source not in hoisted:
-                with graph.inserting_after(source):
-                    hoisted[source] = graph.call_function(stored, (source,))
-                    hoisted[source].meta["val"] = source.meta["val"]
-            reader.replace_input_with(source, hoisted[source])
+            reader.replace_input_with(source, store(source))
+
+
+def stored_copy(node: fx.Node) -> fx.Node:
+    """A new node with the same value, which Inductor computes once and does not inline."""
+    with node.graph.inserting_after(node):
+        copy = node.graph.call_function(stored, (node,))
+    copy.meta["val"] = node.meta["val"]
+    return copy
 
 
 def _is_scalar(node: fx.Node) -> bool:
