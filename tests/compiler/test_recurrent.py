@@ -15,6 +15,7 @@ from fstep.compiler.backends.cpu.backend import ReplayBackend
 from fstep.compiler.backends.cpu.kernels import recurrence
 from fstep.compiler.backends.cpu.processor import processor
 from fstep.compiler.passes.nodes import is_symbolic
+from fstep.core.operations import IMPLEMENTATIONS
 from tests import zoo
 from tests.compiler import test_kernels
 from tests.support import assert_close, assert_matches, interpret, torch_train, train
@@ -84,18 +85,8 @@ def tagging(model, batch):
 
 def test_a_graph_has_as_many_nodes_for_any_length(graphs):
     step = fstep.make_step(nn.GRU(2, 3, batch_first=True).double(), tagging, fstep.sgd())
-    train(fstep.compile(step, verify=False), [sequences(4, 5), sequences(4, 50)])
+    train(fstep.compile(step, exact_shapes=2, verify=False), [sequences(4, 5), sequences(4, 50)])
     assert len(graphs[0].nodes) == len(graphs[1].nodes)
-
-
-def test_sizes_stay_symbolic(without_inductor):
-    model = nn.LSTM(2, 3, batch_first=True, bidirectional=True).double()
-    data = [sequences(4, 5), sequences(6, 8), sequences(9, 3), sequences(2, 2), sequences(7, 7)]
-    step = fstep.make_step(model, tagging, fstep.sgd(0.1))
-    step = fstep.compile(step, fullgraph=True, exact_shapes=1)
-    reference = torch_train(model, tagging, data, lambda m: torch.optim.SGD(m.parameters(), 0.1))
-    assert_matches(model, train(step, data), reference)
-    assert step.compilations == 2
 
 
 def reads_packed_data(model, batch):
@@ -127,6 +118,11 @@ def takes_a_second_derivative(model, batch):
     return scalar(grads)
 
 
+def takes_a_jacobian(model, batch):
+    slopes = torch.autograd.functional.jacobian(lambda x: model(x)[0], batch["x"], vectorize=True)
+    return scalar(model(batch["x"] + slopes.mean()))
+
+
 def has_no_batch_dimension(model, batch):
     return scalar(model(batch["x"][0]))
 
@@ -135,13 +131,13 @@ def has_no_batch_dimension(model, batch):
     "loss",
     [
         *(reads_packed_data, changes_packed_data, pads_with_nans_and_to_a_length, checkpoints),
-        *(takes_a_second_derivative, has_no_batch_dimension),
+        *(takes_a_second_derivative, takes_a_jacobian, has_no_batch_dimension),
     ],
 )
 def test_other_uses(loss, without_inductor):
     layers, dropout = (2, 0.4) if loss is checkpoints else (1, 0)
     model = nn.LSTM(2, 3, layers, batch_first=True, dropout=dropout).double()
-    length = 2 if loss is takes_a_second_derivative else 5
+    length = 2 if loss in (takes_a_second_derivative, takes_a_jacobian) else 5
     check(lambda: (model, loss, lambda: sequences(4, length)), one_graph, steps=2)
 
 
@@ -187,12 +183,19 @@ def test_autocast_gives_torchs_dtypes(layer, without_inductor):
     assert_close(fstep.compile(forward, fullgraph=True)(state, x), forward(state, x), 0.02)
 
 
-def test_through_the_replay():
-    model = nn.LSTM(2, 9, batch_first=True, bidirectional=True).double()
-    step = one_graph(fstep.make_step(model, tagging, fstep.sgd(0.1)))
-    data = [sequences(9, 6), sequences(9, 6)]
-    reference = torch_train(model, tagging, data, lambda m: torch.optim.SGD(m.parameters(), 0.1))
+def test_one_replay_serves_all_sizes(monkeypatch):
+    def loss(model, batch):
+        return scalar(pad_packed_sequence(model(packed(batch))[0], True))
+
+    if processor().has_builtin_kernels:
+        monkeypatch.setitem(IMPLEMENTATIONS, "recurrence", None)
+        monkeypatch.setitem(IMPLEMENTATIONS, "recurrence_backward", None)
+    model = nn.GRU(2, 9, bidirectional=True).double()
+    data = [sequences(4, 5), sequences(9, 3), sequences(2, 2), sequences(70, 70)]
+    step = fstep.compile(fstep.make_step(model, loss, fstep.sgd(0.1)), fullgraph=True, dynamic=True)
+    reference = torch_train(model, loss, data, lambda m: torch.optim.SGD(m.parameters(), 0.1))
     assert_matches(model, train(step, data), reference)
+    assert step.compilations == 1
     assert "CPU replay" in str(step.report())
 
 

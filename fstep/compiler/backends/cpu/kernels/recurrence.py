@@ -5,6 +5,7 @@ from typing import Any, get_args
 
 import torch
 
+from fstep.compiler.backends.cpu.sizes import minimum
 from fstep.compiler.backends.cpu.steps import Invoke, Step, Value, values_in
 from fstep.compiler.recurrence import Kind
 
@@ -56,6 +57,6 @@ def _launch(
     hiddens, cells, gates = operands[:3]
     (steps, batch, span), size, width = gates.shape, cells.shape[2], hiddens.shape[2]
     threads = place.threads_for(gates.size * width, _LEAST_FOR_A_THREAD)
-    threads = min(threads, max(1, batch // _FEWEST_ROWS))
+    threads = minimum(threads, place.threads_for(batch, _FEWEST_ROWS))
     sizes = threads, get_args(Kind).index(kind), steps, batch, size, width, span
     return [launch(name, dtype, *sizes, weight, projection, batch_sizes, *operands)]
