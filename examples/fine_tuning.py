@@ -89,6 +89,7 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     validation = fstep.StepLoader(held_out, 64, shuffle=False, collate_fn=collate)
     transform = make_transform(model, options.epochs, loader.steps_per_epoch)
     train_step = fstep.make_step(model, loss_fn, transform, mesh=mesh)
+    train_step = fstep.compile(train_step, donate=True, dynamic=True)
     eval_step = fstep.make_eval_step(model, loss_fn, mesh=mesh)
 
     def evaluator(state: fstep.TrainState) -> dict[str, float]:

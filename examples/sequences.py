@@ -115,6 +115,7 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     torch.manual_seed(0)
     model = Restorer(batch_first=batch_first).to(device)
     train_step = fstep.make_step(model, loss_fn, make_transform(), examples=count_lines)
+    train_step = fstep.compile(train_step, donate=True, dynamic=True)
     eval_step = fstep.make_eval_step(model, loss_fn, weights="ema", examples=count_lines)
 
     def validate(state: fstep.TrainState) -> dict[str, float]:
