@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fstep.compiler.capture.branches import Policy
 from fstep.compiler.dynamo import DynamoRung
 from fstep.compiler.ladder import Ladder, Rung
 from fstep.compiler.options import Options
@@ -34,6 +35,7 @@ class Compiled(Wrapper):
     def __init__(self, function: Function, options: Options, obstacle: str = "") -> None:
         super().__init__(function, options, obstacle)
         self._graphs: list[Jitted] = []
+        self._policy = Policy(follows="branches" not in options.without)
         stages = stages_of(function)
         self._source = function if stages is None else stages.loss
         whole = self._ladder("step", function, options)
@@ -88,7 +90,8 @@ class Compiled(Wrapper):
         fused = above.graph if above else None
         source = getattr(self._source, "__qualname__", type(self._source).__name__)
         known_as = f"{type(self.__wrapped__).__name__} {source} {name}"
-        graph = Jitted(eager, self._source, options, note, name=known_as, fused=fused, **more)
+        more |= {"name": known_as, "policy": self._policy, "fused": fused}
+        graph = Jitted(eager, self._source, options, note, **more)
         self._graphs.append(graph)
         warn = self._warn_once, self._warn_of_mismatch
         return Ladder(graph, note, *warn, options.fullgraph, rungs=[Rung("eager", eager)])

@@ -23,14 +23,15 @@ class GlobalState:
     """A snapshot of each of Python's and NumPy's generators, wherever it is kept."""
 
     def __init__(self) -> None:
-        objects = gc.get_objects()
+        # After `gc.freeze()`, the collector no longer lists even the default ones.
+        objects = [*gc.get_objects(), vars(random)["_inst"], np.random.get_bit_generator()]
         kinds = {
             kind
             for kind in set(map(type, objects))
             if issubclass(kind, (random.Random, np.random.BitGenerator, _CACHE))
             and not issubclass(kind, random.SystemRandom)
         }
-        found = [x for x in objects if type(x) in kinds and x not in _TRACERS_OWN]
+        found = {id(x): x for x in objects if type(x) in kinds and x not in _TRACERS_OWN}.values()
         self._generators = [(x, _state(x)) for x in found if type(x) is not _CACHE]
         caches = [x for x in found if type(x) is _CACHE]
         self._caches = [

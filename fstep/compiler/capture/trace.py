@@ -14,22 +14,24 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fstep.compiler import barrier
 from fstep.compiler.barrier import LastGradients
 from fstep.compiler.capture import subclasses
-from fstep.compiler.capture.arguments import Kind, Plan, as_input, with_leaves
+from fstep.compiler.capture.arguments import Kind, Plan, as_input, sizes_of, with_leaves
 from fstep.compiler.capture.bounds import Bounds
+from fstep.compiler.capture.branches import AskingShapeEnv, Branches, Path, Policy
 from fstep.compiler.capture.changes import as_outputs
 from fstep.compiler.capture.closures import ClosureGuards
-from fstep.compiler.capture.modes import Functions, Operations, fake_like
+from fstep.compiler.capture.modes import ClosedOver, Functions, Operations, fake_like
 from fstep.compiler.capture.packed import Packing
 from fstep.compiler.capture.placeholders import ArrayPlaceholder, Placeholder, position_of
 from fstep.compiler.capture.pooling import known_graph_counts
 from fstep.compiler.capture.reachable import ReachableObjects, holds_fake
 from fstep.compiler.capture.reads import Reads
+from fstep.compiler.capture.real_values import RealValues
 from fstep.compiler.capture.rng import FunctionalRng
 from fstep.compiler.capture.side_effects import SideEffects, side_effects_of
 from fstep.compiler.capture.sources import Sources
@@ -80,11 +82,14 @@ class Trace:
 
     Attributes:
         result: Says how the graph's outputs make the function's result.
+        assertions: What else the graph checks, in words.
+        path: The line and the outcome of each branch that the graph checks.
         gradients: The names of the last backward pass's gradients, which the barrier takes first.
         backward_passes: How many there are.
         repeats_draws: Whether it draws outside of any step, and returns no state with a new key.
         has_rnn_dropout: Whether it has dropout between recurrent layers, which cuDNN would draw in
             another way.
+        has_control_flow: Whether the function calls `torch.cond` or the like.
         written: The Python containers that the function writes into.
         warnings: What the user must be told, since the graph does not do it.
     """
@@ -97,10 +102,12 @@ class Trace:
     result: Any
     states: list[StateFromOutputs]
     assertions: list[str]
+    path: Path
     gradients: list[str]
     backward_passes: int
     repeats_draws: bool
     has_rnn_dropout: bool
+    has_control_flow: bool
     written: Sequence[Any] = ()
     warnings: Sequence[str] = ()
 
@@ -111,18 +118,22 @@ def trace_once(
     plan: Plan,
     looked_at: set[int],
     inline_draws: bool,
+    policy: Policy,
     report: Callable[[SideEffects], None],
 ) -> Trace:
     """Trace `function`, or raise. `report` is told of its side effects in either case."""
     state_leaves, layout = store_of(call.state).flat()
-    fake_mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+    fake_mode = FakeTensorMode(shape_env=(env := AskingShapeEnv()), allow_non_fake_inputs=True)
     symbols = _symbols(fake_mode, plan)
     fakes = _fake_leaves(fake_mode, call, plan, symbols)
     with fake_mode:
         inputs: list[Any] = [*map(fake_like, state_leaves), *fakes.values(), *symbols]
 
     rng, bounds = FunctionalRng(generator_devices(state_leaves), inline=inline_draws), Bounds()
-    operations = Operations(rng, bounds)
+    closed_over: ClosedOver = {}
+    real = RealValues([*state_leaves, *_real_leaves(call, plan)], closed_over)
+    branches = Branches(env, real, policy, layout.spans["params"])
+    operations = Operations(rng, bounds, branches, closed_over)
     packing = Packing(bounds)
     floats = [fakes[i] for i in plan.positions(Kind.FLOAT)]
     functions = Functions(floats, bounds, generator_devices(state_leaves)[-1])
@@ -146,6 +157,7 @@ def trace_once(
             rng.seeded(key),
             ordered_collectives(token),
             known_graph_counts(batch, bounds),
+            branches.followed(),
             functions,
             operations,
             Sources(),
@@ -185,20 +197,22 @@ def trace_once(
     in_batch = ReachableObjects((call.batch, call.options)).reaches
     if any(in_batch(tensor) and not reachable.reaches(tensor) for tensor in used):
         raise Untraceable("the loss reads a tensor that is an attribute of the batch, not an item")
-    functions.assertions += packing.assertions
-    if functions.assertions and has_collectives(module.graph):  # One rank could not run it again.
-        raise Untraceable(f"Python needs the value of a tensor, at {functions.assertions[0]}")
+    if packing.assertions and has_collectives(module.graph):  # One rank could not run it again.
+        raise Untraceable(f"Python needs the value of a tensor, at {packing.assertions[0]}")
+    branches.add_checks(module.graph)
     _lift(module, [fake for _, fake in operations.closed_over.values()])
     states = [x for _, x in nest.named_leaves(results[0]) if isinstance(x, StateFromOutputs)]
-    assertions = functions.assertions + ["the arguments of distributions"] * functions.validates
+    assertions = packing.assertions + ["the arguments of distributions"] * functions.validates
     moves_on = any(_has_new_key(state, outputs, inputs, layout) for state in states)
     return Trace(
         *(module, fake_mode, layout, symbols, ClosureGuards(used, reachable, reads)),
         *(results[0], states, assertions),
+        path=tuple((branch.line, branch.outcome) for branch in branches.taken),
         gradients=gradients.names,
         backward_passes=gradients.count,
         repeats_draws=rng.has_drawn_outside_steps and not moves_on,
         has_rnn_dropout=functions.has_rnn_dropout or packing.has_dropout,
+        has_control_flow=functions.has_control_flow,
     )
 
 
@@ -237,6 +251,15 @@ def _fake_leaves(
                 fakes[position] = fake_like(real)
         fakes[position].requires_grad_(real.requires_grad)
     return fakes
+
+
+def _real_leaves(call: Arguments, plan: Plan) -> list[Any]:
+    """The call's own tensors and symbolic sizes. The symbols may be traced with other sizes."""
+    sizes, tensors = sizes_of(call.leaves, plan.kinds), []
+    for position in plan.positions(Kind.TENSOR, Kind.ARRAY, Kind.FLOAT):
+        tensor = as_input(call.leaves[position])
+        tensors.append(tensor.contiguous() if position in plan.reshaped() else tensor)
+    return [*tensors, *(sizes[places[0]] for places in plan.symbols)]
 
 
 def names_of(call: Arguments) -> list[str]:

@@ -21,6 +21,7 @@ from fstep.compiler.passes import chosen
 from fstep.compiler.passes.alias_analysis import AliasAnalysis
 from fstep.compiler.runtime.aliasing import alias_outputs
 from fstep.compiler.runtime.donation import claim, void
+from fstep.compiler.runtime.paths import revocable
 from fstep.compiler.size_guards import SizeGuards
 from fstep.compiler.verification.properties import Properties
 from fstep.compiler.verification.schedule import CheckSchedule
@@ -65,7 +66,11 @@ class Executable:
         context = Context(options, aliases, self._static_inputs(trace, plan), graph_pool)
         self.backend, self._code = lower(backends, trace.module, context)
 
-        self.plan = plan
+        if trace.path:
+            reads, mutated = self._aliasing.reads, self.properties.mutated
+            self._code = revocable(self._code, [i for i, at in enumerate(reads) if at in mutated])
+
+        self.plan, self.path = plan, trace.path
         self.guards, self.writes = trace.guards, self._aliasing.writes
         self._tensors = plan.positions(Kind.TENSOR, Kind.ARRAY, Kind.FLOAT)
         self._reshaped = plan.reshaped()

@@ -13,12 +13,14 @@ import torch
 from fstep.compiler.backends.cuda.graph_pool import GraphPool
 from fstep.compiler.capture.api import capture
 from fstep.compiler.capture.arguments import Kind, Plan, can_pin, is_flat_list, scan, sizes_of
+from fstep.compiler.capture.branches import Policy
 from fstep.compiler.capture.trace import Arguments, Trace
 from fstep.compiler.errors import (
     OUT_OF_RANGE,
     UNCHANGED,
     CheckFailed,
     NotCompiled,
+    OtherPath,
     UntraceableOnce,
     explain,
     where,
@@ -29,6 +31,7 @@ from fstep.compiler.options import Options
 from fstep.compiler.runtime.donation import DonatedTensor
 from fstep.compiler.runtime.executable import Executable
 from fstep.compiler.runtime.guard_cache import GuardCache, Ready
+from fstep.compiler.runtime.paths import Misses, admit
 from fstep.compiler.verification.causes import with_cause
 from fstep.compiler.verification.graphs import GraphCheck
 from fstep.core import listing
@@ -50,6 +53,7 @@ class Jitted:
         source: The user's function, for messages.
         name: Tells this function from the others that a run calls, also in another process.
         note: Is told of each new kind of batch, with its back end and its compile time.
+        policy: For branches on a tensor. The stages of a step share one.
         lend: See `Executable`.
         fused: The function that this one is a stage of. Its graphs count against the same limit.
     """
@@ -62,12 +66,13 @@ class Jitted:
         note: Callable[..., None],
         *,
         name: str,
+        policy: Policy,
         lend: bool = False,
         fused: "Jitted | None" = None,
     ) -> None:
         self.compilations = 0
         self.function, self._source, self._note, self._fused = function, source, note, fused
-        self._options, self._name = options, name
+        self._options, self._name, self._policy = options, name, policy
         self._warned: set[str] = set()
         self._executable = functools.partial(
             Executable, options=options, lend=lend, graph_pool=GraphPool()
@@ -99,29 +104,31 @@ class Jitted:
             cache = self._caches[key] = GuardCache(leaves, self._name, self._options.exact_shapes)
         if cache.rng is not state_leaves[-1]:
             cache.follow(state)
-        try:
-            executable, extra = cache.find(leaves) or self._find_or_compile(
-                cache, Arguments(state, batch, options, leaves)
-            )
-        except NotCompiled:
-            if self._failed is not cache or not any(map(is_flat_list, leaves)):
-                raise
-            self.forget_failure()
-            self._reads_lists.add(key)  # The function may need a list's length, or an item.
-            return self(state, batch, **options)
-        try:
-            if executable.checks.is_due():
-                self._verify(cache, executable, Arguments(state, batch, options, leaves), extra)
-            if autocast:
-                with torch._C._DisableAutocast():
-                    return executable(store, leaves, extra)
-            return executable(store, leaves, extra)
-        except CheckFailed:
-            note = UNCHANGED if executable.assertions else f"{OUT_OF_RANGE} {UNCHANGED}"
-            if executable.has_collectives and executable.assertions:
-                note = f"A distribution has an invalid argument, or an index is too large. {note}"
-            # An eager run would repeat the collectives, on this rank alone.
-            raise (IndexError if executable.has_collectives else CheckFailed)(note) from None
+        misses: Misses = {}
+        while True:
+            try:
+                if (ready := cache.find(leaves)) is None or (misses and ready[0].path in misses):
+                    call = Arguments(state, batch, options, leaves)
+                    ready = self._find_or_compile(cache, call, misses)
+            except NotCompiled:
+                if misses or self._failed is not cache or not any(map(is_flat_list, leaves)):
+                    raise
+                self.forget_failure()
+                self._reads_lists.add(key)  # The function may need a list's length, or an item.
+                return self(state, batch, **options)
+            executable, extra = ready
+            try:
+                if executable.checks.is_due():
+                    self._verify(cache, executable, Arguments(state, batch, options, leaves), extra)
+                if autocast:
+                    with torch._C._DisableAutocast():
+                        return executable(store, leaves, extra)
+                return executable(store, leaves, extra)
+            except OtherPath as miss:
+                misses[executable.path] = miss.position
+                cache.put_last(leaves, executable)
+            except CheckFailed:
+                raise _failed_check(executable) from None
 
     def forget_failure(self) -> None:
         """The last failure was the caller's mistake, and says nothing about later calls."""
@@ -145,21 +152,24 @@ class Jitted:
             "Keep numbers in tensors and pad them to a few shapes, or raise `exact_shapes`.",
         )
 
-    def _find_or_compile(self, cache: GuardCache, call: Arguments) -> Ready:
+    def _find_or_compile(self, cache: GuardCache, call: Arguments, misses: Misses) -> Ready:
+        compile = functools.partial(self._compile, cache, call, misses)
         with exclusive():
             began, before = time.perf_counter(), self.compilations
-            ready = cache.search(call.leaves, functools.partial(self._compile, cache, call))
+            ready = cache.search(call.leaves, compile, misses)
         executable, _ = ready
         self._note(
             call.batch,
             rung="graph with symbolic sizes" if executable.plan.symbols else "graph",
             backend=executable.backend,
             seconds=time.perf_counter() - began if self.compilations > before else 0.0,
-            assertions=executable.assertions,
+            assertions=[*(line for line, _ in executable.path), *executable.assertions],
         )
         return ready
 
-    def _compile(self, cache: GuardCache, call: Arguments, plan: Plan | None) -> Executable:
+    def _compile(
+        self, cache: GuardCache, call: Arguments, misses: Misses, plan: Plan | None
+    ) -> Executable:
         self._check_budget(cache.changed)
         if cache.failure is not None:
             raise replace(cache.failure, may_be_mistake=False, is_new=cache.meet(call.leaves))
@@ -173,12 +183,19 @@ class Jitted:
         self._attempts += 1
         while plan is not None:
             looked_at: set[int] = set()
-            notice = _COMPILING.format(where(self._source), self._reason(cache, plan))
+            reason = "for another way through its branches" if misses else self._reason(cache, plan)
+            notice = _COMPILING.format(where(self._source), reason)
             try:
                 with torch.inference_mode(False), seldom_collecting(), announced(notice):
                     trace = self._capture(call, plan, looked_at)
+                    if misses:
+                        admit(trace.path, misses, self._policy.varying)
                     executable = self._executable(trace, plan)
+            except CheckFailed:
+                self._attempts -= 1
+                raise
             except Exception as error:
+                cache.drop_branches_at(self._policy.varying)
                 logger.debug("A trace failed.", exc_info=True)
                 failure = explain(error, self._source)
                 if isinstance(error, UntraceableOnce):
@@ -199,7 +216,8 @@ class Jitted:
         return "for a new kind of batch" if self.compilations else "for its first call"
 
     def _capture(self, call: Arguments, plan: Plan, looked_at: set[int]) -> Trace:
-        return capture(self.function, call, plan, looked_at, "draws" not in self._options.without)
+        inline_draws = "draws" not in self._options.without
+        return capture(self.function, call, plan, looked_at, inline_draws, self._policy)
 
     def _warn_of(self, trace: Trace) -> None:
         messages = list(trace.warnings)
@@ -242,6 +260,14 @@ _UNWATCHED = (
 _ONES = "many sizes in the batch of {} are 1 at times, and each such pattern needs its own graph"
 _PAD = "Pad the items of a list, and stack them."
 _COMPILING = "fstep.compile is compiling {}, {}."
+
+
+def _failed_check(executable: Executable) -> Exception:
+    note = UNCHANGED if executable.assertions else f"{OUT_OF_RANGE} {UNCHANGED}"
+    if executable.has_collectives and executable.assertions:
+        note = f"A distribution has an invalid argument, or an index is too large. {note}"
+    # An eager run would repeat the collectives, on this rank alone.
+    return (IndexError if executable.has_collectives else CheckFailed)(note)
 
 
 def _more_specific(plan: Plan, leaves: list[Any], looked_at: set[int]) -> Plan | None:
