@@ -1,6 +1,7 @@
 """A stream of changing shapes: few graphs, eager code's results, and an exact resume."""
 
 import copy
+import functools
 import math
 import operator
 import threading
@@ -116,24 +117,32 @@ class TestGraphs:
         assert threading.active_count() == threads
 
 
-@pytest.mark.parametrize("how", ["checkpoint", "copy"])
-@pytest.mark.parametrize("stop", [1, 2, 4])
-def test_a_resumed_run_has_the_same_graph_for_each_shape(stop, how, without_inductor, tmp_path):
-    def loss(model, batch):  # It stands for graphs that round differently.
-        size = batch["x"].shape[0]
-        return classify(model, batch) * (1 if isinstance(size, int) else size.node.hint)
+def hinted(model, batch):
+    """A loss that differs from graph to graph, as their rounding may."""
+    size = batch["x"].shape[0]
+    return classify(model, batch) * (1 if isinstance(size, int) else size.node.hint)
 
-    eager = fstep.make_step(mlp(), loss, fstep.sgd(0.1))
-    data = [batch_of(size) for size in (5, 7, 3, 9, 4, 5, 7, 2)]
-    whole = train(fstep.compile(eager, verify=False), data)
-    state = train(fstep.compile(eager, donate=True, verify=False), data[:stop]).replace(carry=None)
+
+@pytest.mark.parametrize(
+    ("stop", "how", "microbatches"),
+    [(1, "checkpoint", 1), (4, "checkpoint", 1), (2, "copy", 1), (2, "fit", 2)],
+)
+def test_a_resumed_run_has_the_same_graph_for_each_shape(
+    stop, how, microbatches, without_inductor, tmp_path
+):
+    eager = fstep.make_step(mlp(), hinted, fstep.sgd(0.1), microbatches=microbatches)
+    fresh = functools.partial(fstep.compile, eager, donate=True, verify=False)
+    data = [batch_of(size) for size in (10, 14, 6, 18, 8, 10, 14, 4)]
     if how == "copy":
-        state = copy.deepcopy(state)
+        state = copy.deepcopy(train(fresh(), data[:stop]))
     else:
         with fstep.Checkpointer(tmp_path) as checkpoints:
-            checkpoints.save(state)
+            if how == "fit":
+                fstep.fit(fresh(), eager.init(), data, steps=stop, checkpoints=checkpoints)
+            else:
+                checkpoints.save(train(fresh(), data[:stop]).replace(carry=None))
             state = checkpoints.resume(eager.init())
-    assert_same(train(fstep.compile(eager, verify=False), data[stop:], state), whole)
+    assert_same(train(fresh(), data[stop:], state), train(fresh(), data))
 
 
 def test_the_replay_serves_every_shape_also_from_the_disk(monkeypatch, tmp_path):
