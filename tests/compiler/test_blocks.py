@@ -45,7 +45,7 @@ class Scaled(Layer):
         self.scale = scale
 
     def forward(self, x):
-        return super().forward(x) * torch.tensor([self.scale, 1, 1, 1])
+        return super().forward(x) * torch.tensor([self.scale, 1, 1, 1]) + torch.tensor(self.scale)
 
 
 class Skipping(nn.ModuleList):
@@ -133,7 +133,7 @@ def test_the_replay_calls_a_block_with_any_size(monkeypatch):
     monkeypatch.setattr(
         link, "split_blocks", lambda *a, **k: counts.append(len(x := real(*a, **k))) or x
     )
-    eager, data = step_of(stack(Layer, 4)), inputs(3, 5, 2)
+    eager, data = step_of(MODELS["other literals"][0]()), inputs(3, 5, 2)
     step = fstep.compile(eager, donate=True, fullgraph=True, dynamic=True)
     assert_close(train(step, data), train(eager, data))
     assert counts[0] > 6

@@ -229,7 +229,7 @@ CHANGED = [
         channel_statistics,
         lambda: images(32),
         "getitem getitem var_mean",
-        {"sum", "div", "sub", "mul"},
+        {"sum", "mean", "sub", "mul"},
     ),
     ([workarounds.multiply_by_alpha], lambda x: x.add(x @ x[:3], alpha=0.1), matrix, "", {"mul"}),
     ([store_compared_values], is_greatest, matrix, "", {"copied"}),

@@ -74,7 +74,7 @@ def _calls(
     order = {node: time for time, node in enumerate(graph.nodes)}
     symbols = [node for node in graph.find_nodes(op="placeholder") if not tensors_of(node)]
     outputs: Any = graph.output_node().args[0]
-    needed, calls, modules = dict[fx.Node, None](), [], dict[str, fx.GraphModule]()
+    needed, calls, modules = dict[fx.Node, None](), list[Call](), dict[str, fx.GraphModule]()
     for part in reversed(parts):
         outputs = [node for node in part if node in needed] if calls else outputs
         nodes, inputs = set(part), dict.fromkeys(symbols)
@@ -120,13 +120,15 @@ def _written(node: fx.Node) -> list[fx.Node]:
 
 def _is_work(node: fx.Node, aliases: AliasAnalysis) -> bool:
     """Whether it is an operation, and neither a view nor arithmetic on sizes."""
-    if node.op != "call_function" or isinstance(node.meta.get("val"), torch.SymInt):
+    if node.op != "call_function":
         return False
+    if isinstance(node.meta.get("val"), torch.SymInt):
+        return bool(node.meta.get("unbacked_bindings"))
     if node.target is operator.getitem:
         return _is_work(node.args[0], aliases)  # type: ignore[arg-type]
-    is_pure = is_operation(node) and node.target.namespace == "aten" and not _written(node)
-    sources = node.all_input_nodes[:1]
-    return not (is_pure and sources and set(aliases.of(node)) == set(aliases.of(sources[0])))
+    is_pure = getattr(node.target, "namespace", None) == "aten" and not _written(node)
+    bases = {storage for source in node.all_input_nodes[:1] for storage in aliases.of(source)}
+    return not (is_pure and bases and set(aliases.of(node)) == bases)
 
 
 def _may_be_cut(node: fx.Node) -> bool:

@@ -4,12 +4,12 @@ For a statistic of each channel, Inductor walks a whole channels-last tensor onc
 channels. Summing each line of pixels first keeps that walk inside the cache.
 """
 
-import math
+from typing import Any
 
 import torch
 from torch import fx
 
-from fstep.compiler.passes.nodes import insert
+from fstep.compiler.passes.nodes import hint_of, insert
 
 aten = torch.ops.aten
 
@@ -23,7 +23,7 @@ def sum_channels_by_line(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
         if _is_by_channel(node) and not node.kwargs:
             with graph.inserting_before(node):
-                node.update_arg(0, _lines(graph, node.args[0]))
+                node.update_arg(0, _lines(graph, node.target, node.args[0]))
     for node in graph.find_nodes(op="call_function", target=aten.var_mean.correction):
         if _is_by_channel(node) and node.kwargs == {"correction": 0, "keepdim": True}:
             with graph.inserting_before(node):
@@ -38,16 +38,14 @@ def sum_channels_by_line(graph: fx.Graph) -> None:
 
 def _is_by_channel(node: fx.Node) -> bool:
     x = node.args[0].meta["val"]  # type: ignore[union-attr]
-    is_large = type(x.numel()) is int and x.numel() >= SMALLEST and x.is_cpu and x.ndim == 4
+    is_large = hint_of(x.numel()) >= SMALLEST and x.is_cpu and x.ndim == 4
     return is_large and x.dtype == torch.float32 and node.args[1:2] == ([0, 2, 3],)
 
 
-def _lines(graph: fx.Graph, x: fx.Node) -> fx.Node:
-    dims = [3] if x.meta["val"].shape[3] >= _SHORTEST_LINE else [2, 3]
-    return insert(graph, aten.sum.dim_IntList, x, dims, True)
+def _lines(graph: fx.Graph, reduction: Any, x: fx.Node) -> fx.Node:
+    dims = [3] if hint_of(x.meta["val"].shape[3]) >= _SHORTEST_LINE else [2, 3]
+    return insert(graph, reduction, x, dims, True)
 
 
 def _mean(graph: fx.Graph, x: fx.Node) -> fx.Node:
-    batch, _, *sides = x.meta["val"].shape
-    total = insert(graph, aten.sum.dim_IntList, _lines(graph, x), [0, 2, 3], True)
-    return insert(graph, aten.div.Tensor, total, batch * math.prod(sides))
+    return insert(graph, aten.mean.dim, _lines(graph, aten.mean.dim, x), [0, 2, 3], True)

@@ -94,6 +94,11 @@ def is_symbolic(node: fx.Node) -> bool:
     )
 
 
+def hint_of(size: Any) -> int:
+    """A symbolic size as it was traced, with no guard on it. 0 if it depends on data."""
+    return size if isinstance(size, int) else size.node.hint or 0
+
+
 def decides_a_size(node: fx.Node) -> bool:
     """Whether a size depends on its values. Two such nodes must stay two, since torch would find
     one symbol where the trace has two."""
