@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fstep.compiler.capture.branches import Policy
 from fstep.compiler.dynamo import DynamoRung
 from fstep.compiler.ladder import Ladder, Rung
 from fstep.compiler.options import Options
@@ -34,6 +35,7 @@ class Compiled(Wrapper):
     def __init__(self, function: Function, options: Options, obstacle: str = "") -> None:
         super().__init__(function, options, obstacle)
         self._graphs: list[Jitted] = []
+        self._policy = Policy(follows="branches" not in options.without)
         stages = stages_of(function)
         self._source = function if stages is None else stages.loss
         whole = self._ladder("step", function, options)
@@ -86,7 +88,10 @@ class Compiled(Wrapper):
         """A ladder with the two rungs that every function has: one graph, and eager code."""
         note = partial(self._report.note, name)
         fused = above.graph if above else None
-        graph = Jitted(eager, self._source, options, note, fused=fused, **more)
+        source = getattr(self._source, "__qualname__", type(self._source).__name__)
+        known_as = f"{type(self.__wrapped__).__name__} {source} {name}"
+        more |= {"name": known_as, "policy": self._policy, "fused": fused}
+        graph = Jitted(eager, self._source, options, note, **more)
         self._graphs.append(graph)
         warn = self._warn_once, self._warn_of_mismatch
         return Ladder(graph, note, *warn, options.fullgraph, rungs=[Rung("eager", eager)])

@@ -137,8 +137,27 @@ def labelled():
 
 
 # Rewrites, a function and its inputs, then the operations that go and those that come.
+def along_rows(indices, width=3):
+    return indices[:, None].expand(-1, width)
+
+
 CHANGED = [
     ([passes.drop_needless_copies], lambda x: x.clone() * 2, matrix, "clone", set()),
+    ([passes.drop_needless_copies], lambda x: x.exp().t().t() * 2, matrix, "t t", set()),
+    (
+        [passes.index_whole_rows],
+        lambda x, i: torch.ones(5, 3).scatter_add_(0, along_rows(i), x).gather(0, along_rows(i)),
+        rows,
+        "gather scatter_add_",
+        {"add_rows", "copy_", "index_select", "select"},
+    ),
+    (
+        [passes.index_whole_rows],
+        lambda x, indices: torch.ones(5, 3).index_add(0, indices, x),
+        rows,
+        "index_add",
+        {"add_rows"},
+    ),
     ([passes.merge_duplicates], lambda x: x.sum() * x.sum(), matrix, "sum", set()),
     ([passes.merge_duplicates], lambda x: torch.where(x > 0, x, x) + 1, matrix, "gt where", set()),
     (
@@ -210,7 +229,7 @@ CHANGED = [
         channel_statistics,
         lambda: images(32),
         "getitem getitem var_mean",
-        {"sum", "div", "sub", "mul"},
+        {"sum", "mean", "sub", "mul"},
     ),
     ([workarounds.multiply_by_alpha], lambda x: x.add(x @ x[:3], alpha=0.1), matrix, "", {"mul"}),
     ([store_compared_values], is_greatest, matrix, "", {"copied"}),
@@ -219,11 +238,17 @@ CHANGED = [
     ([copy_overlapping_operands], lambda x: x.slice_scatter(x[1:], end=3), matrix, "", {"copied"}),
     ([store_overflowing_ranges], scaled_range(2**30), matrix, "", {"copied"}),
     ([passes.hoist_scalars], lambda x: x * x.sum().exp(), matrix, "", {"stored"}),
+    ([passes.store_broadcast_lookups], lambda x, i: x[i // 2, :1].exp() * x, rows, "", {"stored"}),
 ]
 
 UNCHANGED = [
     (passes.drop_needless_copies, lambda x: x.clone().add_(1) * x, matrix),
     (passes.merge_duplicates, lambda x: (x * 0.0, x * -0.0), matrix),
+    (passes.drop_needless_copies, lambda x: x[:3].t() * 2, matrix),
+    (passes.index_whole_rows, lambda x, i: torch.ones(5, 3).index_add(0, i, x, alpha=2), rows),
+    (passes.index_whole_rows, lambda x, i: x.gather(0, along_rows(i[:2], 2)), rows),
+    (passes.index_whole_rows, lambda x, i: x.gather(0, (i[:3] % 4).expand(2, 3)), rows),
+    (passes.index_whole_rows, lambda x, i: x.scatter_add(0, along_rows(i[:2]), x), rows),
     (passes.merge_duplicates, read_around_a_write, matrix),
     (keep_narrow_convolutions, convolution_gradients(1), lambda: convolved(1)),
     (passes.shorten_cross_entropy, cross_entropy_gradient(True), labelled),
@@ -244,6 +269,7 @@ UNCHANGED = [
     (workarounds.store_summed_constants, summed_ones(), matrix),
     (copy_overlapping_operands, lambda x: x.slice_scatter(x[1:] * 2, end=3), matrix),
     (store_overflowing_ranges, scaled_range(2**29), matrix),
+    (passes.store_broadcast_lookups, lambda x, i: x[i // 2].exp() * x * x[0], rows),
     (passes.hoist_scalars, lambda x: x * x.sum(0), matrix),
     (workarounds.multiply_by_alpha, lambda x: x.add(x.exp(), alpha=0.1), matrix),
 ]
@@ -302,5 +328,7 @@ def test_the_same_arithmetic_on_three_leaves_becomes_one_loop_body():
     rolled = roll_leaves(module, AliasAnalysis(module.graph), 1, enabled=True)
     assert operations(module).count("tanh") == 3
     assert "tanh" not in operations(rolled.main)
-    assert [operations(body.module) for body in rolled.bodies] == [["mul", "tanh"]]
+    assert [operations(body.module) for body in {loop.body for loop in rolled.loops}] == [
+        ["mul", "tanh"]
+    ]
     assert [loop.size for loop in rolled.loops] == [3, 8, 5]

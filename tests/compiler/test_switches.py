@@ -32,9 +32,20 @@ def convolution():
     return model, lambda m, x: m(x).square().mean(), torch.randn(4, 64, 16, 16)
 
 
-MODELS = dict.fromkeys(SWITCHES, language_model)
+def layers():
+    model = nn.Sequential(*(part for _ in range(40) for part in (nn.Linear(4, 4), nn.Tanh())))
+    return model, lambda m, x: m(x).square().mean(), torch.randn(3, 4)
+
+
+def recurrent():
+    return nn.GRU(2, 3), lambda m, x: m(x)[0].square().mean(), torch.randn(5, 4, 2)
+
+
+MODELS = dict.fromkeys(SWITCHES, language_model) | {"recurrence": recurrent}
 MODELS |= dict.fromkeys(["channels_last", "channel_sums", "convolutions"], convolution)
-del MODELS["multi_tensor"], MODELS["dynamo"]  # See test_cuda_back_end.py and test_ladder.py.
+MODELS["blocks"] = layers
+# See test_cuda_back_end.py and test_ladder.py.
+del MODELS["multi_tensor"], MODELS["branches"], MODELS["dynamo"]
 
 
 @functools.cache

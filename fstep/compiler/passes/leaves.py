@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch._dynamo.source import ConstantSource
 from torch._inductor.inductor_prims import force_stride_order
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -19,6 +19,8 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from fstep.compiler.passes.alias_analysis import AliasAnalysis
 from fstep.compiler.passes.elementwise import Chain, entry_of, final_chains, is_donation
+from fstep.compiler.passes.nodes import PRODUCTS, lazy_module
+from fstep.compiler.size_guards import SizeGuards
 
 LARGE = 2**14  # Entries. A larger leaf is worth more than one thread.
 FEWEST = 3  # For fewer leaves, a body takes longer to compile than it saves.
@@ -38,13 +40,13 @@ class Body:
 
     def __init__(self, chain: Chain, is_large: bool) -> None:
         self.is_large, self.outputs = is_large, len(chain.results)
-        self._env: Any = ShapeEnv()
+        env: Any = ShapeEnv()
         hint, source = 2**20 if self.is_large else 2**10, ConstantSource("size")
-        symbol = self._env.create_symbol(hint, source, DimDynamic.DYNAMIC)
-        self._size = self._env.create_symintnode(symbol, hint=hint, source=source)
+        symbol = env.create_symbol(hint, source, DimDynamic.DYNAMIC)
+        self._size = env.create_symintnode(symbol, hint=hint, source=source)
         graph, nodes = fx.Graph(), {}
         graph.placeholder("size").meta["val"] = self._size
-        with FakeTensorMode(shape_env=self._env):
+        with FakeTensorMode(shape_env=env):
             for number, operand in enumerate(chain.operands):
                 value = operand.meta["val"]
                 shape = [self._size] if value.ndim else []
@@ -58,8 +60,7 @@ class Body:
 
     def admits(self, size: int) -> bool:
         """Whether all that compiling assumed about the length holds for this one."""
-        guards = self._env.produce_guards_expression([self._size])
-        return not guards or self._env.evaluate_guards_expression(guards, [size])
+        return SizeGuards.of([self._size]).hold_for([size])
 
 
 class Loop(NamedTuple):
@@ -76,7 +77,6 @@ class Rolled:
 
     main: fx.GraphModule
     reads: list[int] = field(default_factory=list)
-    bodies: list[Body] = field(default_factory=list)
     loops: list[Loop] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)
 
@@ -87,7 +87,7 @@ def roll_leaves(
     """Works on a copy of the graph."""
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
-    rolled = Rolled(fx.GraphModule(module, graph))
+    rolled = Rolled(lazy_module(module, graph))
     alike: dict[Any, list[Chain]] = defaultdict(list)
     for chain in final_chains(graph, aliases) if enabled else ():
         alike[chain.signature(), threads > 1 and chain.size >= LARGE].append(chain)
@@ -115,12 +115,14 @@ def roll_leaves(
             with graph.inserting_before(first_write):
                 if not given.isdisjoint(aliases.of(source)):  # The graph may go on to overwrite it.
                     kept.append(graph.call_function(torch.ops.aten.clone.default, (source,)))
+                elif source.target in PRODUCTS:  # Inductor has no choice of its strides.
+                    kept.append(source)
                 else:
                     kept.append(graph.call_function(force_stride_order, (source, strides)))
         return Operand(exported[source], strides, entry)
 
     for (_, is_large), group in groups.items():
-        rolled.bodies.append(body := Body(group[0], is_large))
+        body = Body(group[0], is_large)
         for chain in group:
             leaf, operands = chain.nodes[0].meta["val"], list(map(operand, chain.operands))
             rolled.loops.append(Loop(body, operands, chain.size, tuple(leaf.shape), leaf.stride()))
@@ -131,8 +133,8 @@ def roll_leaves(
     for node in (node for chain in chains for node in reversed(chain.nodes)):
         graph.erase_node(node)
     graph.eliminate_dead_code()
-    rolled.reads = [position for position, node in enumerate(inputs) if node.users]
-    for node in inputs:
-        if not node.users:
-            graph.erase_node(node)
+    unused = {node for node in inputs if not node.users and isinstance(node.meta["val"], Tensor)}
+    rolled.reads = [position for position, node in enumerate(inputs) if node not in unused]
+    for node in unused:
+        graph.erase_node(node)
     return rolled

@@ -86,7 +86,7 @@ def _may_stay(tensor: Tensor, name: str, strict: bool) -> bool:
 
 def warn_of_hidden_tensors(leaf: Any) -> None:
     """Warn if a leaf of a batch is an object that holds tensors or arrays."""
-    if isinstance(leaf, str | int | float | Tensor | np.ndarray | None):
+    if isinstance(leaf, str | int | float | Tensor | np.ndarray | nest.Opaque | None):
         return
     found = [leaf]
     for node in itertools.islice(found, _MOST_SEARCHED):
@@ -128,7 +128,7 @@ def _require_lengths(batch: Any) -> None:
     """A trace hides a list of file names until it is looked at, and then starts again."""
     for _, leaf in nest.named_leaves(batch):
         if isinstance(leaf, list | tuple):
-            len(leaf)
+            iter(leaf)
 
 
 def _arrays_and_lists(node: Any, name: str, *, tuples: bool) -> Iterator[tuple[str, Any]]:

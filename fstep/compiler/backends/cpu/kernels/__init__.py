@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 
 from fstep.compiler.backends.cpu.processor import processor
 from fstep.compiler.backends.cpu.recording import Recording
-from fstep.compiler.backends.cpu.steps import Invoke, Launch, Step, lifetimes
+from fstep.compiler.backends.cpu.steps import Invoke, Launch, Step, lifetimes, results_of
+from fstep.compiler.errors import Unsupported
 
-from . import attention, convolutions, custom_ops, functions, products
+from . import attention, convolutions, custom_ops, functions, products, recurrence
 from .common import CallSite
 
 Substitute = Callable[[Invoke, CallSite], Sequence[Step] | None]
@@ -24,6 +25,8 @@ _SUBSTITUTES: dict[str, tuple[str, Substitute]] = {
     f"{_FLASH}_backward.default": ("attention", attention.backward),
     "torch.convolution": ("convolutions", convolutions.forward),
     "torch.ops.aten.convolution_backward.default": ("convolutions", convolutions.backward),
+    "torch.ops.fstep.recurrence.default": ("recurrence", recurrence.forward),
+    "torch.ops.fstep.recurrence_backward.default": ("recurrence", recurrence.backward),
     "torch.ops.fstep.barrier.default": ("replay", custom_ops.barrier),
     "torch.ops.fstep.bernoulli.default": ("draws", custom_ops.bernoulli),
     "torch.ops.fstep.norms.default": ("stacks", custom_ops.norms),
@@ -43,9 +46,18 @@ def substitute(recording: Recording, off: frozenset[str], threads: int) -> None:
         if isinstance(step, Invoke) and step.function in _SUBSTITUTES:
             switch, function = _SUBSTITUTES[step.function]
             if switch not in off and processor().has_builtin_kernels:
-                launches = function(step, CallSite(threads, time, lives))
+                launches = _attempt(function, step, CallSite(threads, time, lives))
         steps += launches or [_direct(step)]
     recording.steps = steps
+
+
+def _attempt(function: Substitute, call: Invoke, place: CallSite) -> Sequence[Step] | None:
+    try:
+        return function(call, place)
+    except Unsupported:  # It needs a size that is symbolic, so torch makes the results after all.
+        for result in results_of(call.result):
+            result.is_placed = False
+        return None
 
 
 def _direct(step: Step) -> Step:
