@@ -24,15 +24,17 @@ FEWEST = 60  # Operations. Fewer compile in about the time that one more graph t
 _LONGEST = 2000
 
 
-class Call(NamedTuple):
-    """A part of a graph. Equal parts have the same `module`."""
+class BlockCall(NamedTuple):
+    """A call of a part of a graph. Equal parts have the same `module`."""
 
     module: fx.GraphModule
     inputs: Sequence[fx.Node]
     outputs: Sequence[fx.Node]
 
 
-def split_blocks(module: fx.GraphModule, aliases: AliasAnalysis, *, enabled: bool) -> list[Call]:
+def split_blocks(
+    module: fx.GraphModule, aliases: AliasAnalysis, *, enabled: bool
+) -> list[BlockCall]:
     """The graph as a sequence of calls, of which the last gives its outputs.
 
     Literal tensors are among the inputs. A view is made again by each part that uses it.
@@ -69,12 +71,12 @@ def _cuts(work: Sequence[fx.Node], offset: int = 0) -> Iterator[int]:
 
 def _calls(
     module: fx.GraphModule, parts: list[list[fx.Node]], aliases: AliasAnalysis
-) -> list[Call]:
+) -> list[BlockCall]:
     graph = module.graph
     order = {node: time for time, node in enumerate(graph.nodes)}
     symbols = [node for node in graph.find_nodes(op="placeholder") if not tensors_of(node)]
     outputs: Any = graph.output_node().args[0]
-    needed, calls, modules = dict[fx.Node, None](), list[Call](), dict[str, fx.GraphModule]()
+    needed, calls, modules = dict[fx.Node, None](), list[BlockCall](), dict[str, fx.GraphModule]()
     for part in reversed(parts):
         outputs = [node for node in part if node in needed] if calls else outputs
         nodes, inputs = set(part), dict.fromkeys(symbols)
@@ -92,11 +94,13 @@ def _calls(
         key = repr(
             [(n.target, n.args, n.kwargs) for n in block.graph.nodes] + [*map(form_of, inputs)]
         )
-        calls.append(Call(modules.setdefault(key, block), list(inputs), outputs))
+        calls.append(BlockCall(modules.setdefault(key, block), list(inputs), outputs))
     return calls[::-1]
 
 
-def _are_independent(calls: list[Call], parts: list[list[fx.Node]], aliases: AliasAnalysis) -> bool:
+def _are_independent(
+    calls: list[BlockCall], parts: list[list[fx.Node]], aliases: AliasAnalysis
+) -> bool:
     """Whether each part can take its inputs for separate tensors that no other part changes."""
     for call, part in zip(calls, parts, strict=True):
         storages = [storage for node in call.inputs for storage in aliases.of(node)]

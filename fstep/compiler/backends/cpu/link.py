@@ -15,7 +15,7 @@ from torch._inductor.cpu_vec_isa import pick_vec_isa
 from fstep.compiler.backends.inductor import compilation as inductor
 from fstep.compiler.errors import Unsupported
 from fstep.compiler.passes.alias_analysis import AliasAnalysis
-from fstep.compiler.passes.blocks import Call, split_blocks
+from fstep.compiler.passes.blocks import BlockCall, split_blocks
 from fstep.compiler.passes.leaves import Operand, Rolled, roll_leaves
 from fstep.compiler.passes.nodes import is_symbolic, symbols_of
 from fstep.compiler.size_guards import SizeGuards
@@ -61,7 +61,7 @@ def link(
 
 
 def _record_calls(
-    recording: Recording, rolled: Rolled, calls: list[Call], generate: Generate, threads: int
+    recording: Recording, rolled: Rolled, calls: list[BlockCall], generate: Generate, threads: int
 ) -> Sequence[Value]:
     graph = rolled.main.graph
     inputs = [recording.inputs[position] for position in rolled.reads]
