@@ -23,9 +23,9 @@ class GlobalState:
     """A snapshot of each of Python's and NumPy's generators, wherever it is kept."""
 
     def __init__(self) -> None:
-        # After `gc.freeze()`, the collector no longer lists even the default ones.
-        defaults = random._inst, np.random.get_bit_generator()  # type: ignore[attr-defined]
-        objects = [*gc.get_objects(), *defaults]
+        objects = gc.get_objects()  # A list made before this call would come to hold itself.
+        # After `gc.freeze()`, the collector no longer lists even the default generators.
+        objects += random._inst, np.random.get_bit_generator()  # type: ignore[attr-defined]
         kinds = {
             kind
             for kind in set(map(type, objects))
