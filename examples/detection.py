@@ -128,6 +128,7 @@ def mean_average_precision(found: list[tuple[dict[str, Any], Target]]) -> float:
 def main(arguments: list[str] | None = None) -> dict[str, float]:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--epochs", type=int, default=30)
+    parser.add_argument("--eager", action="store_true", help="do not compile")
     parser.add_argument("--out", type=Path, default=Path("runs/detection"))
     options = parser.parse_args(arguments)
 
@@ -143,7 +144,8 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     rate = fstep.warmup_cosine(1e-2, warmup_steps=steps // 20, total_steps=steps)
     transform = fstep.chain(fstep.clip_by_global_norm(5.0), fstep.adamw(rate, weight_decay=0.05))
     train_step = fstep.make_step(model, loss_fn, transform, precision="fp16", mesh=mesh)
-    train_step = fstep.compile(train_step, donate=True)
+    if not options.eager:  # No graph serves lists this ragged, so only the update stays compiled.
+        train_step = fstep.compile(train_step, donate=True)
     eval_step = fstep.make_eval_step(model, loss_fn, precision="fp16", mesh=mesh)
     state, meter, found, scores = train_step.init(), fstep.Meter(), [], {}
 

@@ -67,6 +67,7 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     add("--epochs", type=float, default=2.5)
     add("--evaluate-every", type=int, default=50)
     add("--wandb", choices=["offline", "online", "disabled"], default="offline")
+    add("--eager", action="store_true", help="do not compile")
     add("--out", type=Path, default=Path("runs/fine_tuning"))
     options = parser.parse_args(arguments)
 
@@ -89,7 +90,8 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     validation = fstep.StepLoader(held_out, 64, shuffle=False, collate_fn=collate)
     transform = make_transform(model, options.epochs, loader.steps_per_epoch)
     train_step = fstep.make_step(model, loss_fn, transform, mesh=mesh)
-    train_step = fstep.compile(train_step, donate=True, dynamic=True)
+    if not options.eager:
+        train_step = fstep.compile(train_step, donate=True, dynamic=True)
     eval_step = fstep.make_eval_step(model, loss_fn, mesh=mesh)
 
     def evaluator(state: fstep.TrainState) -> dict[str, float]:

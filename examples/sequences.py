@@ -103,6 +103,7 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=800)
     parser.add_argument("--time-major", action="store_true")
+    parser.add_argument("--eager", action="store_true", help="do not compile")
     parser.add_argument("--out", type=Path, default=Path("runs/sequences"))
     options = parser.parse_args(arguments)
 
@@ -115,7 +116,8 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     torch.manual_seed(0)
     model = Restorer(batch_first=batch_first).to(device)
     train_step = fstep.make_step(model, loss_fn, make_transform(), examples=count_lines)
-    train_step = fstep.compile(train_step, donate=True, dynamic=True)
+    if not options.eager:
+        train_step = fstep.compile(train_step, donate=True, dynamic=True)
     eval_step = fstep.make_eval_step(model, loss_fn, weights="ema", examples=count_lines)
 
     def validate(state: fstep.TrainState) -> dict[str, float]:

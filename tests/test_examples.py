@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForSequenceClassification
+from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 import fstep
 from examples import detection, fine_tuning, multi_task, recipe, sequences, two_learners
@@ -45,10 +45,11 @@ def test_multi_task_on_rank_groups(capfd):
     assert min(last(f"held_out/{k}", "".join(output)) for k in ("digit", "is_odd")) > 0.75
 
 
-def test_sequences_learn_alike_in_either_layout():
+def test_sequences_learn_alike_in_either_layout_and_on_either_route():
     scores = sequences.main(["--steps", "12"])
     assert scores["loss"] < 0.8  # Guessing costs 1.39.
-    assert sequences.main(["--steps", "12", "--time-major"]) == pytest.approx(scores, rel=1e-3)
+    others = sequences.main(["--steps", "12", "--time-major", "--eager"])
+    assert others == pytest.approx(scores, rel=1e-3)
     assert " GiB" in Path("runs/sequences/log.txt").read_text()
     assert list(Path("runs/sequences").glob("events.*"))
 
@@ -83,10 +84,11 @@ def test_sequences_stop_at_a_nan_by_name_and_survive_infinite_gradients():
 
 @linux_only
 def test_detection_learns_alike_on_one_rank_and_two(capfd):
-    scores = detection.main(["--epochs", "1"])
+    with pytest.warns(fstep.FallbackWarning, match="are 1 at times"):
+        scores = detection.main(["--epochs", "1"])
     assert scores["mAP"] > 0.05
     capfd.readouterr()
-    on_two_ranks(detection, "--epochs", "1")
+    on_two_ranks(detection, "--epochs", "1", "--eager")
     output = "".join(capfd.readouterr())
     assert last("eval/examples", output) == scores["examples"] == 360
     assert last("eval/loss", output) == pytest.approx(scores["loss"], rel=0.15)
@@ -105,12 +107,14 @@ def test_mean_average_precision():
 
 @linux_only
 def test_fine_tuning_resumes_on_two_ranks_and_exports_the_best():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
     try:
-        AutoConfig.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+        AutoModel.from_pretrained(name, num_hidden_layers=1).save_pretrained("shallow")
+        AutoTokenizer.from_pretrained(name).save_pretrained("shallow")
     except OSError:
         pytest.skip("needs a model from the Hugging Face hub")
-    first = fine_tuning.main(["--epochs", "0.04"])
-    on_two_ranks(fine_tuning, "--epochs", "0.07")
+    first = fine_tuning.main(["--model", "shallow", "--epochs", "0.04"])
+    on_two_ranks(fine_tuning, "--model", "shallow", "--epochs", "0.07", "--eager")
 
     folder = Path("runs/fine_tuning")
     assert re.findall(r"step (\d+)/\d+ \| eval", (folder / "log.txt").read_text()) == ["3", "5"]
