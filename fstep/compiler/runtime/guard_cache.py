@@ -1,13 +1,14 @@
 """The graphs for calls that differ only in their shapes and in their leaves' values."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fstep.compiler.capture.arguments import Kind, Plan, kind_of, sizes_of
+from fstep.compiler.capture.branches import Path
 from fstep.compiler.errors import NotCompiled
 from fstep.compiler.runtime.executable import Executable
 from fstep.compiler.runtime.shape_history import ShapeHistory
@@ -60,12 +61,19 @@ class GuardCache:
                 return executable, symbols + tensors
         return None
 
-    def search(self, leaves: Sequence[Any], compile: Callable[[Plan], Executable]) -> Ready:
-        """The oldest graph that can serve the call. Those that are missing are compiled."""
+    def put_last(self, leaves: Sequence[Any], executable: Executable) -> None:
+        """The call has gone another way than this graph, and so may the next."""
+        key = self._key(leaves)
+        self._found[key] = sorted(self._found.get(key, ()), key=lambda x: x[0] is executable)
+
+    def search(
+        self, leaves: Sequence[Any], compile: Callable[[Plan], Executable], missed: Container[Path]
+    ) -> Ready:
+        """The oldest graph that may serve the call. Those that are missing are compiled."""
         sizes, self.changed = sizes_of(leaves, self.plan.kinds), None
         for position, symbols, hints in self.history.candidates(sizes):
             plan = replace(self.plan, symbols=symbols, hints=hints)
-            executable = self._compiled(position, leaves) or self._add(
+            executable = self._compiled(position, leaves, missed) or self._add(
                 position, leaves, compile(plan)
             )
             values = [sizes[places[0]] for places in executable.plan.symbols]
@@ -82,16 +90,23 @@ class GuardCache:
         self.failure, self._found = failure, {}
         self._graphs.clear()
 
+    def drop_branches_at(self, lines: Container[str]) -> None:
+        """Drop the graphs that check a branch at one of these lines."""
+        for graphs in (*self._graphs.values(), *self._found.values()):
+            graphs[:] = [x for x in graphs if not any(line in lines for line, _ in x[0].path)]
+
     def meet(self, leaves: Sequence[Any]) -> bool:
         """Remember shapes that have no graph, and say whether they are new."""
         count = len(self._met)
         self._met |= {self._key(leaves)} if count < _MOST_REMEMBERED else set()
         return len(self._met) > count
 
-    def _compiled(self, position: int, leaves: Sequence[Any]) -> Executable | None:
+    def _compiled(
+        self, position: int, leaves: Sequence[Any], missed: Container[Path]
+    ) -> Executable | None:
         """The graph at a place in the history. Those that will never serve again are dropped."""
         for executable, fixed in list(self._graphs[position]):
-            if self._fixed(leaves, executable.plan) != fixed:
+            if executable.path in missed or self._fixed(leaves, executable.plan) != fixed:
                 continue
             guards = executable.guards
             if guards.now() is not None or (changed := guards.change()) is None:
