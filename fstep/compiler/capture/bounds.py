@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fstep.compiler.ops import argument
+from fstep.compiler.passes.nodes import hint_of
 
 aten = torch.ops.aten
 
@@ -102,6 +103,10 @@ class Bounds:
     def clamp(
         self, index: Tensor, size: int, *, wraps: bool = False, allowed: int | None = None
     ) -> Tensor:
+        for dim, stride in enumerate(index.stride()):
+            if str(stride) == "0" and hint_of(index.shape[dim]) > 1:  # It is repeated.
+                once = self.clamp(index.narrow(dim, 0, 1), size, wraps=wraps, allowed=allowed)
+                return once.expand(index.shape)
         least = -size if wraps else 0
         safe, is_sound = index.clamp(least, size - 1), (index >= least) & (index <= size - 1)
         if allowed is not None:

@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -182,7 +183,8 @@ def trace_once(
     ):
         try:
             with fake_mode, enable_python_dispatcher(), _attention_for(state_leaves), _quietly():
-                module = make_fx(flat, _allow_non_fake_inputs=True)(*inputs)
+                with _use_lazy_graph_module(True):  # Writing its code takes a tenth of the time.
+                    module = make_fx(flat, _allow_non_fake_inputs=True)(*inputs)
         finally:
             used = [real for real, _ in operations.closed_over.values()]
             effects = side_effects_of(

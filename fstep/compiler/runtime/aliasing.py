@@ -127,7 +127,8 @@ def _write(
             condition = opened(device)
         values[old] = insert(graph, aten.where.self, condition, new, old)
     for old, value in values.items():
-        insert(graph, aten.copy_.default, old, value)
+        write = graph.call_function(aten.copy_.default, (old, value))
+        write.meta |= {"val": old.meta["val"], "is_update": value.meta["is_update"]}
 
 
 def _is_tensor(node: Any) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from fstep.compiler.capture.trace import Trace
 from fstep.compiler.ops import TORCHS_COLLECTIVES
 from fstep.compiler.passes.alias_analysis import AliasAnalysis
-from fstep.compiler.passes.nodes import tensors_of
+from fstep.compiler.passes.nodes import hint_of, tensors_of
 from fstep.compiler.verification.comparison import FP32, Precision
 
 _TF32, _BF16 = 2.0**-10, 2.0**-7
@@ -73,21 +73,18 @@ def epsilon_of(tensors: Iterable[Tensor]) -> float:
 
 def bytes_of(tensor: Tensor) -> int:
     """A symbolic size counts as it was traced, and one that depends on the data as 0."""
-    size: Any = tensor.untyped_storage().nbytes()
-    return size if isinstance(size, int) else size.node.hint or 0
+    return hint_of(tensor.untyped_storage().nbytes())
 
 
 def _peak(nodes: Sequence[fx.Node], aliases: AliasAnalysis) -> int:
+    times = {node: time for time, node in enumerate(nodes)}
     lives: dict[Any, list[int]] = {}  # The first and the last use of a storage, and its size.
-    for time, node in enumerate(nodes):
+    for node, time in times.items():
+        last = max(map(times.__getitem__, node.users), default=time)
         for storage, tensor in zip(aliases.of(node), tensors_of(node), strict=True):
-            lives.setdefault(
-                storage, [time, time, 0 if node.op == "placeholder" else bytes_of(tensor)]
-            )
-        for storage in (
-            storage for source in node.all_input_nodes for storage in aliases.of(source)
-        ):
-            lives[storage][1] = time
+            size = 0 if node.op == "placeholder" else bytes_of(tensor)
+            life = lives.setdefault(storage, [time, time, size])
+            life[1] = max(life[1], last)
     changes = [0] * (len(nodes) + 1)
     for first, last, size in lives.values():
         changes[first] += size
