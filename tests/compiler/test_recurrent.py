@@ -141,14 +141,15 @@ def test_other_uses(loss, without_inductor):
     check(lambda: (model, loss, lambda: sequences(4, length)), one_graph, steps=2)
 
 
-def test_lengths_that_a_graph_cannot_serve_go_to_eager_code(without_inductor):
+def test_the_longest_sequence_sets_the_padded_length(without_inductor):
     def loss(model, batch):
         return pad_packed_sequence(model(packed(batch))[0])[0].mean()
 
     eager = fstep.make_step(nn.GRU(2, 3).double(), loss, fstep.sgd(0.1))
-    step, batch = fstep.compile(eager), sequences()
-    data = [batch, batch | {"lengths": torch.tensor([2, 1, 3, 3])}]
+    step, batch = fstep.compile(eager, fullgraph=True), sequences()
+    data = [batch | {"lengths": torch.tensor([2, 1, longest, 2])} for longest in (5, 3, 4, 5)]
     assert_close(train(step, data), train(eager, data))
+    assert step.compilations == 2
     with pytest.raises(RuntimeError, match="has to be greater than 0"):
         step(step.init(), batch | {"lengths": torch.tensor([5, 0, 3, 3])})
 

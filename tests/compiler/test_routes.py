@@ -139,7 +139,7 @@ class TestBeforeInductor:
 
     def test_an_integer_that_keeps_changing_becomes_symbolic(self):
         data = [batch_of() | {"epoch": number} for number in range(30)]
-        assert check(lambda m, b: classify(m, b) * b["epoch"] / 30, data) == 5
+        assert check(lambda m, b: classify(m, b) * b["epoch"] / 30, data) == 3  # 0, 1, others.
 
     def test_arrays_and_dataclasses_in_the_batch(self):
         @dataclasses.dataclass

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import expect_true, free_unbacked_symbols
 from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
@@ -17,7 +18,7 @@ from fstep.compiler.capture.bounds import Bounds
 from fstep.compiler.capture.recurrent import RECURRENT, layer_by_layer
 from fstep.compiler.errors import Untraceable
 from fstep.core import patches
-from fstep.core.internals import in_func_transform
+from fstep.core.internals import gradient_hooks, in_func_transform, write_count
 from fstep.core.tracing import current_tracer
 
 _UNKNOWN_COUNT = "Python needs the number of sequences in a PackedSequence"
@@ -39,7 +40,6 @@ class Packing:
     """The packed sequences of one trace.
 
     Attributes:
-        assertions: What the graph assumes, and checks, where eager code would not raise.
         has_dropout: Whether a recurrent module drops entries between its layers.
     """
 
@@ -48,7 +48,6 @@ class Packing:
         # By a tensor's id. Each entry has the tensor, which keeps that id taken.
         self._steps: dict[int, tuple[Tensor, _Steps]] = {}
         self._padded: dict[int, tuple[Tensor, int, _Steps, Tensor]] = {}
-        self.assertions: list[str] = []
         self.has_dropout = False
 
     def patched(self) -> patches.Patch:
@@ -65,7 +64,7 @@ class Packing:
         self._bounds.check(((lengths > 0) & (lengths <= earlier)).all())
         sizes = (torch.arange(x.shape[0], device="cpu")[:, None] < lengths).sum(1)
         steps, batch_sizes = _Steps(x.shape[1], sizes), sizes[sizes > 0]
-        torch._check(batch_sizes.shape[0] <= x.shape[0])
+        expect_true(batch_sizes.shape[0] <= x.shape[0])
         self._steps[id(batch_sizes)] = batch_sizes, steps
         # A NaN in the padding would reach the gradient of the input weights.
         return self._data_of(_masked(x, steps, 0), steps), batch_sizes
@@ -75,9 +74,8 @@ class Packing:
     ) -> tuple[Tensor, Tensor]:
         steps = self._steps_of(batch_sizes, None)
         padded = _masked(self._padded_of(data, steps), steps, value)
-        if _depends_on_data(length):  # It is that of the longest sequence.
-            self._bounds.check(steps.sizes[-1] > 0)
-            self.assertions.append("pad_packed_sequence, that the longest sequence fills its row")
+        if free_unbacked_symbols(length):  # The longest sequence's, which mostly fills its row.
+            padded = padded if steps.sizes[-1] > 0 else padded.narrow(0, 0, length)
         elif length != padded.shape[0]:
             more = padded.new_full((length - padded.shape[0], *padded.shape[1:]), value)
             padded = torch.cat([padded, more])
@@ -111,12 +109,12 @@ class Packing:
 
     def _data_of(self, padded: Tensor, steps: _Steps) -> Tensor:
         data = padded[steps.mask(padded.device)]
-        self._padded[id(data)] = data, data._version, steps, padded
+        self._padded[id(data)] = data, write_count(data), steps, padded
         return data
 
     def _padded_of(self, data: Tensor, steps: _Steps) -> Tensor:
         _, version, own_steps, padded = self._padded.get(id(data), (None,) * 4)
-        is_untouched = version == data._version and not data._backward_hooks
+        is_untouched = version == write_count(data) and not any(gradient_hooks(data))
         if padded is not None and own_steps is steps and is_untouched:
             return padded
         mask = steps.mask(data.device)
@@ -139,7 +137,3 @@ class _Layers(TorchFunctionMode):
 def _masked(padded: Tensor, steps: _Steps, value: float) -> Tensor:
     is_padding = ~steps.mask(padded.device)[(..., *[None] * (padded.ndim - 2))]
     return padded.contiguous().masked_fill(is_padding, value)
-
-
-def _depends_on_data(size: Any) -> bool:
-    return bool(torch.fx.experimental.symbolic_shapes.free_unbacked_symbols(size))

@@ -43,7 +43,7 @@ from fstep.core import nest, patches, tracing
 from fstep.core.contexts import set_variable
 from fstep.core.layout import Layout, Structures, flatten_fields, spans_of
 from fstep.core.state import Store, TrainState, fields_of, store_of
-from fstep.distributed.collectives import EffectToken, has_collectives, ordered_collectives
+from fstep.distributed.collectives import EffectToken, ordered_collectives
 from fstep.step.rng import AROUND_STEPS, Key, generator_devices, traced_seeding
 
 
@@ -182,9 +182,14 @@ def trace_once(
         patches.lengths_symbolic(FakeTensor, ArrayPlaceholder) if symbols else nullcontext(),
     ):
         try:
-            with fake_mode, enable_python_dispatcher(), _attention_for(state_leaves), _quietly():
-                with _use_lazy_graph_module(True):  # Writing its code takes a tenth of the time.
-                    module = make_fx(flat, _allow_non_fake_inputs=True)(*inputs)
+            with (
+                fake_mode,
+                enable_python_dispatcher(),
+                _attention_for(state_leaves),
+                _quietly(),
+                _use_lazy_graph_module(True),  # Writing its code takes a tenth of the time.
+            ):
+                module = make_fx(flat, _allow_non_fake_inputs=True)(*inputs)
         finally:
             used = [real for real, _ in operations.closed_over.values()]
             effects = side_effects_of(
@@ -199,12 +204,10 @@ def trace_once(
     in_batch = ReachableObjects((call.batch, call.options)).reaches
     if any(in_batch(tensor) and not reachable.reaches(tensor) for tensor in used):
         raise Untraceable("the loss reads a tensor that is an attribute of the batch, not an item")
-    if packing.assertions and has_collectives(module.graph):  # One rank could not run it again.
-        raise Untraceable(f"Python needs the value of a tensor, at {packing.assertions[0]}")
     branches.add_checks(module.graph)
     _lift(module, [fake for _, fake in operations.closed_over.values()])
     states = [x for _, x in nest.named_leaves(results[0]) if isinstance(x, StateFromOutputs)]
-    assertions = packing.assertions + ["the arguments of distributions"] * functions.validates
+    assertions = ["the arguments of distributions"] * functions.validates
     moves_on = any(_has_new_key(state, outputs, inputs, layout) for state in states)
     return Trace(
         *(module, fake_mode, layout, symbols, ClosureGuards(used, reachable, reads)),

@@ -60,8 +60,12 @@ class ShapeHistory:
 
     def has_too_many_ones(self, sizes: Sizes) -> bool:
         """Whether so many sizes are 0 or 1 at times, each by itself, that graphs would not last."""
-        columns = set(zip(*self._entries, sizes.values(), strict=True))
-        return sum(min(column) <= 1 < max(column) for column in columns) > _MOST_ONES
+        columns = [
+            c for c in zip(*self._entries, sizes.values(), strict=True) if min(c) <= 1 < max(c)
+        ]
+        # Two calls cannot show that many sizes differ, but they can show them going opposite ways.
+        are_opposed = len({column[-1] <= 1 for column in columns}) > 1
+        return len(set(columns)) > _MOST_ONES or (are_opposed and len(columns) > 2**_MOST_ONES)
 
     def add(self, sizes: Sizes) -> None:
         self._entries.append(list(sizes.values()))
