@@ -19,10 +19,10 @@ Batch = tuple[Tensor, Tensor]
 BATCHES = 4
 FINE_TUNING_RATE = 2e-5
 CONVOLUTIONAL = ("conv", "resnet-50", "resnet-50-b64")
-FROM_TRANSFORMERS = ("distilgpt2", "resnet-50", "bert", "bert-lengths")
+FROM_TRANSFORMERS = ("distilgpt2", "resnet-50", "bert", "bert-lengths", "llama")
 STREAMS = ("bert-lengths", "small-sizes", "gcn")
 FOR_A_GPU = ("gpt2-124m", "resnet-50-b64")
-NOT_IN_JAX = (*FOR_A_GPU, "bert", "bert-lengths", "lstm", "gcn")
+NOT_IN_JAX = (*FOR_A_GPU, "bert", "bert-lengths", "lstm", "gcn", "llama")
 
 
 def loss_fn(model: Callable[[Tensor], Tensor], batch: Batch) -> Tensor:
@@ -90,6 +90,14 @@ def gcn() -> Workload:
     return Workload(model, batches, loss_fn=everyday.graph_loss, is_stream=True)
 
 
+def llama(layers: int = 20) -> Workload:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 64, "intermediate_size": 176, "num_attention_heads": 4}
+    config = LlamaConfig(vocab_size=256, num_hidden_layers=layers, use_cache=False, **sizes)
+    return Workload(Logits(LlamaForCausalLM(config)), _tokens(config.vocab_size, 4, 32))
+
+
 def distilgpt2() -> Workload:
     from transformers import AutoModelForCausalLM
 
@@ -152,6 +160,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "small-sizes": small_sizes,
     "lstm": lstm,
     "gcn": gcn,
+    "llama": llama,
     "distilgpt2": distilgpt2,
     "resnet-50": resnet50,
     "gpt2-124m": gpt2_from_scratch,
