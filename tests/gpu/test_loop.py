@@ -67,6 +67,8 @@ def test_a_save_copies_into_pinned_memory_and_the_loop_does_not_wait(tmp_path):
 
 
 @pytest.mark.mock_gpu
+# On the mock, a loss is whatever an earlier test has left in that memory.
+@pytest.mark.filterwarnings("ignore:The validation loss is not finite")
 def test_the_demo_runs_to_its_end_as_replays(capsys, tmp_path):
     with mock.counting() as counts:
         demo.main(argparse.Namespace(steps=20, text=None, checkpoint=tmp_path, wandb=False))
