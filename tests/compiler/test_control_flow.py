@@ -61,6 +61,7 @@ def test_a_while_loop_has_a_graph_for_each_number_of_turns():
         train(step, with_corners(0))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="eager torch gets this gradient wrong")
 def test_a_scan():
     def loss(model, batch):
         def cell(carry, x):

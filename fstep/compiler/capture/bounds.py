@@ -92,6 +92,8 @@ class Bounds:
             classes = get("self").shape[min(1, get("self").ndim - 1)]
             labels, ignored = get("target").long(), get("ignore_index")
             return put("target", self.clamp(labels, classes, allowed=ignored))
+        if family is aten._linalg_check_errors and args[0].is_cpu and torch.__version__ < "2.13":
+            self.check((args[0] == 0).all())  # Those versions take the call for dead code.
         if family is aten.binary_cross_entropy:  # Its decomposition would take any number.
             self.check(((args[0] >= 0) & (args[0] <= 1) & (args[1] >= 0) & (args[1] <= 1)).all())
         is_guess = family in _DIVISIONS and (has_branched or self._conditions)
