@@ -90,11 +90,11 @@ def gcn() -> Workload:
     return Workload(model, batches, loss_fn=everyday.graph_loss, is_stream=True)
 
 
-def llama(layers: int = 20) -> Workload:
+def llama() -> Workload:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = {"hidden_size": 64, "intermediate_size": 176, "num_attention_heads": 4}
-    config = LlamaConfig(vocab_size=256, num_hidden_layers=layers, use_cache=False, **sizes)
+    config = LlamaConfig(vocab_size=256, num_hidden_layers=20, use_cache=False, **sizes)
     return Workload(Logits(LlamaForCausalLM(config)), _tokens(config.vocab_size, 4, 32))
 
 

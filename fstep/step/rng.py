@@ -49,15 +49,11 @@ def seeded(key: Key, state: TrainState) -> AbstractContextManager[None]:
 
 @contextmanager
 def _seeded(seed: int, devices: Sequence[torch.device]) -> Iterator[None]:
-    with exclusive():
-        before = current_states(devices)
-        try:
-            torch.default_generator.manual_seed(seed)
-            for device in devices[1:]:
-                torch.get_device_module(device).set_rng_state(_state_for(seed, device), device)
-            yield
-        finally:
-            _set_states(before, devices)
+    with generators_restored(devices):
+        torch.default_generator.manual_seed(seed)
+        for device in devices[1:]:
+            torch.get_device_module(device).set_rng_state(_state_for(seed, device), device)
+        yield
 
 
 def generator_devices(tensors: Iterable[Tensor]) -> list[torch.device]:
@@ -88,10 +84,17 @@ def seed_for(rng: int, step: int, stream: int) -> int:
 @contextmanager
 def generators_at(states: Sequence[Tensor], devices: Sequence[torch.device]) -> Iterator[None]:
     """Put the devices' default generators into these states, and back afterwards."""
+    with generators_restored(devices):
+        _set_states(states, devices)
+        yield
+
+
+@contextmanager
+def generators_restored(devices: Sequence[torch.device]) -> Iterator[None]:
+    """A context after which the devices' default generators are as they were."""
     with exclusive():
         before = current_states(devices)
         try:
-            _set_states(states, devices)
             yield
         finally:
             _set_states(before, devices)

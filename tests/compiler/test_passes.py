@@ -136,11 +136,11 @@ def labelled():
     return [torch.randn(4, 3), torch.tensor([0, -100, 2, 2])]
 
 
-# Rewrites, a function and its inputs, then the operations that go and those that come.
 def along_rows(indices, width=3):
     return indices[:, None].expand(-1, width)
 
 
+# Rewrites, a function and its inputs, then the operations that go and those that come.
 CHANGED = [
     ([passes.drop_needless_copies], lambda x: x.clone() * 2, matrix, "clone", set()),
     ([passes.drop_needless_copies], lambda x: x.exp().t().t() * 2, matrix, "t t", set()),

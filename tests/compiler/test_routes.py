@@ -158,6 +158,9 @@ class TestBeforeInductor:
     def test_a_short_last_batch_compiles_once(self):
         assert check(classify, [*batches(2), batch_of(4)] * 5) == 2
 
+    def test_many_shapes_take_two_graphs(self):
+        assert check(classify, [batch_of(size) for size in range(2, 30)]) == 2
+
     def test_past_the_bound_new_kinds_of_batch_fall_back(self):
         def ragged(model, batch):
             return sum(model(item).mean() for item in batch["items"])

@@ -139,7 +139,7 @@ class Branches:
         if not conditions.can_evaluate(expression) or (is_number and not is_choice):
             self._policy.pins_numbers |= dependence <= Dependence.CLOSURES
             raise NeedsValue()  # Any other number would differ from call to call.
-        outcome = self._follow(expression)
+        outcome = self._follow(expression, dependence)
         if not is_number and all(x.is_integer for x in expression.free_symbols):  # So no NaN.
             fact = expression if outcome else sympy.Not(expression)
             self._env.guard_or_defer_runtime_assert(fact, "a branch has gone another way")
@@ -149,8 +149,8 @@ class Branches:
         """The result of `.item()`, as a plain number if the policy wants that."""
         if not (self._policy.pins_numbers and isinstance(number, torch.SymInt | torch.SymFloat)):
             return number
-        is_steady = self._dependence_of(number.node.expr) <= Dependence.CLOSURES
-        return self._follow(number.node.expr) if is_steady else number
+        dependence = self._dependence_of(symbol := number.node.expr)
+        return self._follow(symbol, dependence) if dependence <= Dependence.CLOSURES else number
 
     def add_checks(self, graph: fx.Graph) -> None:
         """Make the finished graph check its conditions, as early as it has them all."""
@@ -181,8 +181,7 @@ class Branches:
                 is_sound = call(aten.logical_and.default, is_sound, mark.args[1])
         mark.update_arg(1, is_sound)
 
-    def _follow(self, expression: Any) -> Any:
-        dependence = self._dependence_of(expression)
+    def _follow(self, expression: Any, dependence: Dependence) -> Any:
         line = users_line(sys._getframe()) or "a line of torch"
         devices = {_device_of(self._sources[symbol][0]).type for symbol in expression.free_symbols}
         if "meta" in devices:

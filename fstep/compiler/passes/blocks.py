@@ -76,7 +76,7 @@ def _calls(
     order = {node: time for time, node in enumerate(graph.nodes)}
     symbols = [node for node in graph.find_nodes(op="placeholder") if not tensors_of(node)]
     outputs: Any = graph.output_node().args[0]
-    needed, calls, modules = dict[fx.Node, None](), list[BlockCall](), dict[str, fx.GraphModule]()
+    needed, calls, modules = set[fx.Node](), list[BlockCall](), dict[str, fx.GraphModule]()
     for part in reversed(parts):
         outputs = [node for node in part if node in needed] if calls else outputs
         nodes, inputs = set(part), dict.fromkeys(symbols)
@@ -89,7 +89,7 @@ def _calls(
             else:
                 nodes.add(source)
                 waiting += source.all_input_nodes
-        needed |= inputs
+        needed.update(inputs)
         block = subgraph(module, list(inputs), sorted(nodes, key=order.__getitem__), outputs)
         key = repr(
             [(n.target, n.args, n.kwargs) for n in block.graph.nodes] + [*map(form_of, inputs)]
@@ -117,9 +117,7 @@ def _are_independent(
 
 
 def _written(node: fx.Node) -> list[fx.Node]:
-    return (
-        list(written_arguments(node.target, node.args, node.kwargs)) if is_operation(node) else []
-    )
+    return written_arguments(node.target, node.args, node.kwargs) if is_operation(node) else []
 
 
 def _is_work(node: fx.Node, aliases: AliasAnalysis) -> bool:

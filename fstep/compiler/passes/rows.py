@@ -30,14 +30,12 @@ def index_whole_rows(graph: fx.Graph, aliases: AliasAnalysis) -> None:
         are_plain = all(x.is_cpu and x.ndim == 2 and x.is_floating_point() for x in matrices)
         if not (are_plain and dim in (0, -2) and len(widths) == 1):
             continue
+        is_gather = op.overloadpacket is aten.gather
+        indexed = matrices[0] if is_gather else matrices[-1]
         with graph.inserting_before(node):
-            if (
-                vector := _by_row(
-                    graph, index, matrices[0 if op.overloadpacket is aten.gather else -1], aliases
-                )
-            ) is None:
+            if (vector := _by_row(graph, index, indexed, aliases)) is None:
                 continue
-            if op.overloadpacket is aten.gather:
+            if is_gather:
                 node.target, node.args = aten.index_select.default, (table, 0, vector)
             elif op._schema.is_mutable:
                 total = insert(graph, add_rows, table, *rows, vector, _NO_PADDING)

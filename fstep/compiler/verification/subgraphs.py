@@ -15,7 +15,7 @@ from fstep.compiler.verification.graphs import attempt
 from fstep.compiler.verification.properties import epsilon_of
 from fstep.compiler.verification.result import Verification
 from fstep.core import nest
-from fstep.step.rng import current_states, generator_devices, generators_at
+from fstep.step.rng import generator_devices, generators_restored
 
 
 class SubgraphCheck:
@@ -46,7 +46,7 @@ class SubgraphCheck:
         tracked = {k: x for k, x in zip(self._names, leaves, strict=True) if _is_tracked(x)}
         devices = generator_devices(nest.tensors_of(leaves))
         with (
-            generators_at(current_states(devices), devices),
+            generators_restored(devices),
             torch.set_grad_enabled(records_grad),
             # An activation checkpoint around the graph must not count what this saves.
             torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),

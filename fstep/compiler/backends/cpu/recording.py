@@ -172,6 +172,7 @@ class _Torch:
         return getattr(torch, name)
 
 
+@functools.lru_cache(maxsize=16)  # A block runs for each layer, and a loop's body for each leaf.
 def _with_sizes_recorded(function: Callable[..., Any]) -> types.CodeType:
     """The function's code, with calls in place of its reads and checks of sizes."""
     source = textwrap.dedent(inspect.getsource(function))

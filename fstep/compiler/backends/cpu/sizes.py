@@ -110,6 +110,11 @@ def least(size: Any) -> int | None:
     return terms.get((), 0) if all(n > 0 for term, n in terms.items() if term) else None
 
 
+def is_positive(size: Any) -> bool:
+    """Whether it is known to be at least 1 at every call."""
+    return (least(size) or 0) > 0
+
+
 def is_given(size: Any) -> bool:
     """Whether it is known when a call begins."""
     return all(factor.is_given for term in _terms(size) for factor in term)

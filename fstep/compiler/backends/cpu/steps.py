@@ -67,7 +67,7 @@ class Value:
             return 0
         steps = zip(self.shape, self.stride, strict=True)
         extent = 1 + sum((size - 1) * stride for size, stride in steps)
-        return extent if (sizes.least(extent) or 0) > 0 else sizes.maximum(extent, 0)
+        return extent if sizes.is_positive(extent) else sizes.maximum(extent, 0)
 
     @property
     def is_given(self) -> bool:

@@ -32,7 +32,7 @@ def float_dtype(*operands: Any) -> torch.dtype | None:
     dtypes = {value.root.dtype for value in values} - {None}
     if len(dtypes) != 1 or not dtypes <= _SUFFIXES.keys():
         return None
-    if not all(value.has_metadata and (sizes.least(value.size) or 0) > 0 for value in values):
+    if not all(value.has_metadata and sizes.is_positive(value.size) for value in values):
         return None
     (dtype,) = dtypes
     for value in values:
