@@ -14,7 +14,7 @@ from fstep.step.grad.losses import LossFunction
 from fstep.step.grad.methods import Gradients, Method
 from fstep.step.grad.taps import Tap
 from fstep.step.model.batches import CountExamples, Split
-from fstep.step.model.binding import binding_for
+from fstep.step.model.binding import ModuleSelector, binding_for
 from fstep.step.model.precision import Precision
 from fstep.step.strategy import Strategy
 from fstep.step.train import Step
@@ -30,6 +30,7 @@ def make_step(
     split: Split | None = None,
     examples: CountExamples | None = None,
     freeze: Selector = (),
+    remat: ModuleSelector = (),
     gradients: Gradients | Method | None = None,
     taps: Sequence[Tap] = (),
     carry: Any = None,
@@ -52,6 +53,8 @@ def make_step(
         split: `(batch, n) -> list of batches`, where dimension 0 does not count examples.
         examples: `batch -> int`, where the length of its first tensor is not its size.
         freeze: Selects parameters that this step leaves alone.
+        remat: Selects submodules, such as "layers.*", whose activations are computed again in the
+            backward pass and not kept. Where one calls another, the outer one counts.
         gradients: Another way to take them: `sam(...)`, `clip_per_example(...)`, or a function
             `(differentiate, state, batch)` that returns what `differentiate(state, batch)` does.
         taps: Each `tap(...)` reports some modules' activations, or their gradients, as metrics.
@@ -92,6 +95,7 @@ def make_step(
         split=split,
         examples=examples,
         freeze=freeze,
+        remat=remat,
         gradients=gradients,
         taps=taps,
         carry=carry,

@@ -7,23 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fstep.core import FrozenDict, nest
+from fstep.core import FrozenDict, listing, nest
+from fstep.core.history import keeps_history
 from fstep.core.hyper import Hyper
-from fstep.core.numerics import device_of, scalar, without_history
+from fstep.core.numerics import device_of, scalar
 from fstep.core.state import TrainState, as_leaves, evolve, from_fields
 from fstep.core.transform import Transform, init_entries, walk
 from fstep.step.model.binding import Weights
 from fstep.step.rng import INIT, Key, seeded
 
 
-def bare_state(weights: Weights, seed: int) -> TrainState:
+def bare_state(weights: Weights, seed: int, *, copies: bool = True) -> TrainState:
     """A state with a model's weights, and nothing of any step's yet."""
     if isinstance(seed, bool) or not isinstance(seed, numbers.Integral) or not 0 <= seed < 2**63:
         raise ValueError(f"seed must be an integer from 0 to 2**63 - 1, not {seed!r}.")
     device = device_of(weights.params.values())
     cpu = torch.device("cpu")
+    params = {name: _initial(p) for name, p in weights.params.items()}
     fields = {
-        "params": FrozenDict({k: _initial(p) for k, p in weights.params.items()}),
+        "params": FrozenDict({k: p.clone() if copies else p for k, p in params.items()}),
         "frozen": FrozenDict({k: p.detach() for k, p in weights.frozen.items()}),
         "buffers": FrozenDict({k: b.detach().clone() for k, b in weights.buffers.items()}),
         **{"opt_state": FrozenDict(), "scaler": None, "hypers": FrozenDict(), "carry": None},
@@ -34,7 +36,19 @@ def bare_state(weights: Weights, seed: int) -> TrainState:
 
 def _initial(param: Tensor) -> Tensor:
     """Inside a loss, the model holds the outer step's weights, and gradients must reach those."""
-    return (param.detach() if isinstance(param, nn.Parameter) else without_history(param)).clone()
+    return param if keeps_history() and not isinstance(param, nn.Parameter) else param.detach()
+
+
+def require_values(weights: Weights, *, was_donated: bool) -> None:
+    """Refuse a model that has lost some of its values. One that never had any gives an outline."""
+    tensors = weights.params | weights.frozen | weights.buffers
+    empty = [name for name, tensor in tensors.items() if tensor.is_meta]
+    if empty and (was_donated or len(empty) < len(tensors)):
+        raise ValueError(
+            f"The model has no values for {listing(empty, 3)}, which are on the meta device. Read "
+            "them with init(weights=...). After init(donate=True), go on from the state that it "
+            "returned, as with init(state=state)."
+        )
 
 
 def refrozen(state: TrainState, weights: Weights) -> TrainState:

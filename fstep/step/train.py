@@ -27,10 +27,12 @@ from fstep.step.grad.taps import Tap, Taps
 from fstep.step.grad.tasks import Tasks
 from fstep.step.half_precision import warning_of_lost_updates
 from fstep.step.model.batches import CountExamples, Split, count_examples, fresh_copy
-from fstep.step.model.binding import Binding, Weights
+from fstep.step.model.binding import Binding, ModuleSelector, Weights
 from fstep.step.model.checks import check_entries, check_weights
+from fstep.step.model.donation import move_to_meta
 from fstep.step.model.precision import Precision, init_scaler
 from fstep.step.pretty import Verbatim, render
+from fstep.step.remat import RematObjective
 from fstep.step.rng import Key
 from fstep.step.stages import Metrics, TrainStages
 from fstep.step.strategy import Strategy
@@ -59,6 +61,7 @@ class Step(BaseStep):
     split: Split | None = None
     examples: CountExamples | None = None
     freeze: Selector = ()
+    remat: ModuleSelector = ()
     gradients: Gradients | Method | None = None
     taps: Sequence[Tap] = ()
     carry: Any
@@ -110,7 +113,9 @@ class Step(BaseStep):
             return outside_dynamo("a step inside a loss", self._call, state, batch, None)
         return self._call(state, batch, None)
 
-    def init(self, seed: int = 0, *, state: TrainState | None = None) -> TrainState:
+    def init(
+        self, seed: int = 0, *, state: TrainState | None = None, donate: bool = False
+    ) -> TrainState:
         """Make the first state, with copies of the weights that the model has now.
 
         Under a mesh every rank calls it, and a new state has rank 0's weights and seed.
@@ -119,6 +124,8 @@ class Step(BaseStep):
             seed: The root of all random draws in the run.
             state: Another step's state, to which this one adds what it needs. An entry that is
                 already there under the same name, with the same structure, is taken over.
+            donate: Give the model's parameters to the state, in place of copies. The model's own
+                are then on the meta device, and `bind` or `state_dict` gets the weights out.
 
         Returns:
             A state that this step can be called with.
@@ -129,7 +136,18 @@ class Step(BaseStep):
         """
         self.strategy.check_ranks(self)
         if state is None:
-            state = initial.bare_state(*self.strategy.broadcast(self.binding.read(), seed))
+            own = self.binding.read()
+            initial.require_values(own, was_donated=self.binding.was_donated)
+            state = initial.bare_state(*self.strategy.broadcast(own, seed), copies=not donate)
+        state = self._completed(state)
+        if donate:
+            params, frozen, _ = self.binding.read()
+            move_to_meta(params | frozen)
+            self.binding.was_donated = True
+        return state
+
+    def _completed(self, state: TrainState) -> TrainState:
+        """The state, placed as this step needs it and with all of its entries."""
         check_weights(state, self.binding)
         state = self.strategy.place(initial.refrozen(state, self.binding.weights))
         shared = {name: entry for name, entry in self._entries.items() if name in state.opt_state}
@@ -176,7 +194,8 @@ class Step(BaseStep):
         binding, strategy, loss_fn = self.binding, self.strategy, self.strategy.loss_fn
         tasks = loss_fn if isinstance(loss_fn, Tasks) else None
         self.count_examples = self.examples or (tasks.examples if tasks else count_examples)
-        objective = Objective(binding, loss_fn, self.precision, needs_loss=True)
+        kind = partial(RematObjective, remat=self.remat) if self.remat else Objective
+        objective = kind(binding, loss_fn, self.precision, needs_loss=True)
         method.check(objective)
         grad = Grad(objective, self.trained, Taps(binding.model, self.taps), strategy)
         accumulate = Accumulate(
@@ -186,7 +205,7 @@ class Step(BaseStep):
             count=self.count_examples,
             method=method.of_batch,
             needs_counts=grad.needs_counts,
-            has_hooks=bool(self.taps),
+            has_hooks=bool(self.taps or self.remat),
             strategy=strategy,
         )
         aliases = binding.weights.params.aliases

@@ -1,7 +1,7 @@
 """Running a model, module or pytree, on weights that are not its own."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
@@ -28,6 +28,8 @@ from fstep.step.model.snapshot import ModuleSnapshot
 
 Result = TypeVar("Result")
 
+ModuleSelector = str | Sequence[str] | Callable[[str, nn.Module], bool]
+
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
@@ -47,7 +49,10 @@ class Binding:
         transient: The buffers that are no part of a `state_dict`, such as caches.
         hooks: The gradient hooks that parameters have.
         flattened: The weights that a recurrent layer moves into one buffer, for cuDNN.
+        was_donated: Whether a state has taken the model's parameters.
     """
+
+    was_donated = False
 
     def __init__(self, model: Any) -> None:
         self.model = model

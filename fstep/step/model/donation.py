@@ -1,0 +1,36 @@
+"""Emptying a model whose parameters have gone to a state."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+
+def move_to_meta(params: Mapping[str, Tensor]) -> None:
+    """Put all the parameters on the meta device, or none.
+
+    Each stays the same object. `model.to("meta")` would untie weights, and leave their memory
+    with whatever else refers to them, such as an evaluation step.
+    """
+    swapped = []
+    for name, param in params.items():
+        empty = _empty_like(param)
+        try:
+            torch.utils.swap_tensors(param, empty)
+        except RuntimeError as error:
+            for pair in swapped:
+                torch.utils.swap_tensors(*pair)
+            raise ValueError(
+                f"{name} cannot be donated, since something still uses it, such as a view or the "
+                "result of a forward pass. Delete that first."
+            ) from error
+        swapped.append((param, empty))
+
+
+def _empty_like(param: Tensor) -> Tensor:
+    empty = param.detach().to("meta")
+    if isinstance(param, nn.Parameter):
+        empty = nn.Parameter(empty, param.requires_grad)
+    empty.__class__ = type(param)
+    empty.__dict__ = vars(param) | vars(empty)
+    return empty

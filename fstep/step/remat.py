@@ -1,0 +1,198 @@
+"""Activation checkpointing for a model's submodules, applied from outside."""
+
+import copy
+import functools
+import random
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from enum import Enum
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from fstep.core import TrainState, nest, selected
+from fstep.core.internals import hidden_from_dynamo, in_func_transform, tensor_tables, write_count
+from fstep.core.sparse import is_sparse
+from fstep.core.tracing import watch
+from fstep.step.grad.objective import Objective
+from fstep.step.model.binding import ModuleSelector, once_each
+from fstep.step.model.snapshot import ModuleSnapshot
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict)
+_SHARED = (ModuleType, Enum, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+_TRANSFORMED = (
+    "remat= cannot recompute under torch.func, which sweeps and clip_per_example use. Leave it "
+    "out there, as with step.replace(remat=()), and save memory with microbatches."
+)
+_WRITES = (
+    "remat: {} writes in place into {}, so it cannot be run again. Select a module around it, or "
+    "make the operation out of place, as with inplace=False."
+)
+_NOT_CALLED = (
+    "remat={!r} has saved no memory, since the loss called none of its modules. Select those "
+    "that are called, as `module(x)`."
+)
+
+
+class RematObjective(Objective):
+    """An objective whose calls checkpoint the submodules that `remat` selects."""
+
+    def __init__(self, *args: Any, remat: ModuleSelector, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._remat = Remat(self.binding.model, remat)
+
+    def call(self, state: TrainState, function: Callable[[Any], Any]) -> Any:
+        return super().call(state, self._remat.applied()(function))
+
+
+class Remat:
+    """The submodules whose activations are computed again in the backward pass, and not kept.
+
+    Where one of them calls another, the outer one counts. So "layers.*" means each layer.
+    """
+
+    def __init__(self, model: Any, selector: Any) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(
+                "remat= selects submodules of an nn.Module. For a pytree, call "
+                "torch.utils.checkpoint.checkpoint in the loss."
+            )
+        self._selector: ModuleSelector = selector
+        modules = once_each(model.named_modules(remove_duplicate=False))
+        paths = {module: path or "the model" for path, module in modules.items()}
+        chosen = [modules[path] for path in selected(selector, modules, "remat")]
+        self._paths = {m: paths[m] for module in chosen for m in _callable_parts(module)}
+        self._is_inside = self._was_called = False
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """A context for a forward and a backward pass, in which the modules are checkpointed."""
+        own = {m: vars(m)["forward"] for m in self._paths if "forward" in vars(m)}
+        watch(tuple, [(vars(module), "forward") for module in self._paths if module not in own])
+        self._was_called = False
+        for module in self._paths:
+            call = functools.partial(self._call, module, module.forward)
+            vars(module)["forward"] = functools.update_wrapper(call, module.forward, updated=())
+        try:
+            yield
+        finally:
+            for module in self._paths:
+                del vars(module)["forward"]
+            for module, forward in own.items():
+                vars(module)["forward"] = forward
+        if not self._was_called:
+            warnings.warn(_NOT_CALLED.format(self._selector), stacklevel=1)
+
+    @hidden_from_dynamo
+    def _call(self, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._was_called = True
+        if self._is_inside or not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        if in_func_transform():
+            raise ValueError(_TRANSFORMED)
+        tensors: list[Tensor] = []
+        saved, start = _copied((args, kwargs), {}, tensors), _Start(module)
+        first = [(args, kwargs)]  # Taken out at once: a cache among them will refer to the graph.
+
+        def run(*_: Tensor) -> Any:
+            with ExitStack() as stack:
+                if first:
+                    args, kwargs = first.pop()
+                else:
+                    args, kwargs = _copied(saved, {}, [])
+                    stack.enter_context(start.resumed())
+                stack.callback(setattr, self, "_is_inside", self._is_inside)
+                self._is_inside = True
+                return forward(*args, **kwargs)
+
+        read = {"its input": tensors, "its parameters": list(module.parameters())}
+        writes = {what: list(map(write_count, group)) for what, group in read.items()}
+        # torch rewinds the generators of these tensors' devices, and checks them for later writes.
+        result = checkpoint(run, *filter(_is_plain, tensors), use_reentrant=False)
+        for what, group in read.items():
+            if list(map(write_count, group)) != writes[what]:
+                raise ValueError(_WRITES.format(self._paths[module], what))
+        return result
+
+
+class _Start:
+    """What a module's forward pass began with: its attributes, weights and buffers, and the states
+    of the generators that torch's checkpointing does not rewind."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._modules = dict(module.named_modules())
+        self._snapshot = ModuleSnapshot(self._modules)
+        # BatchNorm's writes do not count as such, so there is no telling which need no copy.
+        self._buffers = {b: b.clone() for b in module.buffers() if not is_sparse(b)}
+        values = [x for m in self._modules.values() for x in vars(m).values()]
+        self._generators = [x for x in values if type(x) is torch.Generator]
+        self._states = self._random_states()
+
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        """A context in which all that is as it was, and whose changes to it are dropped."""
+        now, states = ModuleSnapshot(self._modules), self._random_states()
+        try:
+            self._snapshot.restore()
+            self._set_random_states(self._states)
+            fresh = {buffer: value.clone() for buffer, value in self._buffers.items()}
+            for _, table in map(tensor_tables, self._modules.values()):
+                for key, buffer in list(table.items()):
+                    table[key] = fresh.get(buffer, buffer)
+            yield
+        finally:
+            now.restore()
+            self._set_random_states(states)
+
+    def _random_states(self) -> list[Any]:
+        return [
+            random.getstate(),
+            np.random.get_state(),
+            *(g.get_state() for g in self._generators),
+        ]
+
+    def _set_random_states(self, states: list[Any]) -> None:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        for generator, state in zip(self._generators, states[2:], strict=True):
+            generator.set_state(state)
+
+
+def _callable_parts(module: nn.Module) -> list[nn.Module]:
+    if not isinstance(module, _CONTAINERS):
+        return [module]
+    return [part for child in module.children() for part in _callable_parts(child)]
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return not (is_sparse(tensor) or tensor.is_inference())
+
+
+def _copied(value: Any, memo: dict[int, Any], tensors: list[Tensor]) -> Any:
+    """A deep copy that shares its tensors and modules, and adds the former to `tensors`.
+
+    A layer may add to an object that it is given, such as a key-value cache.
+    """
+    if id(value) in memo:
+        return memo[id(value)]
+    memo[id(value)] = value
+    copied: Callable[[Any], Any] = functools.partial(_copied, memo=memo, tensors=tensors)
+    if isinstance(value, Tensor):
+        tensors.append(value)
+    elif (items := nest.children(value)) is not None:
+        memo[id(value)] = nest.rebuild(value, {key: copied(x) for key, x in items.items()})
+    elif _is_record(value):
+        memo[id(value)] = fresh = copy.copy(value)
+        vars(fresh).update({key: copied(x) for key, x in vars(value).items()})
+    return memo[id(value)]
+
+
+def _is_record(value: Any) -> bool:
+    """Whether it is an ordinary object, with attributes that a layer might set."""
+    return hasattr(value, "__dict__") and not (callable(value) or isinstance(value, _SHARED))

@@ -1,0 +1,147 @@
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+
+import fstep
+from tests.support import (
+    assert_close,
+    assert_matches,
+    batch_of,
+    batches,
+    classify,
+    mlp,
+    torch_train,
+    train,
+)
+
+
+class Block(nn.Module):
+    """All that goes wrong when a forward pass is simply run twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8))
+        self.norm = nn.BatchNorm1d(8)
+        self.register_buffer("level", torch.ones(8))
+
+    def forward(self, *, hidden, earlier):
+        hidden = F.dropout(self.norm(self.inner(hidden + sum(earlier))), 0.3) * self.level
+        self.level = self.level * 0.9 + hidden.detach().mean(0)
+        earlier.append(hidden.sin())
+        return hidden.tanh()
+
+
+class Blocks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(4, 8), nn.Linear(8, 3)
+        self.layers = nn.ModuleList([Block(), Block()])
+
+    def forward(self, x):
+        x, earlier = self.first(x), []
+        for layer in [*self.layers, self.layers[0]]:
+            x = layer(hidden=x, earlier=earlier)
+        return self.last(x)
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), 0.1)
+
+
+def test_it_trains_as_torch_does_without(route):
+    model, data = Blocks().double(), batches(3)
+    step = route(fstep.make_step(model, classify, fstep.sgd(0.1), remat="layers.*"))
+    assert_matches(model, train(step, data), torch_train(model, classify, data, sgd))
+    assert getattr(step, "compilations", 1) == 1
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize(
+    ("remat", "runs"), [((), 1), ("layers.*", 2), ("layers", 2), ("layers.0", 1), ("*", 2)]
+)
+def test_only_the_outermost_selected_modules_run_again(remat, runs):
+    model, outputs = Blocks().double(), []
+    model.layers[1].norm.register_forward_hook(lambda *_: outputs.append(None))
+    train(fstep.make_step(model, classify, fstep.sgd(), remat=remat), batches(1))
+    assert len(outputs) == runs
+
+
+@pytest.mark.parametrize("remat", [(), "layers.*"])
+def test_activations_are_freed_before_the_backward_pass(remat):
+    model, seen, freed = Blocks().double(), [], []
+    note = lambda module, args, y: seen.append(StorageWeakRef(y.untyped_storage()))  # noqa: E731
+    model.layers[1].inner.register_forward_hook(note)
+    model.last.register_forward_hook(lambda *_: freed.append(seen[0].expired()))
+    train(fstep.make_step(model, classify, fstep.sgd(), remat=remat), batches(1))
+    assert freed == [bool(remat)]
+
+
+@pytest.mark.parametrize("name", ["Llama", "GPT2"])
+def test_a_key_value_cache_is_written_once(route, name):
+    import transformers
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 30}
+    config = getattr(transformers, f"{name}Config")(**sizes, intermediate_size=16, use_cache=True)
+    model = transformers.AutoModelForCausalLM.from_config(config).double()
+
+    def loss_fn(model, tokens):
+        return model(tokens).logits.square().mean()
+
+    data = [torch.randint(30, (2, 5)) for _ in range(2)]
+    step = route(fstep.make_step(model, loss_fn, fstep.sgd(0.1), remat=config_layers(name)))
+    assert_matches(model, train(step, data), torch_train(model, loss_fn, data, sgd), 1e-6)
+
+
+def config_layers(name):
+    return {"Llama": "model.layers.*", "GPT2": "transformer.h.*"}[name]
+
+
+def test_other_weights_modes_and_generators_are_those_of_the_forward_pass():
+    class Noisy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.generator = torch.Generator()
+
+        def forward(self, x):
+            return x * random.random() * torch.rand(x.shape, generator=self.generator)
+
+    def loss_fn(model, batch):
+        random.seed(0), model[2].generator.manual_seed(0)
+        doubled = {name: 2 * p for name, p in model.named_parameters()}
+        other = torch.func.functional_call(model.eval(), doubled, batch["x"])
+        return classify(model.train(), batch) + other.square().mean()
+
+    model, data = mlp(nn.Dropout(), Noisy()), batches(2)
+    step = fstep.make_step(model, loss_fn, fstep.sgd(0.1), remat="*")
+    assert_matches(model, train(step, data), torch_train(model, loss_fn, data, sgd))
+
+
+def test_taps_sam_and_microbatches_give_what_they_give_without():
+    taps = [fstep.tap("layers.*.norm"), fstep.tap("layers.0", of="grads")]
+    options = {"taps": taps, "microbatches": 2, "gradients": fstep.sam()}
+    step, batch = fstep.make_step(Blocks().double(), classify, fstep.sgd(), **options), batch_of(8)
+    assert_close(step.replace(remat="layers.*")(step.init(), batch), step(step.init(), batch))
+
+
+def test_what_cannot_be_recomputed_is_refused():
+    def step(model=None, **options):
+        return fstep.make_step(model or mlp(), classify, fstep.sgd(), **{"remat": "0"} | options)
+
+    with pytest.raises(ValueError, match="remat: 'layers' matches nothing"):
+        step(remat="layers")
+    with pytest.raises(TypeError, match=r"submodules of an nn\.Module"):
+        step({"w": torch.ones(1)})
+    with pytest.raises(ValueError, match="1 writes in place into its input"):
+        train(step(mlp(nn.ReLU(inplace=True)), remat="1"), batches(1))
+    with pytest.raises(ValueError, match=r"under torch\.func"):
+        train(step(gradients=fstep.clip_per_example(1.0)), batches(1))
+    with pytest.raises(ValueError, match=r"under torch\.func"):
+        fstep.sweep(step())(fstep.stack([step().init()] * 2), batch_of())
+    model = mlp()
+    model[0].unused = nn.Tanh()
+    with pytest.warns(UserWarning, match="saved no memory"):
+        train(step(model, remat="0.unused"), batches(1))
