@@ -1,6 +1,6 @@
 """Which rank holds which rows of a leaf. In a state, such a leaf is a `DTensor`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,6 +57,12 @@ class Sharding:
         """This rank's rows, as a view."""
         rows = self.rows(whole.shape[0])
         return whole if len(rows) == whole.shape[0] else whole[rows.start : rows.stop]
+
+    def read(self, read: Callable[[tuple[slice, ...]], Tensor], like: Tensor) -> Tensor:
+        """The leaf with the form of `like`, from `read` of the index of this rank's part."""
+        rows = self.rows(like.shape[0])
+        part = read((slice(rows.start, rows.stop),))
+        return self.dtensor(torch.empty_like(self.take(like), device=part.device).copy_(part), like)
 
     def dtensor(self, part: Tensor, like: Tensor) -> Tensor:
         """The leaf with the form of `like`, of which this rank has `part`."""

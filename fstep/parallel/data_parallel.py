@@ -23,7 +23,7 @@ from fstep.step.grad.result import GradResult
 from fstep.step.grad.tasks import Tasks
 from fstep.step.model.binding import Weights
 from fstep.step.stages import Metrics
-from fstep.step.strategy import Apply, Forward
+from fstep.step.strategy import Apply, Forward, Read
 from fstep.step.train import Step
 
 
@@ -65,6 +65,10 @@ class DataParallel(MeshStrategy):
 
     def broadcast(self, weights: Weights, seed: int) -> tuple[Weights, int]:
         return agreement.broadcast_weights(weights, seed, self.group)
+
+    def load(self, name: str, like: Tensor, read: Read) -> Tensor:
+        sharding = self._placement.of_weight(name)
+        return read(()) if sharding is None else sharding.read(read, like)
 
     def place(self, state: TrainState) -> TrainState:
         return self._placement.placed(state)
@@ -127,12 +131,19 @@ _OTHER_TERMS = (
 def _placement_for(step: Step, heads: Mapping[str, Any]) -> Placement:
     shardings: dict[str, Sharding] = {}
     shards = step.mesh.size(step.mesh.ndim - 1)
-    for name, p in step.binding.weights.params.items():
-        if p.ndim and p.numel() and name in heads:
+    params, frozen, _ = step.binding.weights
+    plain = {k: p for k, p in frozen.items() if step.shard == "params" and _is_plain(p)}
+    for name, p in (params | plain).items():
+        if p.ndim and p.numel() and name in heads and name in params:
             shardings[name] = SubmeshSharding(heads[name])
         elif p.ndim and p.numel() and step.shard and p.shape[0] >= shards > 1:
             shardings[name] = RowSharding(step.mesh)
     return Placement(shardings, {k for k in shardings if step.shard == "params" or k in heads})
+
+
+def _is_plain(weight: Tensor) -> bool:
+    """The rows of a sparse tensor or a subclass, such as a quantized one, are not a tensor's."""
+    return type(weight) in (Tensor, nn.Parameter) and weight.layout is torch.strided
 
 
 def _submesh(mesh: Any, ranks: tuple[int, ...]) -> Any:

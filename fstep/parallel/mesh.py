@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from fstep.core import TrainState, describe, evolve, nest
@@ -32,6 +33,12 @@ class MeshStrategy(Strategy):
     def exchange(self, tensors: Any, what: str) -> list[Any]:
         by_rank = world().exchange(nest.map_tensors(lambda x: x.cpu(), tensors), what)
         return nest.map_tensors(lambda x: x.to(self.mesh.device_type), by_rank)
+
+    def device(self) -> torch.device:
+        kind = self.mesh.device_type
+        return torch.device(
+            kind, None if kind == "cpu" else torch.accelerator.current_device_index()
+        )
 
     def check(self, state: TrainState, needed: Any) -> None:
         if keeps_history():

@@ -27,6 +27,8 @@ from fstep.distributed.sharding import (
     with_local_part,
 )
 
+_SPLIT = "params", "frozen", "opt_state"
+
 
 @dataclass(frozen=True, eq=False)
 class Placement:
@@ -34,12 +36,16 @@ class Placement:
     named for, if it has as many rows.
 
     Attributes:
-        splits: By the name of the parameter, for its gradient and its leaves of `opt_state`.
-        split_params: The parameters that are split themselves.
+        shardings: By the name of the parameter, for its gradient and its leaves of `opt_state`.
+        sharded_params: The parameters that are split themselves, frozen ones included.
     """
 
     shardings: Mapping[str, Sharding]
     sharded_params: Collection[str]
+
+    def of_weight(self, name: str) -> Sharding | None:
+        """The sharding of a parameter itself."""
+        return self.shardings[name] if name in self.sharded_params else None
 
     def placed(self, state: TrainState) -> TrainState:
         """The state with its leaves sharded as they should be, whatever they were before."""
@@ -52,13 +58,11 @@ class Placement:
             spec = torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device="meta")
             return sharding.dtensor(local_rows(sharding, as_sharded(leaf)), spec)
 
-        params, opt_state = self._map(place, state)
-        frozen = unshard(state.frozen)
-        return evolve(state, params=FrozenDict(params), frozen=frozen, opt_state=opt_state)
+        return evolve(state, **self._map(place, state))
 
     def check(self, state: TrainState) -> None:
-        params, entries = self._map(lambda leaf, sharding: sharding_of(leaf) != sharding, state)
-        found = [*nest.named_leaves(params, "params"), *nest.named_leaves(entries, "opt_state")]
+        fields = self._map(lambda leaf, sharding: sharding_of(leaf) != sharding, state)
+        found = [pair for name, field in fields.items() for pair in nest.named_leaves(field, name)]
         if wrong := [name for name, is_wrong in found if is_wrong]:
             raise ValueError(
                 f"The state is not split among the ranks as this step needs it: see "
@@ -70,8 +74,8 @@ class Placement:
         if not self.shardings:
             return state
         params = self.sharded({k: as_sharded(p) for k, p in state.params.items()})
-        opt_state = nest.map_tensors(as_sharded, state.opt_state)
-        return evolve(state, params=FrozenDict(params), opt_state=opt_state)
+        frozen, opt_state = nest.map_tensors(as_sharded, (state.frozen, state.opt_state))
+        return evolve(state, params=FrozenDict(params), frozen=frozen, opt_state=opt_state)
 
     def sharded(self, params: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Parameters or gradients as the `ShardedTensor`s that transforms take."""
@@ -85,45 +89,53 @@ class Placement:
 
         return {name: one(name, p) for name, p in params.items()}
 
-    def _map(self, function: Any, state: TrainState) -> tuple[dict[str, Any], Any]:
-        """`params` and `opt_state`, with `function` of each leaf and the split that it is due."""
-        params = {
-            name: function(p, self.shardings[name] if name in self.sharded_params else None)
-            for name, p in state.params.items()
-        }
+    def _map(self, function: Any, state: TrainState) -> dict[str, Any]:
+        """The fields that may be split, with `function` of each leaf and the split it is due."""
+        weights = state.params | state.frozen
+
+        def of_weights(field: Mapping[str, Tensor]) -> FrozenDict[Any]:
+            return FrozenDict({k: function(p, self.of_weight(k)) for k, p in field.items()})
 
         def of_entry(path: tuple[Any, ...], leaf: Tensor) -> Any:
             name = next((key for key in reversed(path) if key in self.shardings), None)
-            has_its_rows = name is not None and leaf.shape[:1] == state.params[name].shape[:1]
+            has_its_rows = name is not None and leaf.shape[:1] == weights[name].shape[:1]
             return function(leaf, self.shardings[name] if name and has_its_rows else None)
 
-        return params, tree.map_with_path(of_entry, state.opt_state)
+        return {
+            "params": of_weights(state.params),
+            "frozen": of_weights(state.frozen),
+            "opt_state": tree.map_with_path(of_entry, state.opt_state),
+        }
 
 
 def for_the_model(state: TrainState) -> TrainState:
     """The state with whole parameters, and with zeros for the heads of other ranks."""
-    if not any(map(is_dtensor, state.params.values())):
+    split = {name: p for name, p in (state.params | state.frozen).items() if is_dtensor(p)}
+    if not split:
         return state
-    heads = {k: p for k, p in state.params.items() if isinstance(sharding_of(p), SubmeshSharding)}
-    params = unshard({name: p for name, p in state.params.items() if name not in heads})
+    heads = {k: p for k, p in split.items() if isinstance(sharding_of(p), SubmeshSharding)}
+    wholes = unshard({name: p for name, p in split.items() if name not in heads})
     for name, head in heads.items():
         part = local_part(head)
-        params[name] = part if len(part) else part.new_zeros(()).expand(head.shape)
-    return evolve(state, params=FrozenDict({name: params[name] for name in state.params}))
+        wholes[name] = part if len(part) else part.new_zeros(()).expand(head.shape)
+    params, frozen = (
+        {k: wholes.get(k, p) for k, p in x.items()} for x in (state.params, state.frozen)
+    )
+    return evolve(state, params=FrozenDict(params), frozen=FrozenDict(frozen))
 
 
 def reshard_like(new: TrainState, like: TrainState) -> TrainState:
     """The state that transforms made, with each leaf sharded as it is in `like`."""
     fields = fields_of(new)
-    leaves, structure = tree.flatten([fields.pop("params"), fields.pop("opt_state")])
-    pairs = list(zip(leaves, tree.leaves([like.params, like.opt_state]), strict=True))
+    leaves, structure = tree.flatten([fields.pop(name) for name in _SPLIT])
+    pairs = list(zip(leaves, tree.leaves([getattr(like, name) for name in _SPLIT]), strict=True))
     wholes, fields = full_tensors(([x for x, old in pairs if not is_dtensor(old)], fields))
     remaining = iter(wholes)
 
     def one(leaf: Tensor, old: Tensor) -> Tensor:
         if (sharding := sharding_of(old)) is None:
-            return laid_out(next(remaining), old)
+            return old if (whole := next(remaining)) is old else laid_out(whole, old)
         return with_local_part(old, laid_out(local_rows(sharding, leaf), local_part(old)))
 
-    params, opt_state = tree.unflatten(structure, [one(*pair) for pair in pairs])
-    return from_fields({**fields, "params": params, "opt_state": opt_state})
+    split = tree.unflatten(structure, [one(*pair) for pair in pairs])
+    return from_fields(fields | dict(zip(_SPLIT, split, strict=True)))

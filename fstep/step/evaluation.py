@@ -20,7 +20,7 @@ from fstep.step.model.batches import CountExamples, count_examples
 from fstep.step.model.binding import Binding
 from fstep.step.model.checks import check_weights
 from fstep.step.model.precision import Precision
-from fstep.step.model.weights import copy_of_weights, weights_in
+from fstep.step.model.weights import copy_of_weights, weights_in, with_whole_weights
 from fstep.step.rng import EVALUATION, Key, seeded, stream_of_rank
 from fstep.step.stages import EvalStages, Metrics
 from fstep.step.strategy import Strategy
@@ -89,8 +89,11 @@ class EvalStep(BaseStep):
 
         with self._checked(state, batch):
             with update_scope():
-                params, buffers = copy_of_weights(state, self.weights)
-            live = evolve(state, params=FrozenDict(params), buffers=FrozenDict(buffers))
+                whole = with_whole_weights(state, self.weights)
+                params, buffers = copy_of_weights(whole, self.weights)
+            live = evolve(
+                state, frozen=whole.frozen, params=FrozenDict(params), buffers=FrozenDict(buffers)
+            )
             # No weight requires a gradient, so no graph is kept. A loss can take one by its input.
             with seeded(self._key(state, seed), state), with_autograd():
                 output = lasting_graph(lambda: self._objective.call(live, run)[0], live, batch)

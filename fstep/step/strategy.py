@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fstep.core import Flow, TrainState, evolve, tree
@@ -14,6 +15,7 @@ from fstep.step.stages import Metrics
 
 Forward = Callable[[Any, TrainState, Any, int], tuple[LossOutput, Any]]
 Apply = Callable[[TrainState, GradResult], tuple[TrainState, Metrics]]
+Read = Callable[[tuple[slice, ...]], Tensor]
 
 
 class Strategy:
@@ -53,9 +55,17 @@ class Strategy:
         """The weights and the seed that all ranks start from."""
         return weights, seed
 
+    def device(self) -> torch.device | None:
+        """The device of this rank's state, or `None` if it is the model's."""
+        return None
+
+    def load(self, name: str, like: Tensor, read: Read) -> Tensor:
+        """A parameter as it lies in a state. `read(index)` gives a part of it, `read(())` all."""
+        return read(())
+
     def place(self, state: TrainState) -> TrainState:
         """The state, sharded as the step needs it."""
-        self.check(state, [state.params, state.frozen, state.opt_state])
+        self.check(state, [state.params, state.opt_state])
         return state
 
     def init_opt_state(self, init: Callable[[TrainState], Any], state: TrainState) -> TrainState:
@@ -66,14 +76,14 @@ class Strategy:
 
     def check(self, state: TrainState, needed: Any) -> None:
         """Raise unless the state is sharded as the step needs it. The call reads `needed`."""
-        if any(map(is_dtensor, tree.leaves(needed))):
+        if any(map(is_dtensor, tree.leaves([needed, state.frozen]))):
             raise ValueError(
                 "This state is split among ranks, and the step has no mesh. Make the step with "
                 "mesh=..., or call fstep.unshard(state) on every rank."
             )
 
     def gather_params(self, state: TrainState) -> TrainState:
-        """The state with the whole parameters, as the model needs them."""
+        """The state with the whole parameters, frozen ones too, as the model needs them."""
         return state
 
     def forward(

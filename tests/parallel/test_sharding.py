@@ -208,3 +208,34 @@ def test_other_dtypes(dtype, route):
 def test_a_mesh_of_one():
     step = fstep.make_step(mlp(nn.BatchNorm1d(8)), classify, full_chain())
     assert_like_one_process(step, batches(2), (6,), shard="params", sync_batch_norm=True)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@on_ranks(2)
+def test_frozen_weights_are_split_too(route):
+    model, data = mlp(nn.BatchNorm1d(8).eval()), batches(2)
+    model[0].requires_grad_(False)
+    step = fstep.make_step(model, classify, full_chain())
+    state = assert_like_one_process(step, data, (2, 4), route, shard="params")
+    assert local_part(state.frozen["0.weight"]).untyped_storage().nbytes() == 4 * 4 * 8
+    whole, evaluate = fstep.unshard(state), fstep.make_eval_step(model, classify, weights="ema")
+    assert_same(dict(fstep.state_dict(model, state)), dict(fstep.state_dict(model, whole)))
+    metrics = routed(evaluate.replace(mesh=mesh_of()), route)(state, share(data[0], (2, 4)))
+    assert_close(metrics, evaluate(whole, data[0]))
+    assert_same(step.replace(mesh=mesh_of()).init(state=state), whole)
+
+
+@on_ranks(2)
+def test_a_rank_reads_only_its_rows_of_a_weight():
+    model = nn.Conv2d(2, 5, 2).to(memory_format=torch.channels_last)
+    step = fstep.make_step(model, classify, fstep.sgd(), mesh=mesh_of(), shard="params")
+    asked, weight = [], model.weight.detach()
+
+    def read(index):
+        asked.append(index)
+        return weight[index].contiguous()
+
+    leaf, expected = step.strategy.load("weight", weight.to("meta"), read), step.init().params
+    assert asked == [(slice(3, 5) if dist.get_rank() else slice(0, 3),)]
+    assert_same(local_part(leaf), local_part(expected["weight"]))
+    assert local_part(leaf).stride() == local_part(expected["weight"]).stride()

@@ -49,7 +49,7 @@ class Accumulate:
 
     def __call__(self, grad: GradFunction, state: TrainState, batch: Any) -> GradResult:
         if torch.compiler.is_dynamo_compiling() and (self.method is not None or self.has_hooks):
-            return outside_dynamo("taps or `gradients=`", self, grad, state, batch)
+            return outside_dynamo("taps, `remat=` or `gradients=`", self, grad, state, batch)
         with self.checked(state, batch), update_scope():
             state = self.strategy.gather_params(state)
             if self.method is None:
