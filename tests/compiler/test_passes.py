@@ -20,6 +20,7 @@ from fstep.compiler.passes.leaves import roll_leaves
 from fstep.compiler.passes.overlaps import copy_overlapping_operands
 from fstep.compiler.passes.scatters import keep_indexing_kernels, order_scatters
 from fstep.compiler.passes.views import relax_views
+from fstep.core.ordering import OPTIMIZATION_BARRIER
 
 aten = torch.ops.aten
 
@@ -83,6 +84,12 @@ def read_around_a_write(x):
     first = y.sum()
     y.add_(1)
     return first, y.sum()
+
+
+def twice_around_a_barrier(x):
+    first = x.exp()
+    OPTIMIZATION_BARRIER()
+    return first * x.exp()
 
 
 def read_through_an_early_view(x):
@@ -237,6 +244,7 @@ CHANGED = [
     ([workarounds.store_summed_constants], summed_ones(dtype=torch.int8), matrix, "", {"stored"}),
     ([copy_overlapping_operands], lambda x: x.slice_scatter(x[1:], end=3), matrix, "", {"copied"}),
     ([store_overflowing_ranges], scaled_range(2**30), matrix, "", {"copied"}),
+    ([passes.store_across_barriers], twice_around_a_barrier, matrix, "", {"stored"}),
     ([passes.hoist_scalars], lambda x: x * x.sum().exp(), matrix, "", {"stored"}),
     ([passes.store_broadcast_lookups], lambda x, i: x[i // 2, :1].exp() * x, rows, "", {"stored"}),
 ]
@@ -250,6 +258,8 @@ UNCHANGED = [
     (passes.index_whole_rows, lambda x, i: x.gather(0, (i[:3] % 4).expand(2, 3)), rows),
     (passes.index_whole_rows, lambda x, i: x.scatter_add(0, along_rows(i[:2]), x), rows),
     (passes.merge_duplicates, read_around_a_write, matrix),
+    (passes.merge_duplicates, twice_around_a_barrier, matrix),
+    (passes.store_across_barriers, lambda x: x.exp() * x, matrix),
     (keep_narrow_convolutions, convolution_gradients(1), lambda: convolved(1)),
     (passes.shorten_cross_entropy, cross_entropy_gradient(True), labelled),
     (passes.gather_stacks, lambda x: norms(x, x, x, x, order=1), matrix),

@@ -19,6 +19,7 @@ from fstep.compiler.capture.bounds import Bounds
 from fstep.compiler.capture.branches import READS, Branches
 from fstep.compiler.capture.control_flow import expansion_of
 from fstep.compiler.capture.placeholders import ArrayPlaceholder
+from fstep.compiler.capture.recomputation import Recomputation
 from fstep.compiler.capture.recurrent import RECURRENT, layer_by_layer
 from fstep.compiler.capture.rng import FunctionalRng, may_draw
 from fstep.compiler.capture.stand_ins import stand_in
@@ -56,6 +57,7 @@ class Operations(TorchDispatchMode):
         self._rng = rng
         self._bounds = bounds
         self._branches = branches
+        self._recomputation = Recomputation()
         self.closed_over = closed_over
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -64,6 +66,7 @@ class Operations(TorchDispatchMode):
             return NotImplemented  # It comes back as operations on this rank's rows.
         if op.namespace == "prim" or op is torch.ops.aten.lift_fresh.default:
             return op(*args, **kwargs)  # A question about a tensor, or a literal one.
+        self._recomputation.before_operation()
         args, kwargs = pytree.tree_map_only(Tensor, self._fake, (args, kwargs))
         if op.overloadpacket in _RESIZES and not args[0].is_contiguous():
             raise Untraceable("`resize_` shows the memory of a tensor that is not contiguous")

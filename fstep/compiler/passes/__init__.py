@@ -1,7 +1,7 @@
 """Rewrites of a traced graph. Each keeps the graph's meaning.
 
-They are listed in order, each with the switch that turns it off. Those without a switch are from
-`inductor_faults`, and mend what Inductor would get wrong.
+They are listed in order, each with the switch that turns it off. Those without a switch mend what
+Inductor would get wrong, as `inductor_faults` lists it, or hold it to the optimization barriers.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,6 +16,7 @@ from fstep.compiler.passes.inductor_faults import remedies
 from fstep.compiler.passes.layouts import differentiate_channels_last
 from fstep.compiler.passes.literals import inline_literals
 from fstep.compiler.passes.lookups import store_broadcast_lookups
+from fstep.compiler.passes.phases import store_across_barriers
 from fstep.compiler.passes.rows import index_whole_rows
 from fstep.compiler.passes.scalars import hoist_scalars
 from fstep.compiler.passes.stacks import gather_stacks
@@ -46,6 +47,7 @@ LOWERED_PASSES: Passes = (
     ("channel_sums", sum_channels_by_line),
     ("scalars", store_broadcast_lookups),
     ("scalars", hoist_scalars),
+    (None, store_across_barriers),
 )
 
 

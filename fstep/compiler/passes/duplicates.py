@@ -11,6 +11,7 @@ from torch import fx
 
 from fstep.compiler.passes.alias_analysis import AliasAnalysis, is_operation, same_metadata
 from fstep.compiler.passes.nodes import decides_a_size
+from fstep.core.ordering import OPTIMIZATION_BARRIER
 
 aten = torch.ops.aten
 
@@ -18,6 +19,8 @@ aten = torch.ops.aten
 def merge_duplicates(graph: fx.Graph, aliases: AliasAnalysis) -> None:
     first: dict[tuple[Any, str], fx.Node] = {}
     for node in list(graph.nodes):
+        if node.target is OPTIMIZATION_BARRIER:
+            first.clear()
         if not _is_pure(node, aliases):
             continue
         if node.target is aten.where.self and node.args[1] is node.args[2]:

@@ -45,7 +45,8 @@ def link(
         recording = Recording(inputs, is_symbolic=any(map(is_symbolic, module.graph.nodes)))
         rolled = roll_leaves(module, aliases, threads, enabled="leaves" not in off)
         calls = split_blocks(rolled.main, aliases, enabled="blocks" not in off)
-        generate = functools.cache(functools.partial(_generate, off=off, probe=probe))
+        order = inductor.order_settings(module.graph)
+        generate = functools.cache(functools.partial(_generate, off=off, probe=probe, **order))
         results = _record_calls(recording, rolled, calls, generate, threads)
         _record_loops(recording, rolled, results, generate, threads)
         substitute(recording, off, threads)
@@ -107,7 +108,9 @@ def _record_loops(
     recording.outputs = [values[position] for position in rolled.outputs]
 
 
-def _generate(module: fx.GraphModule, threads: int, off: frozenset[str], probe: Future[Any]) -> Any:
+def _generate(
+    module: fx.GraphModule, threads: int, off: frozenset[str], probe: Future[Any], **settings: Any
+) -> Any:
     """Inductor's function for the graph, without AOTAutograd's wrappers. No C++ is compiled."""
     generated = []
 
@@ -123,7 +126,7 @@ def _generate(module: fx.GraphModule, threads: int, off: frozenset[str], probe: 
         )
 
     # The arena shares memory better if Inductor has not tried to.
-    settings = {"allow_buffer_reuse": False, "fx_graph_cache": False}
+    settings |= {"allow_buffer_reuse": False, "fx_graph_cache": False}
     with (
         inductor.prepared(module, off, threads, **settings) as inputs,
         patches.cpp_compilation_replaced(AsyncCompile, postponed),

@@ -16,6 +16,7 @@ from fstep.compiler.ops import written_arguments
 from fstep.compiler.passes.alias_analysis import AliasAnalysis, is_operation
 from fstep.compiler.passes.elementwise import is_donation
 from fstep.compiler.passes.nodes import is_pointwise, is_symbolic
+from fstep.core.ordering import OPTIMIZATION_BARRIER
 from fstep.distributed.collectives import is_collective
 
 from .multi_tensor.operations import Elementwise, Fill, is_plain, is_view, lines_up, operation_of
@@ -130,7 +131,9 @@ class _Partition:
             if not self._is_in_model(run[0]) or self._operations.keys() >= set(run):
                 update += run
                 continue
-            before, after = self._weight_casts(run), self._trailing(run)
+            pins = [time for time, node in enumerate(run) if node.target is OPTIMIZATION_BARRIER]
+            before = set() if pins else self._weight_casts(run)
+            after = self._trailing(run[pins[-1] :] if pins else run)
             yield True, [*update, *filter(before.__contains__, run)]
             yield False, [node for node in run if node not in before and node not in after]
             update = [node for node in run if node in after and node not in before]
@@ -228,7 +231,8 @@ def _uncut(work: Sequence[fx.Node], aliases: AliasAnalysis) -> tuple[set[fx.Node
     """The nodes that must stay with their neighbours, and the storages that are written.
 
     A part is compiled by itself. So no cut goes between the making of a tensor and the last write
-    into it, nor between two uses of a size that is not known yet.
+    into it, nor between two uses of a size that is not known yet. And the work between two
+    optimization barriers keeps its order.
     """
     spans: dict[Any, list[int]] = {}
     first_use: dict[Any, int] = {}
@@ -238,6 +242,8 @@ def _uncut(work: Sequence[fx.Node], aliases: AliasAnalysis) -> tuple[set[fx.Node
                 first_use.setdefault(storage, time)
             if is_symbolic(each):
                 spans.setdefault("symbols", [time, time])[1] = time
+        if node.target is OPTIMIZATION_BARRIER:
+            spans.setdefault("barriers", [time, time])[1] = time
         if is_operation(node):
             for target in written_arguments(node.target, node.args, node.kwargs):
                 spans |= {memory: [first_use[memory], time] for memory in aliases.of(target)}

@@ -18,6 +18,7 @@ from fstep.compiler.passes.alias_analysis import AliasAnalysis, is_operation
 from fstep.compiler.passes.elementwise import is_donation
 from fstep.compiler.passes.nodes import insert, is_symbolic, subgraph, tensors_of
 from fstep.compiler.rng import opaque
+from fstep.core.ordering import OPTIMIZATION_BARRIER
 
 aten = torch.ops.aten
 
@@ -136,6 +137,7 @@ def _remote_nodes(graph: fx.Graph, aliases: AliasAnalysis) -> set[fx.Node]:
             or not remote.isdisjoint(node.all_input_nodes)
             or not aliases.is_constant(node)
             or is_symbolic(node)
+            or node.target is OPTIMIZATION_BARRIER
         ):
             remote.add(node)
     return remote

@@ -23,21 +23,28 @@ from fstep.compiler.passes.inductor_faults import remedies, replacements
 from fstep.compiler.passes.layouts import wants_channels_last
 from fstep.compiler.passes.workarounds import must_keep_casts
 from fstep.core import patches
+from fstep.core.ordering import has_optimization_barriers
 
 _SHORTEST_THREADED_LOOP = 4096  # Shorter loops are done before a second thread has begun.
 # Either would choose by timing, and a resumed run might choose otherwise.
 _REPEATABLE = {"deterministic": True, "shape_padding": False}
+_IN_ORDER = {"reorder_for_locality": False, "reorder_for_peak_memory": False}
 
 
 def compile_stock(module: fx.GraphModule, off: frozenset[str], threads: int) -> Kernels:
     """The graph as Inductor runs it, from Inductor's disk cache if it is there."""
     # It would try kernels out on made-up inputs, and an index among those may kill the context.
     later = {"triton.autotune_at_compile_time": False}
-    with prepared(module, off, threads) as inputs:
+    with prepared(module, off, threads, **order_settings(module.graph)) as inputs:
         compiled = torch._inductor.standalone_compile(
             module, inputs, dynamic_shapes="from_tracing_context", options={"config_patches": later}
         )
     return lambda arguments: compiled(*arguments)
+
+
+def order_settings(graph: fx.Graph) -> dict[str, Any]:
+    """A graph with optimization barriers runs in its own order, and so does each part of it."""
+    return _IN_ORDER if has_optimization_barriers(graph) else {}
 
 
 def compile_for_dynamo(module: fx.GraphModule, inputs: list[Any]) -> Any:

@@ -1,5 +1,6 @@
-"""What Inductor is taught: those of fstep's operations that it computes inline, and one choice."""
+"""What Inductor is taught: those of fstep's operations that it computes inline, and two choices."""
 
+import bisect
 from typing import Any
 
 import torch
@@ -10,18 +11,43 @@ from torch._inductor.lowering import register_lowering
 
 from fstep.compiler.passes.scalars import stored
 from fstep.compiler.rng import philox
+from fstep.core.ordering import OPTIMIZATION_BARRIER
 
 _LONGEST_UNSPLIT = 1024
 
 
 class Choices(InductorChoices):
-    """Inductor sums a bias's gradient in two kernels, even over so few rows that one would be done
-    before the second is launched."""
+    """Inductor's choices for one graph.
+
+    Attributes:
+        barriers: For each optimization barrier, how many of Inductor's operations are before it.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.barriers: list[int] = []
+
+    def can_fuse(self, scheduler: Any, first: Any, second: Any, score: int) -> bool:  # type: ignore[override]
+        if self.barriers and self._phase_of(first) != self._phase_of(second):
+            return False
+        return super().can_fuse(scheduler, first, second, score)
+
+    def _phase_of(self, node: Any) -> int:
+        number = node.get_first_name().rpartition("op")[2]
+        return bisect.bisect_right(self.barriers, int(number))
 
     def reduction_split_factor(self, device: Any, length: int, *args: Any, **kwargs: Any) -> int:  # type: ignore[override]
+        """Inductor sums a bias's gradient in two kernels, even over so few rows that one would be
+        done before the second is launched."""
         if length <= _LONGEST_UNSPLIT:
             return 1
         return super().reduction_split_factor(device, length, *args, **kwargs)
+
+
+@register_lowering(OPTIMIZATION_BARRIER, type_promotion_kind=None)
+def _note_barrier() -> None:
+    choices: Any = virtualized.V.choices
+    choices.barriers.append(len(virtualized.V.graph.operations))
 
 
 @register_lowering(stored, type_promotion_kind=None)

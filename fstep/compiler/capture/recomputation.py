@@ -1,0 +1,27 @@
+"""Keeping activation checkpointing's second forward pass where eager code has it.
+
+In a trace it is a copy of the first, and depends on nothing in the backward pass. A compiler would
+merge the two, or run it early, and all activations would be held after all.
+"""
+
+import torch
+
+from fstep.core.internals import running_node
+from fstep.core.ordering import OPTIMIZATION_BARRIER
+
+
+class Recomputation:
+    """The watch for a backward pass that turns autograd on again, as every checkpoint does."""
+
+    def __init__(self) -> None:
+        self._pinned: set[int] = set()
+
+    def before_operation(self) -> None:
+        """Record an optimization barrier if this operation is the first to be recomputed."""
+        if not torch.is_grad_enabled() or (node := running_node()) is None:
+            return
+        # With `create_graph`, autograd is on throughout, and what is recomputed stays alive.
+        keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()
+        if not keeps_graph and node.number not in self._pinned:
+            self._pinned.add(node.number)
+            OPTIMIZATION_BARRIER()
