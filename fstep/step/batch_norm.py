@@ -14,7 +14,7 @@ from fstep.step.grad.backward import with_autograd
 from fstep.step.grad.objective import Objective
 from fstep.step.model.binding import BATCH_NORMS
 from fstep.step.model.checks import check_weights
-from fstep.step.model.weights import copy_of_weights, with_buffers
+from fstep.step.model.weights import copy_of_weights, with_buffers, with_whole_weights
 from fstep.step.rng import EVALUATION, Key, seeded
 from fstep.step.train import Step, require_step
 
@@ -55,8 +55,9 @@ def recompute_batch_norm(
     """
     step = require_step(train_step, "recompute_batch_norm")
     check_weights(state, step.binding)
-    params, buffers = copy_of_weights(state, weights)
-    live = evolve(state, params=FrozenDict(params), buffers=FrozenDict(buffers))
+    whole = with_whole_weights(state, weights)
+    params, buffers = copy_of_weights(whole, weights)
+    live = evolve(whole, params=FrozenDict(params), buffers=FrozenDict(buffers))
     if not (layers := _layers(step.binding.model)):
         return state
     totals: dict[str, Mean] = {}

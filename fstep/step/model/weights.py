@@ -141,6 +141,7 @@ def state_dict(model: Any, state: TrainState, *, weights: str = "params") -> dic
         with exclusive(), _bound(model, state, weights, copies_frozen=False):
             return model.state_dict()
     check_weights(state, binding_for(model))
+    state = with_whole_weights(state, weights)
     params, buffers = copy_of_weights(state, weights)
     return {**params, **state.frozen, **buffers}
 
@@ -171,11 +172,12 @@ def weights_in(state: TrainState, weights: str) -> list[Any]:
 def with_whole_weights(state: TrainState, weights: str) -> TrainState:
     """The state in which nothing that `weights` needs is split. Collective, if something is."""
     params, *averages = weights_in(state, weights)
-    tables = [params, *(average["params"] for average in averages)]
+    tables = [params, state.frozen, *(average["params"] for average in averages)]
     if not any(is_dtensor(p) for table in tables for p in table.values()):
         return state
-    params, *wholes = unshard([params, *averages])
-    return evolve(state, params=params, opt_state=_swapped(state.opt_state, averages, wholes))
+    params, frozen, *wholes = unshard([params, state.frozen, *averages])
+    opt_state = _swapped(state.opt_state, averages, wholes)
+    return evolve(state, params=params, frozen=frozen, opt_state=opt_state)
 
 
 def with_buffers(state: TrainState, weights: str, buffers: Mapping[str, Tensor]) -> TrainState:
