@@ -49,6 +49,8 @@ from fstep.step.grad.sam import sam as sam
 from fstep.step.grad.taps import tap as tap
 from fstep.step.grad.tasks import Task as Task, Tasks as Tasks
 from fstep.step.model.weights import bind as bind, state_dict as state_dict
+from fstep.step.pretrained.export import save_safetensors as save_safetensors
+from fstep.step.pretrained.initializers import params_on_meta as params_on_meta
 from fstep.step.sweep import member as member, stack as stack, sweep as sweep
 from fstep.transforms.accumulation import accumulate as accumulate
 from fstep.transforms.averages import ema as ema, swa as swa

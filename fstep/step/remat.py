@@ -66,7 +66,8 @@ class Remat:
         self._selector: ModuleSelector = selector
         modules = once_each(model.named_modules(remove_duplicate=False))
         paths = {module: path or "the model" for path, module in modules.items()}
-        chosen = [modules[path] for path in selected(selector, modules, "remat")]
+        # "*" matches the model's own empty name too, and to run all of it again saves nothing.
+        chosen = [modules[path] for path in selected(selector, modules, "remat") if path] or [model]
         self._paths = {m: paths[m] for module in chosen for m in _callable_parts(module)}
         self._is_inside = self._was_called = False
 

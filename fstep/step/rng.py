@@ -12,7 +12,7 @@ from fstep.core import TrainState
 from fstep.core.contexts import exclusive
 
 # Microbatches are streams 0, 1, 2 and so on.
-TRANSFORMS, EVALUATION, INIT, AROUND_STEPS, NOISE = -1, -2, -3, -4, -5
+TRANSFORMS, EVALUATION, INIT, AROUND_STEPS, NOISE, NEW_WEIGHTS = -1, -2, -3, -4, -5, -6
 STREAMS_OF_A_RANK = 2**32
 
 _CPU = torch.device("cpu")

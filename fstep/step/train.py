@@ -31,6 +31,9 @@ from fstep.step.model.binding import Binding, ModuleSelector, Weights
 from fstep.step.model.checks import check_entries, check_weights
 from fstep.step.model.donation import move_to_meta
 from fstep.step.model.precision import Precision, init_scaler
+from fstep.step.pretrained.files import Source
+from fstep.step.pretrained.loading import load_weights
+from fstep.step.pretrained.matching import Rename
 from fstep.step.pretty import Verbatim, render
 from fstep.step.remat import RematObjective
 from fstep.step.rng import Key
@@ -114,7 +117,15 @@ class Step(BaseStep):
         return self._call(state, batch, None)
 
     def init(
-        self, seed: int = 0, *, state: TrainState | None = None, donate: bool = False
+        self,
+        seed: int = 0,
+        *,
+        state: TrainState | None = None,
+        donate: bool = False,
+        weights: Source | None = None,
+        new: Selector = (),
+        rename: Rename | None = None,
+        device: torch.device | str | None = None,
     ) -> TrainState:
         """Make the first state, with copies of the weights that the model has now.
 
@@ -126,16 +137,32 @@ class Step(BaseStep):
                 already there under the same name, with the same structure, is taken over.
             donate: Give the model's parameters to the state, in place of copies. The model's own
                 are then on the meta device, and `bind` or `state_dict` gets the weights out.
+            weights: Read the weights from a safetensors file, a folder of them, a model on the
+                Hugging Face Hub or a `state_dict`. The model may be on the meta device, and each
+                rank reads only the rows that it holds.
+            new: Selects what is not to come from `weights`, such as a new head. It keeps the
+                model's values, or on the meta device is initialized as the model would do it.
+            rename: `key -> name` for the tensors of `weights`. `None` leaves one out.
+            device: Where `weights` go. By default, that of the mesh, of the model, or torch's.
 
         Returns:
             A state that this step can be called with.
 
         Raises:
-            ValueError: The seed is out of range, `state` belongs to another model, or the ranks
-                have made different steps.
+            ValueError: The seed is out of range, `state` or `weights` belongs to another model,
+                or the ranks have made different steps.
+            FileNotFoundError: There are no such `weights`.
         """
         self.strategy.check_ranks(self)
-        if state is None:
+        if weights is None and (new or rename or device):
+            raise ValueError("new, rename and device say how to read weights=, which is not given.")
+        if weights is not None and state is not None:
+            raise ValueError("Give init either weights= or state=, which has weights of its own.")
+        if weights is not None:
+            options: dict[str, Any] = {"new": new, "rename": rename, "device": device}
+            loaded = load_weights(self.binding, self.strategy, weights, seed, **options)
+            state = initial.bare_state(*loaded, copies=False)
+        elif state is None:
             own = self.binding.read()
             initial.require_values(own, was_donated=self.binding.was_donated)
             state = initial.bare_state(*self.strategy.broadcast(own, seed), copies=not donate)
@@ -265,7 +292,11 @@ class Step(BaseStep):
         try:
             return entries(to_meta(self.binding.weights))
         except (RuntimeError, NotImplementedError):  # An `init` that reads the weights' values.
-            return to_meta(entries(self.binding.weights))
+            return to_meta(entries(nest.map_tensors(_with_values, self.binding.weights)))
+
+
+def _with_values(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.ones(tensor.shape, dtype=tensor.dtype, device="cpu") if tensor.is_meta else tensor
 
 
 def unwrap_step(function: Any) -> Step | None:

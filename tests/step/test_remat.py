@@ -116,7 +116,7 @@ def test_other_weights_modes_and_generators_are_those_of_the_forward_pass():
         return classify(model.train(), batch) + other.square().mean()
 
     model, data = mlp(nn.Dropout(), Noisy()), batches(2)
-    step = fstep.make_step(model, loss_fn, fstep.sgd(0.1), remat="*")
+    step = fstep.make_step(model, loss_fn, fstep.sgd(0.1), remat=[""])
     assert_matches(model, train(step, data), torch_train(model, loss_fn, data, sgd))
 
 

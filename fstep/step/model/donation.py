@@ -14,7 +14,7 @@ def move_to_meta(params: Mapping[str, Tensor]) -> None:
     """
     swapped = []
     for name, param in params.items():
-        empty = _empty_like(param)
+        empty = on_meta(param)
         try:
             torch.utils.swap_tensors(param, empty)
         except RuntimeError as error:
@@ -27,7 +27,8 @@ def move_to_meta(params: Mapping[str, Tensor]) -> None:
         swapped.append((param, empty))
 
 
-def _empty_like(param: Tensor) -> Tensor:
+def on_meta(param: Tensor) -> Tensor:
+    """A parameter of the same class and with the same attributes, but without values."""
     empty = param.detach().to("meta")
     if isinstance(param, nn.Parameter):
         empty = nn.Parameter(empty, param.requires_grad)

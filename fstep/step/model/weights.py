@@ -148,7 +148,16 @@ def state_dict(model: Any, state: TrainState, *, weights: str = "params") -> dic
 
 def copy_of_weights(state: TrainState, weights: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Parameters and buffers in the model's dtypes: the state's own, or an average of them."""
-    state = with_whole_weights(state, weights)
+    params, buffers = chosen_weights(with_whole_weights(state, weights), weights)
+
+    def copied(chosen: Mapping[str, Tensor], live: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return copies({name: cast(x, live[name].dtype) for name, x in chosen.items()})
+
+    return copied(params, state.params), copied(buffers, state.buffers)
+
+
+def chosen_weights(state: TrainState, weights: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The leaves that hold the parameters and the buffers called `weights`, as they are."""
     _, *averages = weights_in(state, weights)
     if weights != "params" and not averages:
         names = ["params", *dict.fromkeys(name for name, _ in _averages(state.opt_state))]
@@ -157,11 +166,11 @@ def copy_of_weights(state: TrainState, weights: str) -> tuple[dict[str, Tensor],
             "An average, such as fstep.ema(), must be in the training step's chain."
         )
 
-    def copied(field: str, live: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def chosen(field: str, live: Mapping[str, Tensor]) -> dict[str, Tensor]:
         averaged = {k: v for average in averages for k, v in average.get(field, {}).items()}
-        return copies({k: cast(averaged.get(k, v), v.dtype) for k, v in live.items()})
+        return {name: averaged.get(name, x) for name, x in live.items()}
 
-    return copied("params", state.params), copied("buffers", state.buffers)
+    return chosen("params", state.params), chosen("buffers", state.buffers)
 
 
 def weights_in(state: TrainState, weights: str) -> list[Any]:

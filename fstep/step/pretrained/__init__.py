@@ -1,0 +1,1 @@
+"""Weights from and to safetensors files, a tensor at a time."""
