@@ -84,6 +84,31 @@ def transformer_encoder_replaced(forward: Callable[..., Any]) -> Patch:
     return _replaced(nn.TransformerEncoder, "forward", forward)
 
 
+@contextmanager
+def checkpoints_as_in_eager_code(
+    applies: Callable[[], bool], wrap: Callable[[Any], Any]
+) -> Iterator[None]:
+    """Under `make_fx`, selective checkpointing saves all and leaves the choice to AOTAutograd. And
+    any checkpoint runs its function again outside the function modes, unless `wrap` enters them."""
+    checkpoint = import_module("torch.utils.checkpoint")
+    frame, reentrant = checkpoint._CheckpointFrame, checkpoint.CheckpointFunction
+    is_compiling, init, backward = checkpoint._is_compiling, frame.__init__, reentrant.backward
+
+    def with_wrapped(self: Any, recompute: Any, *args: Any, **kwargs: Any) -> None:
+        init(self, wrap(recompute) if applies() else recompute, *args, **kwargs)
+
+    def wrapped_backward(context: Any, *grads: Any) -> Any:
+        context.run_function = wrap(context.run_function) if applies() else context.run_function
+        return backward(context, *grads)
+
+    with (
+        _replaced(checkpoint, "_is_compiling", lambda *args: not applies() and is_compiling(*args)),
+        _replaced(frame, "__init__", with_wrapped),
+        _replaced(reentrant, "backward", staticmethod(wrapped_backward)),
+    ):
+        yield
+
+
 def validation_restored() -> Patch:
     """The first call of `torch.compile` turns off the checks of all distributions, for good."""
     return _replaced(Distribution, "_validate_args", Distribution._validate_args)
