@@ -79,6 +79,28 @@ def lengths_symbolic(*kinds: type) -> Patch:
     return _replaced(builtins, "len", length)
 
 
+@contextmanager
+def extremes_symbolic(largest: Callable[..., Any], smallest: Callable[..., Any]) -> Iterator[None]:
+    """Python's `max` and `min` compare sizes, which would fix the order of symbolic ones."""
+
+    def symbolic(usual: Any, of_sizes: Any) -> Any:
+        def extreme(*args: Any, **options: Any) -> Any:
+            if len(args) == 1:
+                args = (list(args[0]),)
+            sizes = args[0] if len(args) == 1 else args
+            if options or set(map(type, sizes)) - {int} != {torch.SymInt}:
+                return usual(*args, **options)
+            return of_sizes(sizes)
+
+        return extreme
+
+    with (
+        _replaced(builtins, "max", symbolic(max, largest)),
+        _replaced(builtins, "min", symbolic(min, smallest)),
+    ):
+        yield
+
+
 def transformer_encoder_replaced(forward: Callable[..., Any]) -> Patch:
     """Its result at padded positions depends on whether it is being traced."""
     return _replaced(nn.TransformerEncoder, "forward", forward)

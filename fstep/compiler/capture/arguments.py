@@ -4,7 +4,7 @@ import enum
 import numbers
 import pickle
 import types
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
@@ -126,12 +126,15 @@ class Plan:
         pinned: The positions of floats and opaque leaves whose values are compiled in.
         symbols: For each symbolic size, the places that have it.
         hints: The value with which each symbol is traced. It may be that of an earlier call.
+        lists: The numbers of the symbols that are one size in each of a list's items. If there are
+            any, a symbol may be 0 or 1, and the largest of each list is one more.
     """
 
     kinds: Sequence[Kind]
     pinned: frozenset[int] = frozenset()
     symbols: Sequence[Sequence[Place]] = field(default=())
     hints: Sequence[int] = ()
+    lists: Sequence[Sequence[int]] = ()
 
     def positions(self, *kinds: Kind) -> list[int]:
         """The leaves of these kinds that are not pinned."""
@@ -140,6 +143,13 @@ class Plan:
     def reshaped(self) -> set[int]:
         """The leaves with a symbolic size."""
         return {position for places in self.symbols for position, _ in places}
+
+    def symbolic_sizes(self, sizes: Mapping[Place, int]) -> list[int]:
+        """The value of each of a graph's symbols, in a call with these sizes."""
+        return self.with_maxima([sizes[places[0]] for places in self.symbols])
+
+    def with_maxima(self, values: Sequence[int]) -> list[int]:
+        return [*values, *(max(values[number] for number in members) for members in self.lists)]
 
 
 def sizes_of(leaves: Sequence[Any], kinds: Sequence[Kind]) -> dict[Place, int]:

@@ -80,9 +80,14 @@ class Branch(NamedTuple):
 
 
 class AskingShapeEnv(ShapeEnv):
-    """A `ShapeEnv` that asks `answer` what it cannot know without the data."""
+    """A `ShapeEnv` that asks `answer` what it cannot know without the data.
+
+    Attributes:
+        maxima: The symbols of each list's items, with the symbol for the largest of them.
+    """
 
     answer: Callable[[Any], Any] | None = None
+    maxima: Sequence[tuple[Sequence[torch.SymInt], torch.SymInt]] = ()
 
     def evaluate_expr(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -95,6 +100,10 @@ class AskingShapeEnv(ShapeEnv):
             except NeedsValue as refusal:  # torch catches its own error in places.
                 error.refusal = refusal  # type: ignore[attr-defined]
                 raise error from None
+
+    def produce_guards(self, *args: Any, **kwargs: Any) -> list[str]:
+        # torch joins them with `and`, so one with an `or` would excuse all that follow it.
+        return [f"({guard})" for guard in super().produce_guards(*args, **kwargs)]
 
 
 class Branches:

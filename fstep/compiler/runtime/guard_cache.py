@@ -37,6 +37,7 @@ class GuardCache:
     def __init__(self, leaves: Sequence[Any], name: str, exact_shapes: int) -> None:
         self.failure: NotCompiled | None = None
         self.changed: str | None = None
+        self.is_too_ragged = False
         self.rng: Any = None
         self.plan = Plan([kind_of(leaf) for leaf in leaves])
         places = sizes_of(leaves, self.plan.kinds)
