@@ -20,6 +20,7 @@ from fstep.compiler.verification.schedule import CheckSchedule
 from fstep.compiler.verification.subgraphs import SubgraphCheck
 from fstep.core import TrainState, patches
 from fstep.core.contexts import set_variable
+from fstep.core.internals import is_dtensor
 
 
 class DynamoRung(Rung):
@@ -46,6 +47,8 @@ class DynamoRung(Rung):
             return "Dynamo is only tried for a branch on a tensor"
         # It costs half a millisecond a call, which only many or large operations win back.
         weights = [*state.params.values(), *state.frozen.values(), *state.buffers.values()]
+        if any(map(is_dtensor, weights)):  # A failure midway would repeat their gathers.
+            return "Dynamo is not tried on weights that are split among ranks"
         if len(weights) < 24 and sum(weight.numel() for weight in weights) < 2**20:
             return "the model is too small to make up for Dynamo's overhead"
         if self._failure and self._has_run:

@@ -15,6 +15,7 @@ import torch
 import torch.utils._pytree as torch_pytree
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 NAMESPACE = "fstep"
 _LONGEST_ASSERTION = 254  # Characters, on CUDA.
@@ -258,6 +259,19 @@ def assert_on_device(condition: Tensor, message: str) -> None:
 def hollow_tensor(cls: type, shape: Sequence[int], like: Tensor) -> Any:
     """An instance of a subclass with no memory, for its `__torch_dispatch__` to fill."""
     return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+
+
+def hollow_like(cls: type, form: Tensor, device: torch.device) -> Any:
+    """`hollow_tensor`, with the strides and the offset of `form` too."""
+    geometry = form.shape, form.stride(), form.storage_offset()
+    return Tensor._make_wrapper_subclass(cls, *geometry, dtype=form.dtype, device=device)
+
+
+@contextmanager
+def outside_dispatch_modes() -> Iterator[None]:
+    """A context whose operations no trace records, and no mode sees."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
 
 
 def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

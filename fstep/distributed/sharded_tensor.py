@@ -97,6 +97,15 @@ class ShardedTensor(Tensor):
         result = op(*whole_args, **whole_kwargs)
         return first if mutates(op) and result is whole_args[0] else result
 
+    def map_rows(self, function: Callable[..., Any], *others: Tensor) -> Any:
+        """`function(self, *others)`, for one that treats each row by itself and keeps the rows."""
+        tensors: list[Any] = [self, *others]
+        sharding: Any = self.content.sharding
+        if not all(_is_sharded(x) and x.content.sharding == sharding for x in tensors):
+            return function(*full_tensors(tensors))
+        parts = function(*(x.content.part for x in tensors))
+        return nest.map_tensors(lambda part: from_part(sharding, part, self.shape[0]), parts)
+
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         return f"ShardedTensor({self.dtype}, shape={list(self.shape)})"
 
