@@ -8,6 +8,7 @@ are drawn on top of each other, with the time that each took, compiling included
 
 import argparse
 import copy
+import functools
 import math
 import time
 from pathlib import Path
@@ -45,7 +46,7 @@ def with_torch(model: nn.Module, batches: Tensor) -> Tensor:
     return torch.stack(losses)
 
 
-def with_fstep(model: nn.Module, batches: Tensor) -> Tensor:
+def with_fstep(model: nn.Module, batches: Tensor, *, quantize: bool) -> Tensor:
     steps, losses = len(batches), []
     rate = fstep.warmup_cosine(PEAK, warmup_steps=steps // 20, total_steps=steps, final=FINAL)
     optimizer = fstep.partition(
@@ -55,6 +56,8 @@ def with_fstep(model: nn.Module, batches: Tensor) -> Tensor:
         ),
         gains=("*", fstep.adamw(rate, betas=BETAS, weight_decay=0.0)),
     )
+    if quantize:
+        optimizer = fstep.quantize_state(optimizer)
     transform = fstep.chain(fstep.clip_by_global_norm(MAX_NORM), optimizer)
     step = fstep.compile(fstep.make_step(model, loss_fn, transform), donate=True)
     state = step.init()
@@ -105,6 +108,7 @@ def main(arguments: list[str] | None = None) -> dict[str, Tensor]:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--plot", type=Path, default=Path("runs/recipe.png"))
+    parser.add_argument("--quantize", action="store_true", help="keep fstep's moments in 8 bits")
     options = parser.parse_args(arguments)
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -117,7 +121,8 @@ def main(arguments: list[str] | None = None) -> dict[str, Tensor]:
 
     figure, curves = Figure((7, 3.5), layout="tight"), {}
     axes = figure.subplots(subplot_kw={"xlabel": "step", "ylabel": "training loss"})
-    for name, train, width in [("torch", with_torch, 2.5), ("fstep", with_fstep, 0.6)]:
+    ours = functools.partial(with_fstep, quantize=options.quantize)
+    for name, train, width in [("torch", with_torch, 2.5), ("fstep", ours, 0.6)]:
         began = time.perf_counter()
         curves[name] = train(copy.deepcopy(model), batches).cpu()
         label = f"{name}: {time.perf_counter() - began:.0f} s"

@@ -52,6 +52,7 @@ from fstep.step.model.weights import bind as bind, state_dict as state_dict
 from fstep.step.pretrained.export import save_safetensors as save_safetensors
 from fstep.step.pretrained.initializers import params_on_meta as params_on_meta
 from fstep.step.sweep import member as member, stack as stack, sweep as sweep
+from fstep.step.token_loss import token_loss as token_loss
 from fstep.transforms.accumulation import accumulate as accumulate
 from fstep.transforms.averages import ema as ema, swa as swa
 from fstep.transforms.clipping import (
@@ -90,6 +91,7 @@ from fstep.transforms.precision import (
     master_weights as master_weights,
     stochastic_rounding as stochastic_rounding,
 )
+from fstep.transforms.quantize_state import quantize_state as quantize_state
 from fstep.transforms.schedules.combinators import (
     in_epochs as in_epochs,
     join_schedules as join_schedules,

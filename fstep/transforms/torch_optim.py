@@ -15,6 +15,7 @@ from fstep.core.state import TrainState, require_state
 from fstep.transforms.combinators import partition
 from fstep.transforms.optimizers.adam import adam, adamw
 from fstep.transforms.optimizers.momentum import sgd
+from fstep.transforms.quantized import Quantized, dequantize, quantize
 
 Group = Mapping[str, Any]
 Members = dict[str, tuple[Tensor, Group]]
@@ -101,9 +102,9 @@ def import_run(
         entry["missed"][name] = count - counted
         for moment in _moments(optimizer, members[name][1]):
             old = entry[moment][name]
-            entry[moment][name] = (
-                _copy(live[name][moment], old) if made[name] else torch.zeros_like(old)
-            )
+            whole = _expanded(old)
+            new = _copy(live[name][moment], whole) if made[name] else torch.zeros_like(whole)
+            entry[moment][name] = new if whole is old else quantize(new)
     for entry in _entries(opt_state):
         if set(entry) == {"count"}:  # A schedule's place, or SGD without momentum.
             entry["count"] = count
@@ -144,7 +145,9 @@ def export_run(state: TrainState, model: nn.Module, optimizer: Optimizer) -> Non
         optimizer.state.pop(p, None)
         if made := int(entry["count"] - entry["missed"][name]):  # Before that, torch has no state.
             live = {} if isinstance(optimizer, SGD) else {"step": _counter(made, p, group)}
-            moments = {key: _copy(entry[key][name], p) for key in _moments(optimizer, group)}
+            moments = {
+                key: _copy(_expanded(entry[key][name]), p) for key in _moments(optimizer, group)
+            }
             optimizer.state[p] = live | moments
 
 
@@ -269,6 +272,10 @@ def _among(names: set[str]) -> Any:
 def _copy(value: Tensor, like: Tensor) -> Tensor:
     value = value.detach()
     return torch.empty_like(like).copy_(value if like.is_sparse else value.to_dense())
+
+
+def _expanded(moment: Tensor | Quantized) -> Tensor:
+    return dequantize(moment) if isinstance(moment, Quantized) else moment
 
 
 def _thaw(node: Any) -> Any:

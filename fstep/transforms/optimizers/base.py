@@ -14,6 +14,7 @@ from fstep.core.frozen import as_dict
 from fstep.core.numerics import cast, device_of, finest_float, is_inexact, scalar, widen
 from fstep.transforms.common import report, stored_like, zero_count
 from fstep.transforms.optimizers.layerwise_decay import LayerwiseRate, Rate
+from fstep.transforms.quantized import Quantized, dequantize, dither, quantize
 
 Hyperparams = Mapping[str, Any]
 
@@ -115,10 +116,14 @@ def optimizer(
                 tables[key] = own = [table for table in written if key in table]
                 rows[key] = (*[table[key] for table in own], grads[key], *entries)
             of_row = partial(_updated, prepared.rule, len(vectors), maximize)
+            results = {}
+            if quantized := [k for k, row in rows.items() if Quantized in map(type, row)]:
+                offset = dither(flow)
+                results = {key: _in_8_bits(of_row, rows.pop(key), offset) for key in quantized}
             if prepared.is_elementwise:
-                results = foreach(of_row, rows)
+                results |= foreach(of_row, rows)
             else:
-                results = {key: of_row(*row) for key, row in rows.items()}
+                results |= {key: of_row(*row) for key, row in rows.items()}
             for key, result in results.items():
                 for table, value in zip(tables[key], result, strict=True):
                     table[key] = value
@@ -130,6 +135,18 @@ def optimizer(
         return flow, {"count": next_count, **new}
 
     return Transform(name, init, update, "optimizer", hypers=hypers_in(numbers.values()))
+
+
+def takes_quantized(update: Callable[..., Any]) -> bool:
+    """Whether it is the `update` of an `optimizer`, whose moments may be `Quantized`."""
+    return getattr(update, "__module__", None) == __name__
+
+
+def _in_8_bits(of_row: Callable[..., Any], row: Sequence[Any], offset: Tensor) -> list[Any]:
+    """One parameter's update, so that no two have their moments in full precision at once."""
+    new = of_row(*(dequantize(x) if type(x) is Quantized else x for x in row))
+    pairs = zip(row, new, strict=False)
+    return [quantize(x, offset) if type(old) is Quantized else x for old, x in pairs]
 
 
 def _updated(

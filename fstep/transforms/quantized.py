@@ -1,0 +1,84 @@
+"""A tensor in 8 bits an entry, with a scale for each block of a row."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fstep.core import Flow
+from fstep.core.history import keeps_history
+from fstep.core.internals import is_differentiated
+
+_BLOCK, _SHORTEST_BLOCK, _FEWEST_ENTRIES = 256, 16, 4096
+_LEVELS = 127
+
+
+class Quantized(NamedTuple):
+    """The tensor `scales * sign(codes) * (codes / 127)**4`.
+
+    The fourth power spans the eight orders of magnitude that squared gradients may.
+
+    Attributes:
+        codes: int8, in the tensor's shape.
+        scales: The largest magnitude in each block, as (rows, blocks of a row).
+    """
+
+    codes: Tensor
+    scales: Tensor
+
+
+def is_worth_quantizing(x: Tensor) -> bool:
+    """Vectors, small tensors and short rows would save next to nothing."""
+    is_large = x.ndim > 1 and x.numel() >= max(_FEWEST_ENTRIES, _SHORTEST_BLOCK * x.shape[0])
+    return is_large and x.is_floating_point()
+
+
+def dither(flow: Flow) -> Tensor:
+    """What this update adds before it rounds down: multiples of the golden ratio, modulo 1.
+
+    Rounding to the nearest code would drop every change of a slow average. These numbers fill the
+    interval evenly, so rounding is right on average, and no generator is involved.
+    """
+    return ((flow.state.applied * 40503 + 32768) % 65536).float() / 65536
+
+
+def quantize(x: Tensor, offset: Tensor | float = 0.5) -> Quantized:
+    """Only 0 becomes 0, since an optimizer may divide by a moment."""
+    if keeps_history() and is_differentiated(x):
+        raise RuntimeError(
+            "Gradients cannot pass through quantize_state, whose moments are integers. Give the "
+            "inner step its optimizer without it."
+        )
+
+    def of_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
+        length = math.prod(rows.shape[1:])
+        size = _block_size(length)
+        blocks = rows.reshape(rows.shape[0], length // size, size)
+        scales = blocks.abs().amax(-1, keepdim=True)
+        levels = (blocks.abs() / scales).nan_to_num(0.0).sqrt().sqrt() * _LEVELS
+        codes = (levels + offset).floor().clamp(1, _LEVELS) * blocks.sign().nan_to_num(0.0)
+        return codes.to(torch.int8).reshape(rows.shape), scales.squeeze(-1)
+
+    return Quantized(*_by_rows(of_rows, x))
+
+
+def dequantize(x: Quantized) -> Tensor:
+    def of_rows(codes: Tensor, scales: Tensor) -> Tensor:
+        size = math.prod(codes.shape[1:]) // scales.shape[1]
+        share = codes.reshape(*scales.shape, size).to(scales.dtype) / _LEVELS
+        return (share * share.abs() * share.square() * scales[..., None]).reshape(codes.shape)
+
+    return _by_rows(of_rows, *x)
+
+
+def _block_size(length: int) -> int:
+    """A divisor of a row's length, so that no block spans two rows or needs padding."""
+    sizes = range(_BLOCK, _SHORTEST_BLOCK - 1, -1)
+    return next((size for size in sizes if length % size == 0), length)
+
+
+def _by_rows(function: Any, first: Any, *others: Tensor) -> Any:
+    """A sharded tensor can do it on this rank's rows."""
+    has_parts = hasattr(first, "map_rows")
+    return first.map_rows(function, *others) if has_parts else function(first, *others)
