@@ -37,7 +37,7 @@ def fresh_copy(batch: Any, *, keep_requires_grad: bool = False) -> Any:
 
 def count_examples(batch: Any) -> int:
     """How many examples the batch seems to have. 1 if it has no arrays and no lists."""
-    sizes = _readings(batch)[0]
+    sizes = _readings(batch, counts_only=True)[0]
     if sizes:
         return next(iter(sizes.values()))
     return geometric.count(batch) if geometric.is_graph(batch) else int(not _has_empty_list(batch))
@@ -104,7 +104,7 @@ def warn_of_hidden_tensors(leaf: Any) -> None:
             found += gc.get_referents(node)[:_MOST_SEARCHED]
 
 
-def _readings(batch: Any) -> list[dict[str, int]]:
+def _readings(batch: Any, *, counts_only: bool = False) -> list[dict[str, int]]:
     """The size of each thing that has an entry per example, by name. The first sets the count.
 
     Arrays outside any list decide it. With none, a list of arrays may hold examples, or views that
@@ -118,6 +118,8 @@ def _readings(batch: Any) -> list[dict[str, int]]:
         return [arrays | _sizes(found, next(iter(arrays.values())))]
     _require_lengths(batch)
     by_list = {name: len(x) for name, x in found.items()}
+    if counts_only and "batch" not in found:  # Comparing their rows would tie a graph to them.
+        return [by_list]
     by_row = _sizes(found, None)
     if not _agree(by_row) or _agree(by_row | by_list):
         return [_sizes(found, next(iter(by_list.values()))) if by_list else {}]
