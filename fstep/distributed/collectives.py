@@ -5,7 +5,7 @@ whatever no data depends on. So each collective takes a token from the one befor
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from fstep.core.contexts import set_variable
 from fstep.core.internals import assert_on_device, process_group
 from fstep.core.operations import define
 from fstep.distributed import watchdog
-from fstep.distributed.world import RankError, among_ranks
+from fstep.distributed.world import RankError, among_ranks, world
 
 # gloo's ring takes several round trips, and `all_to_all` takes one. Up to so many bytes a rank,
 # the time goes into those. Between two ranks, both send the same bytes anyway.
@@ -64,6 +64,11 @@ class EffectToken:
         """Raise `RankError` unless it holds. An accelerator fails by itself, with no wait."""
         self._token = _require(self._token, condition, message)
 
+    def call(self, operation: Any, *args: Any) -> list[Tensor]:
+        """The results of an operation from `define_ordered`."""
+        self._token, *results = operation(self._token, *args)
+        return results
+
     def end(self) -> Tensor | None:
         """The value that depends on all the collectives so far, or `None` if there were none."""
         return None if self._token is self._start else self._token
@@ -97,12 +102,36 @@ def simulated_collectives() -> AbstractContextManager[None]:
     return set_variable(_is_simulated, True)
 
 
+def is_simulated() -> bool:
+    return _is_simulated.get()
+
+
+def each_ranks(number: int) -> list[int]:
+    """Every rank's number. It goes from host to host, and so waits for no accelerator."""
+    group = Group.of(world().group)
+    with among_ranks("a step"):
+        return _gather(torch.tensor([number], device="cpu"), group).flatten().tolist()
+
+
+def define_ordered(
+    name: str, parameters: str, real: Callable[..., list[Tensor]], fake: Callable[..., list[Tensor]]
+) -> Any:
+    """An operation for `EffectToken.call`. Its functions take the token first."""
+
+    def with_token(function: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
+        return lambda after, *args: [_token(after), *function(after, *args)]
+
+    schema = f"{name}(Tensor after, {parameters}) -> Tensor[]"
+    _COLLECTIVES.append(define(schema, with_token(real), with_token(fake)))
+    return _COLLECTIVES[-1]
+
+
 def has_collectives(graph: torch.fx.Graph) -> bool:
-    return bool(graph.find_nodes(op="call_function", target=_collective))
+    return any(graph.find_nodes(op="call_function", target=each) for each in _COLLECTIVES)
 
 
 def is_collective(node: torch.fx.Node) -> bool:
-    return node.target is _collective
+    return node.target in _COLLECTIVES
 
 
 @contextmanager
@@ -213,6 +242,7 @@ _collective = define(
     _real,
     _fake,
 )
+_COLLECTIVES = [_collective]
 _require = define(
     "require(Tensor after, Tensor condition, str message) -> Tensor",
     _check,

@@ -76,6 +76,11 @@ class RowSharding(Sharding):
     def group(self) -> Group:
         return Group.of(self.mesh.get_group(self.mesh.ndim - 1))
 
+    @property
+    def replicas(self) -> Group | None:
+        """The ranks that hold the same rows as this one, if the mesh has a dimension for them."""
+        return Group.of(self.mesh.get_group(0)) if self.mesh.ndim > 1 else None
+
     def rows(self, length: int, position: int | None = None) -> range:
         most = self._most(length)
         start = most * (self.group.position if position is None else position)
@@ -92,11 +97,10 @@ class RowSharding(Sharding):
 
         def collective(bucket: Tensor) -> Tensor:
             piece = token.scatter_sums(bucket, group)
-            has_replicas = self.mesh.ndim > 1
-            return token.sum(piece, Group.of(self.mesh.get_group(0))) if has_replicas else piece
+            return piece if self.replicas is None else token.sum(piece, self.replicas)
 
-        padded = [_padded(whole, self._most(whole.shape[0]) * group.size) for whole in wholes]
-        pieces = [piece.reshape(group.size, -1) for piece in padded]
+        even = [padded(whole, self._most(whole.shape[0]) * group.size) for whole in wholes]
+        pieces = [piece.reshape(group.size, -1) for piece in even]
         pieces += [piece.reshape(-1).expand(group.size, -1) for piece in exact]
         flat = iter(in_buckets(collective, pieces))
         parts = [_first(next(flat).view(-1, *w.shape[1:]), len(self.rows(len(w)))) for w in wholes]
@@ -105,8 +109,8 @@ class RowSharding(Sharding):
     def gather(
         self, token: EffectToken, parts: Sequence[Tensor], lengths: Sequence[int]
     ) -> list[Tensor]:
-        padded = [_padded(piece, self._most(n)) for piece, n in zip(parts, lengths, strict=True)]
-        stacked = stacks(token, padded, self.group)
+        even = [padded(piece, self._most(n)) for piece, n in zip(parts, lengths, strict=True)]
+        stacked = stacks(token, even, self.group)
         return [_first(piece.flatten(0, 1), n) for piece, n in zip(stacked, lengths, strict=True)]
 
     def placements(self) -> list[Any]:
@@ -145,7 +149,7 @@ class SubmeshSharding(Sharding):
     def gather(
         self, token: EffectToken, parts: Sequence[Tensor], lengths: Sequence[int]
     ) -> list[Tensor]:
-        wholes = [_padded(piece, n) for piece, n in zip(parts, lengths, strict=True)]
+        wholes = [padded(piece, n) for piece, n in zip(parts, lengths, strict=True)]
         return broadcasts(token, wholes, self.group, self.ranks[0])
 
 
@@ -185,7 +189,8 @@ def with_local_part(leaf: Tensor, part: Tensor) -> Tensor:
     return dtensor_from_parts(part, dtensor_parts(leaf)[1]) if is_dtensor(leaf) else part
 
 
-def _padded(tensor: Tensor, rows: int) -> Tensor:
+def padded(tensor: Tensor, rows: int) -> Tensor:
+    """The tensor with rows of zeros added, up to so many."""
     missing = rows - tensor.shape[0]
     return torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])]) if missing else tensor
 

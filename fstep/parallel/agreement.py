@@ -34,7 +34,7 @@ def require_same_steps(step: Step) -> None:
     facts |= {name: _text(getattr(step, name)) for name in _SHARED_OPTIONS}
     facts |= {"what is trained": ", ".join(step.trained), "the mesh's shape": str(step.mesh.shape)}
     facts |= {"loss_fn": repr(step.loss_fn)} if isinstance(step.loss_fn, Tasks) else {}
-    facts |= {"microbatches": str(step.microbatches)} if step.strategy.syncs_batch_norm else {}
+    facts |= {"microbatches": str(step.microbatches)} if step.strategy.in_lockstep else {}
     first, *others = world().exchange(facts, "`init` of a step")
     for rank, other in enumerate(others, 1):
         names = [name for name in first | other if first.get(name) != other.get(name)]

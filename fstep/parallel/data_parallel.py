@@ -14,10 +14,12 @@ from fstep.distributed.collectives import Group, current_token
 from fstep.distributed.sharded_tensor import deferred_reductions, full_tensors
 from fstep.distributed.sharding import RowSharding, Sharding, SubmeshSharding, ranks_of
 from fstep.parallel import agreement
+from fstep.parallel.block_exchange import BlockExchange, BlockPlan
 from fstep.parallel.mesh import MeshStrategy
 from fstep.parallel.placement import Placement, for_the_model, reshard_like
-from fstep.parallel.reduction import Reducer
+from fstep.parallel.reduction import Reducer, total_weight, weight_of_rank
 from fstep.parallel.sync_batch_norm import layers_to_sync, synchronize
+from fstep.step.exchange import Exchange
 from fstep.step.grad.losses import LossOutput
 from fstep.step.grad.result import GradResult
 from fstep.step.grad.tasks import Tasks
@@ -50,6 +52,20 @@ class DataParallel(MeshStrategy):
         self.needs_counts = self.syncs_batch_norm or has_tasks
         self._reduces_in_update = step.gradients is None
         self._has_custom_transform = agreement.has_custom_transform(step.transform)
+        # These have collectives of their own within a pass, or look at whole gradients.
+        is_in_one_piece = self.needs_counts or step.gradients is not None
+        self._plan = None if is_in_one_piece else self._plan_for(step)
+        self.in_lockstep = self.syncs_batch_norm or bool(self._plan and self._plan.gathers)
+
+    def _plan_for(self, step: Step) -> BlockPlan | None:
+        """How the large weights and their gradients travel, while the model runs."""
+        shardings, rows = self._placement.shardings, RowSharding(self.mesh)
+        if names := {name for name, sharding in shardings.items() if sharding == rows}:
+            gathers = step.shard == "params"
+            names = names if gathers else names & set(step.trained)
+            return BlockPlan.of(self.binding, names, set(step.trained), rows, gathers=gathers)
+        names = set(step.trained) - shardings.keys()
+        return BlockPlan.of(self.binding, names, names, self.group, gathers=False)
 
     def _divide(self, tasks: Tasks) -> dict[str, Any]:
         """Take this rank's tasks. Returns the mesh of the ranks that use each weight of a head."""
@@ -83,7 +99,28 @@ class DataParallel(MeshStrategy):
         self._placement.check(state)
 
     def gather_params(self, state: TrainState) -> TrainState:
-        return for_the_model(state)
+        return for_the_model(state, but=self._plan.gathered if self._plan else ())
+
+    def begin_pass(self, state: TrainState, *, is_microbatch: bool = False) -> Exchange:
+        if self._plan is None or (is_microbatch and not self._plan.gathers):
+            return Exchange()  # Where the gradients fit, they are sent once for all microbatches.
+        return BlockExchange(self._plan, state, None if is_microbatch else self.group)
+
+    def after_microbatches(self, state: TrainState, result: GradResult) -> GradResult:
+        if self._plan is None:
+            return result
+        if self._plan.gathers:
+            if not result.is_share:
+                total = total_weight(weight_of_rank(result.output, is_share=False), self.group)
+                for grad in result.reduced.values():
+                    grad.div_(total)
+            return result
+        exchange, grads = self.begin_pass(state), dict(result.grads)
+        exchange.weigh(result.output, result.is_share, lambda factor: factor)
+        exchange.begin_backward(grads)
+        for name in filter(grads.__contains__, list(exchange.takes)[::-1]):
+            exchange.give(name, grads.pop(name))
+        return replace(result, grads=grads, reduced=exchange.end_backward())
 
     def forward(
         self, forward: Forward, model: Any, state: TrainState, batch: Any, examples: int

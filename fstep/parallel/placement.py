@@ -108,9 +108,10 @@ class Placement:
         }
 
 
-def for_the_model(state: TrainState) -> TrainState:
-    """The state with whole parameters, and with zeros for the heads of other ranks."""
-    split = {name: p for name, p in (state.params | state.frozen).items() if is_dtensor(p)}
+def for_the_model(state: TrainState, but: Collection[str] = ()) -> TrainState:
+    """The state with whole parameters `but` these, and with zeros for the heads of other ranks."""
+    weights = state.params | state.frozen
+    split = {name: p for name, p in weights.items() if is_dtensor(p) and name not in but}
     if not split:
         return state
     heads = {k: p for k, p in split.items() if isinstance(sharding_of(p), SubmeshSharding)}

@@ -12,6 +12,7 @@ from fstep.distributed.collectives import EffectToken, Group, current_token
 from fstep.distributed.sharded_tensor import from_part
 from fstep.distributed.sharding import RowSharding, Sharding
 from fstep.parallel.metric_rows import EXAMPLES, WEIGHT, MetricRows, rows_at
+from fstep.step.grad.losses import LossOutput
 from fstep.step.grad.result import GradResult
 from fstep.step.train import Step
 
@@ -39,15 +40,12 @@ class Reducer:
         local: GradResult,
         shardings: Mapping[str, Sharding],
     ) -> GradResult:
-        """The result, with the same bits on every rank. Gradients in `shardings` come sharded.
-
-        Gradients that are a share of the whole loss's only add up. Others are those of this
-        rank's own mean, and weigh its count.
-        """
-        token, examples = current_token(state.applied), local.output.examples
-        weight = torch.where(examples == 0, 0, 1 if local.is_share else local.weight)
-        grads = {name: self._weighted(name, state, local, weight) for name in self._trained}
-        precision = next(iter(grads.values())).dtype.to_real()
+        """The result, with the same bits on every rank. Gradients in `shardings` come sharded."""
+        token = current_token(state.applied)
+        weight = weight_of_rank(local.output, local.count, is_share=local.is_share)
+        names = [name for name in self._trained if name not in local.reduced]
+        grads = {name: self._weighted(name, state, local, weight) for name in names}
+        precision = next(iter((grads or local.reduced).values())).dtype.to_real()
         changes = self._buffer_changes(state.buffers, local, precision)
         row = self._rows.row(local.output, local.weight, state)
         grads, changes, rows = self._exchanged(token, shardings, grads, changes, row, precision)
@@ -56,7 +54,10 @@ class Reducer:
         count = rows[:, WEIGHT].sum()
         for name, grad in grads.items():
             grad = grad if local.is_share else grad / cast(count, grad.dtype)
-            grad, p = torch.where(count == 0, 0, grad), state.params[name]
+            grads[name] = torch.where(count == 0, 0, grad)
+        summed, grads = grads | dict(local.reduced), {}
+        for name in self._trained:
+            grad, p = summed[name], state.params[name]
             grads[name] = (
                 from_part(shardings[name], grad, len(p)) if name in shardings else laid_out(grad, p)
             )
@@ -158,6 +159,19 @@ class Reducer:
 
     def _ranks_using(self, name: str) -> tuple[int, ...]:
         return self._users.get(name) or tuple(range(self._group.size))
+
+
+def weight_of_rank(output: LossOutput, count: Tensor | None = None, *, is_share: bool) -> Tensor:
+    """Gradients that are a share of the whole loss's only add up. Others are those of this rank's
+    own mean, and weigh its count."""
+    count = output.loss_and_count()[1] if count is None else count
+    return torch.where(output.examples == 0, 0, 1 if is_share else count)
+
+
+def total_weight(weight: Tensor, group: Group) -> Tensor:
+    """What to divide the ranks' weights by: their sum, or 1 if none has any."""
+    total = current_token(weight).sum(weight.double().reshape(1), group)[0]
+    return torch.where(total == 0, 1, total)
 
 
 def _base(old: Tensor) -> Tensor:

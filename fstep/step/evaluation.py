@@ -9,9 +9,14 @@ import torch
 from torch import Tensor
 
 from fstep.core import FrozenDict, TrainState, evolve
+from fstep.core.foreach import copies
 from fstep.core.history import in_differentiated_loss
+from fstep.core.internals import is_dtensor
+from fstep.core.numerics import cast
 from fstep.core.tracing import update_scope
+from fstep.distributed.gather import unshard
 from fstep.step.base import BaseStep, outside_dynamo
+from fstep.step.exchange import Exchange
 from fstep.step.grad.backward import lasting_graph, with_autograd
 from fstep.step.grad.losses import LossFunction, LossOutput
 from fstep.step.grad.objective import Objective
@@ -20,7 +25,7 @@ from fstep.step.model.batches import CountExamples, count_examples
 from fstep.step.model.binding import Binding
 from fstep.step.model.checks import check_weights
 from fstep.step.model.precision import Precision
-from fstep.step.model.weights import copy_of_weights, weights_in, with_whole_weights
+from fstep.step.model.weights import chosen_weights, weights_in
 from fstep.step.rng import EVALUATION, Key, seeded, stream_of_rank
 from fstep.step.stages import EvalStages, Metrics
 from fstep.step.strategy import Strategy
@@ -85,19 +90,31 @@ class EvalStep(BaseStep):
         def run(model: Any) -> LossOutput:
             forward = partial(self._objective.forward, loss_fn)
             output, _ = self.strategy.forward(forward, model, live, batch, self._count(batch))
-            return output.detached()
+            return exchange.end_forward(output).detached()
 
         with self._checked(state, batch):
             with update_scope():
-                whole = with_whole_weights(state, self.weights)
-                params, buffers = copy_of_weights(whole, self.weights)
-            live = evolve(
-                state, frozen=whole.frozen, params=FrozenDict(params), buffers=FrozenDict(buffers)
-            )
+                exchange, live = self._working_copy(state)
             # No weight requires a gradient, so no graph is kept. A loss can take one by its input.
             with seeded(self._key(state, seed), state), with_autograd():
                 output = lasting_graph(lambda: self._objective.call(live, run)[0], live, batch)
+            exchange.close({})
         return self.strategy.reduce_output(state, output).metrics()
+
+    def _working_copy(self, state: TrainState) -> tuple[Exchange, TrainState]:
+        """The state with the chosen weights, which the model may write into, and their exchange."""
+        params, buffers = chosen_weights(state, self.weights)
+        chosen = evolve(state, params=FrozenDict(params))
+        # Where only the average is split, a rank has room for all of it.
+        is_split = any(map(is_dtensor, state.params.values()))
+        exchange = self.strategy.begin_pass(chosen if is_split else state)
+        lent = exchange.lend(chosen)
+        params, frozen = unshard((lent.params, lent.frozen))
+        own = {k: cast(p, state.params[k].dtype) for k, p in params.items()}
+        params = own | copies({k: p for k, p in own.items() if k not in exchange.weights})
+        buffers = copies({k: cast(b, state.buffers[k].dtype) for k, b in buffers.items()})
+        live = evolve(state, params=FrozenDict(params), frozen=frozen, buffers=FrozenDict(buffers))
+        return exchange, live
 
     def _key(self, state: TrainState, seed: Tensor | int) -> Key:
         return Key(state.rng, seed, stream_of_rank(EVALUATION, self.strategy.rank))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fstep.core import Flow, TrainState, evolve, tree
 from fstep.core.internals import is_dtensor
+from fstep.step.exchange import Exchange
 from fstep.step.grad.losses import LossFunction, LossOutput
 from fstep.step.grad.result import GradResult
 from fstep.step.model.binding import Weights
@@ -28,11 +29,14 @@ class Strategy:
         is_collective: Whether other ranks take part in each call.
         needs_counts: Whether each loss term is always divided by its count over all ranks.
         syncs_batch_norm: Whether each forward pass exchanges statistics with other ranks.
+        in_lockstep: Whether each pass through the model has collectives, so that all ranks must
+            make equally many.
     """
 
     is_collective = False
     needs_counts = False
     syncs_batch_norm = False
+    in_lockstep = False
 
     def __init__(self, loss_fn: LossFunction, rank: int = 0) -> None:
         self.loss_fn = loss_fn
@@ -83,8 +87,16 @@ class Strategy:
             )
 
     def gather_params(self, state: TrainState) -> TrainState:
-        """The state with the whole parameters, frozen ones too, as the model needs them."""
+        """The state with the whole parameters, but for those that `begin_pass` lends."""
         return state
+
+    def begin_pass(self, state: TrainState, *, is_microbatch: bool = False) -> Exchange:
+        """The exchange of one forward pass, and of its backward pass if there is one."""
+        return Exchange()
+
+    def after_microbatches(self, state: TrainState, result: GradResult) -> GradResult:
+        """The result, with the same gradients `reduced` as after a single pass."""
+        return result
 
     def forward(
         self, forward: Forward, model: Any, state: TrainState, batch: Any, examples: int

@@ -2,6 +2,7 @@
 
 import itertools
 import zlib
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,11 @@ from tests.support import assert_close, named, train
 
 SHARDS = [None, "optimizer", "params"]
 ROUTES = ["eager", "compiled"]
+
+
+def small_buckets(size=2**12):
+    """A context or a decorator, in which a tiny model is many buckets."""
+    return mock.patch("fstep.distributed.buckets.BUCKET_BYTES", size)
 
 
 def share(batch, sizes):

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import fstep
 from fstep.step.rng import STREAMS_OF_A_RANK, seed_for
 from tests import zoo
-from tests.parallel.common import assert_identical_on_all_ranks
+from tests.parallel.common import assert_identical_on_all_ranks, small_buckets
 from tests.parallel.ranks import mesh_of, on_ranks
 from tests.support import assert_matches, train
 
@@ -41,6 +41,7 @@ def by_hand(model, loss_fn, data):
 
 @pytest.mark.parametrize("case", CASES)
 @on_ranks(2)
+@small_buckets(64)
 def test_split_and_compiled(case):
     model, loss_fn, make_batch = case()
     data = [make_batch() for _ in range(6)][dist.get_rank() :: 2]

@@ -14,7 +14,10 @@ from fstep.core.foreach import copies
 from fstep.core.history import differentiated_loss, in_differentiated_loss, keeps_history
 from fstep.core.internals import in_func_transform, requires_grad_allowed
 from fstep.core.tracing import observed
+from fstep.step.exchange import Exchange
+from fstep.step.grad.hand_over import HandOver
 from fstep.step.grad.operators import UntransformableError, untransformable_operator
+from fstep.step.model.binding import Binding
 
 Result = TypeVar("Result")
 
@@ -100,12 +103,14 @@ def _tracked_copies(params: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def backward(
-    loss: Tensor, params: Mapping[str, Tensor], originals: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
-    """Dense gradients of those `params` that the loss reaches. `originals` are the model's own."""
+    loss: Tensor, params: Mapping[str, Tensor], binding: Binding, exchange: Exchange
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Dense gradients of those `params` that the loss reaches, and apart from them the sums that
+    `exchange` makes of those that it takes."""
     params = {name: p for name, p in params.items() if p.requires_grad}
     leaves, is_reentrant = _survey([loss], params.values() if in_differentiated_loss() else ())
-    _refuse_original_weights(leaves, originals)
+    _refuse_original_weights(leaves, binding.weights.params)
+    hand_over = HandOver(exchange, params, binding.hooks, None if is_reentrant else leaves)
     grads: Any = [None] * len(params)
     if is_reentrant and in_differentiated_loss():
         raise RuntimeError(_RECOMPUTES)
@@ -117,14 +122,16 @@ def backward(
             loss, list(params.values()), allow_unused=True, create_graph=nested
         )
     found = {k: g for k, g in zip(params, grads, strict=True) if g is not None and k != PROBE}
-    reached = {name: _laid_out(grad, params[name]) for name, grad in observed(found).items()}
-    if not reached:
+    sums = hand_over.finish()
+    found = observed(found | sums)
+    reached = {name: _laid_out(g, params[name]) for name, g in found.items() if name not in sums}
+    if not (reached or hand_over.has_given):
         warnings.warn(
             "The loss does not depend on any trainable parameter, so this call trains nothing. "
             "Compute it from the `model` that loss_fn is given, outside `torch.no_grad()`.",
             stacklevel=1,
         )
-    return reached
+    return binding.hooks.after_backward(params, reached), {name: found[name] for name in sums}
 
 
 def _survey(results: Iterable[Tensor], inputs: Iterable[Tensor]) -> tuple[list[Tensor], bool]:

@@ -16,6 +16,7 @@ from fstep.core.numerics import can_branch_on, cast, widen, without_history
 from fstep.core.sparse import is_sparse
 from fstep.core.state import TrainState, overlay
 from fstep.core.tracing import update_scope
+from fstep.step.exchange import Exchange
 from fstep.step.grad.backward import PROBE, backward, with_autograd, with_differentiable_copies
 from fstep.step.grad.losses import LossFunction, LossOutput
 from fstep.step.grad.objective import Objective
@@ -56,25 +57,34 @@ class Grad:
         forward = partial(objective.forward, partial(_differentiated, loss_fn))
 
         def run(tracked: dict[str, Tensor]) -> GradResult:
-            live = self._working_copy(state, tracked)
+            for name in filter(exchange.weights.__contains__, exchange.takes):
+                tracked[name] = exchange.weights[name].requires_grad_()
+            live = self._working_copy(exchange.lend(state), tracked | dict(exchange.weights))
             recorder = TapRecorder(self.taps, tracked.get(PROBE), device)
 
-            def forward_and_backward(model: Any) -> tuple[dict[str, Tensor], LossOutput, Any]:
+            def forward_and_backward(model: Any) -> tuple[Any, LossOutput, Any]:
                 objective.binding.hooks.register_on(tracked)
                 output, carry = strategy.forward(forward, model, live, batch, examples)
-                divisors = fresh_copy(counts)
+                output, divisors = exchange.end_forward(output), fresh_copy(counts)
                 if counts is None and not alone and self.needs_counts(output):
                     if microbatch is not None:
-                        return {}, output.detached(), carry
+                        return ({}, {}), output.detached(), carry
                     divisors = strategy.sum_counts(output.counts())
-                recorder.begin_backward(lambda g: self._unscaled({"": g}, state, output)[""])
-                grads = self._backward(_share_of_loss(output, divisors), state, tracked)
+
+                def unscaled(grad: Tensor) -> Tensor:
+                    return self._unscaled({"": grad}, state, output)[""]
+
+                recorder.begin_backward(unscaled)
+                exchange.weigh(output, divisors is not None, unscaled)
+                grads = self._backward(_share_of_loss(output, divisors), state, tracked, exchange)
                 tapped = replace(output, aux=recorder.added_to(output.aux))
                 return grads, strategy.mask(tapped, examples).detached(), carry
 
             with recorder.attached():
-                (grads, output, carry), after = objective.call(live, forward_and_backward)
-            before = as_dict(state.buffers)
+                ((grads, reduced), output, carry), after = objective.call(
+                    live, forward_and_backward
+                )
+            before, after = as_dict(state.buffers), exchange.close(after)
             params = {name: p for name, p in after.items() if name not in before}
             if not keeps_history():
                 params = {k: p.detach() if p.requires_grad else p for k, p in params.items()}
@@ -83,12 +93,14 @@ class Grad:
                 for name, old in before.items()
                 if not (after[name] is old and is_sparse(old))  # No graph could return it.
             }
-            return GradResult(self._unscaled(grads, state, output), output, params, buffers, carry)
+            grads = self._unscaled(grads, state, output)
+            return GradResult(grads, output, params, buffers, carry, reduced=reduced)
 
         params = as_dict(state.params)
-        inputs = {name: params[name] for name in self.trained}
         stream = stream_of_rank(0 if microbatch is None else microbatch, strategy.rank)
         with update_scope(), seeded(Key(state.rng, state.step, stream), state), with_autograd():
+            exchange = strategy.begin_pass(state, is_microbatch=microbatch is not None)
+            inputs = {name: params[name] for name in self.trained if name not in exchange.weights}
             if self.taps.need_gradients:
                 inputs[PROBE] = torch.zeros((), device=device)
             return with_differentiable_copies(run, inputs)
@@ -100,6 +112,8 @@ class Grad:
         """
         terms = output.terms.values()
         weigh_differently = len(terms) > 1 and any(isinstance(term, Mean) for term in terms)
+        # Microbatches may differ in their terms, and a rank in lockstep cannot repeat them alone.
+        weigh_differently |= self.strategy.in_lockstep and "loss" not in output.terms
         return weigh_differently or self.strategy.needs_counts or self.taps.need_gradients
 
     def _working_copy(self, state: TrainState, tracked: dict[str, Tensor]) -> TrainState:
@@ -109,13 +123,11 @@ class Grad:
         return overlay(state, params=ordered, buffers=FrozenDict(copies(state.buffers)))
 
     def _backward(
-        self, loss: Tensor, state: TrainState, tracked: dict[str, Tensor]
-    ) -> dict[str, Tensor]:
+        self, loss: Tensor, state: TrainState, tracked: dict[str, Tensor], exchange: Exchange
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         with no_autocast(state.applied.device):
             scaled = loss if (scale := self._scale(state)) is None else loss * scale
-            binding = self.objective.binding
-            grads = backward(scaled, tracked, binding.weights.params)
-            return binding.hooks.after_backward(tracked, grads)
+            return backward(scaled, tracked, self.objective.binding, exchange)
 
     def _unscaled(
         self, grads: dict[str, Tensor], state: TrainState, output: LossOutput

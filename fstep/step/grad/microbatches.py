@@ -11,10 +11,12 @@ from torch import Tensor
 
 from fstep.core import nest
 from fstep.core.foreach import foreach, rows_of
-from fstep.core.frozen import FrozenDict, as_dict, freeze
+from fstep.core.frozen import as_dict, freeze
+from fstep.core.internals import is_dtensor
 from fstep.core.numerics import cast, wide_dtype, widen
 from fstep.core.state import TrainState, overlay
 from fstep.core.tracing import changes, update_scope
+from fstep.distributed.sharding import local_part
 from fstep.step.base import outside_dynamo
 from fstep.step.grad.losses import LossOutput, merge_outputs
 from fstep.step.grad.methods import Method
@@ -56,7 +58,9 @@ class Accumulate:
                 result = self._of_this_rank(grad, state, batch)
             else:
                 result = self.method(partial(self._of_all_ranks, grad), state, batch)
-        params = changes(result.params, as_dict(state.params | state.frozen))
+        whole = {name: p for name, p in result.params.items() if not is_dtensor(p)}
+        weights = as_dict(state.params | state.frozen)
+        params = changes(whole, {name: local_part(weights[name]) for name in whole})
         return replace(result, params=params, buffers=changes(result.buffers, state.buffers))
 
     def _of_all_ranks(self, grad: GradFunction, state: TrainState, batch: Any) -> GradResult:
@@ -65,9 +69,11 @@ class Accumulate:
 
     def _of_this_rank(self, grad: GradFunction, state: TrainState, batch: Any) -> GradResult:
         if self.microbatches == 1:
-            result = grad(state, batch, examples=self.count(batch))
-        else:
-            result = self._over_microbatches(grad, state, batch)
+            return self._marked(grad(state, batch, examples=self.count(batch)))
+        result = self._marked(self._over_microbatches(grad, state, batch))
+        return self.strategy.after_microbatches(state, result)
+
+    def _marked(self, result: GradResult) -> GradResult:
         return replace(result, is_share=result.count is None and self.needs_counts(result.output))
 
     def _over_microbatches(self, grad: GradFunction, state: TrainState, batch: Any) -> GradResult:
@@ -76,18 +82,33 @@ class Accumulate:
         """
         count = None if self.count is count_examples else self.count
         parts, sizes = split_batch(batch, self.microbatches, self.split, count)
-        if self.strategy.syncs_batch_norm:  # Every rank must run each layer equally often.
+        if self.strategy.in_lockstep:
             missing = self.microbatches - len(parts)
             parts, sizes = parts + parts[:1] * missing, sizes + [0] * missing
+            grad = grad if self.strategy.syncs_batch_norm else partial(_keeping_buffers, grad)
         one_pass = partial(_one_pass, grad, state, parts, sizes, self.split is None)
         result, terms_vary = one_pass(None)
         output = result.output
         if result.count is not None or not (terms_vary or self.needs_counts(output)):
             return result
+        if self.strategy.in_lockstep and not self.needs_counts(output):
+            raise ValueError(_MIXED_LOSSES)
         del result  # Its gradients would outlive the next backward pass.
         counts = output.counts()
         summed = self.strategy.sum_counts(counts) if self.needs_counts(output) else None
         return one_pass(summed or counts)[0]
+
+
+_MIXED_LOSSES = (
+    "The loss is a dict for some microbatches and a single value for others. Among these ranks, "
+    "return a dict for all."
+)
+
+
+def _keeping_buffers(grad: GradFunction, *args: Any, examples: int, **options: Any) -> GradResult:
+    """A microbatch that only keeps this rank in step must not move the model's statistics."""
+    result = grad(*args, examples=examples, **options)
+    return result if examples else replace(result, buffers={})
 
 
 def _one_pass(
@@ -103,13 +124,16 @@ def _one_pass(
     `in_order` says that the parts are consecutive rows, so that a carry can be cut to match.
     """
     sums: dict[str, Tensor] = {}
+    reduced: dict[str, Tensor] = {}
     outputs, carries, weights, current, start = [], [], [], state, 0
     for index, (part, size) in enumerate(zip(parts, sizes, strict=True)):
         carry = _cut(state.carry, current.carry, slice(start, start + size), sum(sizes), in_order)
         given = overlay(current, carry=carry)
         result = grad(given, part, examples=size, microbatch=index, counts=counts)
         sums |= _added(sums, result.grads, result.weight if counts is None else None)
-        params, buffers = FrozenDict(result.params), current.buffers | result.buffers
+        # These are weighted already, and nothing else holds them.
+        reduced |= {k: reduced[k].add_(g) if k in reduced else g for k, g in result.reduced.items()}
+        params, buffers = current.params | result.params, current.buffers | result.buffers
         current = overlay(state, params=params, buffers=buffers, carry=result.carry)
         outputs.append(result.output)
         carries.append(result.carry)
@@ -124,7 +148,8 @@ def _one_pass(
     grads = {name: sums[name] for name in state.params if name in sums}
     carry = _join(state.carry, carries, sizes)
     terms_vary = any(set(each.terms) != set(output.terms) for each in outputs)
-    return GradResult(grads, output, current.params, current.buffers, carry, weight), terms_vary
+    whole = GradResult(grads, output, current.params, current.buffers, carry, weight)
+    return replace(whole, reduced=reduced), terms_vary
 
 
 def _added(

@@ -13,6 +13,7 @@ from fstep.core.internals import in_func_transform
 from fstep.core.numerics import scalar
 from fstep.core.state import TrainState, as_leaves, evolve
 from fstep.core.tracing import model_scope
+from fstep.distributed.lazy_weight import LazyWeight
 from fstep.step.grad.losses import LossFunction, LossOutput, read_result, takes_state
 from fstep.step.model.batches import fresh_copy
 from fstep.step.model.binding import Binding
@@ -43,6 +44,7 @@ class Objective:
         Of the frozen ones, those are only the ones that it has changed.
         """
         own = {**as_dict(state.params), **as_dict(state.buffers)}
+        own |= {k: p for k, p in state.frozen.items() if type(p) is LazyWeight and k not in own}
         frozen = {name: p for name, p in state.frozen.items() if name not in own}
         if not frozen or torch.compiler.is_dynamo_compiling() or in_func_transform():
             with model_scope():

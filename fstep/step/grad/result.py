@@ -1,7 +1,7 @@
 """The value that the gradient stages hand to the update."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -18,6 +18,8 @@ class GradResult:
             changed. Likewise `buffers` and `carry`.
         count: What the gradients are a mean over, where that is not the loss's own count.
         is_share: Whether the gradients are already divided by the counts of all ranks.
+        reduced: The gradients that the ranks have averaged already, in place of those in `grads`.
+            Of one that is split, these are this rank's rows.
     """
 
     grads: Mapping[str, Tensor]
@@ -27,6 +29,7 @@ class GradResult:
     carry: Any
     count: Tensor | None = None
     is_share: bool = False
+    reduced: Mapping[str, Tensor] = field(default_factory=dict)
 
     @property
     def loss(self) -> Tensor:

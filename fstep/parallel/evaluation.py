@@ -1,0 +1,25 @@
+"""The strategy of an evaluation step on a mesh."""
+
+from typing import Any
+
+from fstep.core import TrainState
+from fstep.distributed.sharding import RowSharding, sharding_of
+from fstep.parallel.block_exchange import BlockExchange, BlockPlan
+from fstep.parallel.mesh import MeshStrategy
+from fstep.step.exchange import Exchange
+
+
+class MeshEvaluation(MeshStrategy):
+    """The strategy that gathers weights by block, if it is given a state that has them split."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._plans: dict[tuple[str, ...], BlockPlan | None] = {}
+
+    def begin_pass(self, state: TrainState, *, is_microbatch: bool = False) -> Exchange:
+        rows, weights = RowSharding(self.mesh), state.params | state.frozen
+        names = tuple(name for name, leaf in weights.items() if sharding_of(leaf) == rows)
+        if names not in self._plans:
+            self._plans[names] = BlockPlan.of(self.binding, set(names), (), rows, gathers=True)
+        plan = self._plans[names]
+        return Exchange() if plan is None else BlockExchange(plan, state, None)
