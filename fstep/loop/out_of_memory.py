@@ -79,7 +79,7 @@ class RetryOutOfMemory:
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
-                if CollectiveCounter.calls != calls:
+                if CollectiveCounter.calls != calls or (has_retried and _is_in_lockstep(step)):
                     raise torch.OutOfMemoryError(_where(number) + _AMONG_RANKS) from error
                 is_donated = store_of(state).donated
                 if is_donated or (has_retried and not self._may_split(step)):
@@ -135,6 +135,12 @@ def _can_split(step: Any) -> bool:
 def _shares_statistics(step: Any) -> bool:
     inner = unwrap_step(step)
     return inner is not None and inner.strategy.syncs_batch_norm
+
+
+def _is_in_lockstep(step: Any) -> bool:
+    """Whether the other ranks would need more microbatches too."""
+    inner = unwrap_step(step)
+    return inner is not None and inner.strategy.in_lockstep
 
 
 def _free_memory() -> None:
