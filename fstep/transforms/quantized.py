@@ -43,7 +43,16 @@ def dither(flow: Flow) -> Tensor:
     return ((flow.state.applied * 40503 + 32768) % 65536).float() / 65536
 
 
-def quantize(x: Tensor, offset: Tensor | float = 0.5) -> Quantized:
+def scales_of(x: Tensor) -> Tensor:
+    def of_rows(rows: Tensor) -> Tensor:
+        length = math.prod(rows.shape[1:])
+        size = _block_size(length)
+        return rows.reshape(rows.shape[0], length // size, size).abs().amax(-1)
+
+    return _by_rows(of_rows, x)
+
+
+def quantize(x: Tensor, offset: Tensor | float = 0.5, scales: Tensor | None = None) -> Quantized:
     """Only 0 becomes 0, since an optimizer may divide by a moment."""
     if keeps_history() and is_differentiated(x):
         raise RuntimeError(
@@ -51,25 +60,35 @@ def quantize(x: Tensor, offset: Tensor | float = 0.5) -> Quantized:
             "inner step its optimizer without it."
         )
 
-    def of_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
-        length = math.prod(rows.shape[1:])
-        size = _block_size(length)
-        blocks = rows.reshape(rows.shape[0], length // size, size)
-        scales = blocks.abs().amax(-1, keepdim=True)
-        levels = (blocks.abs() / scales).nan_to_num(0.0).sqrt().sqrt() * _LEVELS
-        codes = (levels + offset).floor().clamp(1, _LEVELS) * blocks.sign().nan_to_num(0.0)
-        return codes.to(torch.int8).reshape(rows.shape), scales.squeeze(-1)
+    def of_rows(rows: Tensor, scales: Tensor) -> Tensor:
+        blocks = _in_blocks(rows, scales)
+        share = blocks.abs() / scales[..., None].clamp_min(torch.finfo(scales.dtype).tiny)
+        level = (share.sqrt().sqrt() * _LEVELS + offset).floor().clamp(1, _LEVELS)
+        return level.copysign(blocks).where(share > 0, 0).to(torch.int8).reshape(rows.shape)
 
-    return Quantized(*_by_rows(of_rows, x))
+    scales = scales_of(x) if scales is None else scales
+    return Quantized(_by_rows(of_rows, x, scales), scales)
 
 
 def dequantize(x: Quantized) -> Tensor:
     def of_rows(codes: Tensor, scales: Tensor) -> Tensor:
-        size = math.prod(codes.shape[1:]) // scales.shape[1]
-        share = codes.reshape(*scales.shape, size).to(scales.dtype) / _LEVELS
+        share = _in_blocks(codes, scales).to(scales.dtype) * (1 / _LEVELS)
         return (share * share.abs() * share.square() * scales[..., None]).reshape(codes.shape)
 
     return _by_rows(of_rows, *x)
+
+
+def blockwise(x: Tensor, scales: Tensor) -> Tensor:
+    """`x`, in a form that Inductor computes in the same loop over blocks as it does the codes."""
+
+    def of_rows(rows: Tensor, scales: Tensor) -> Tensor:
+        return _in_blocks(rows, scales).where(~(scales[..., None] < 0), 0).reshape(rows.shape)
+
+    return _by_rows(of_rows, x, scales)
+
+
+def _in_blocks(rows: Tensor, scales: Tensor) -> Tensor:
+    return rows.reshape(*scales.shape, math.prod(rows.shape[1:]) // scales.shape[1])
 
 
 def _block_size(length: int) -> int:
