@@ -8,7 +8,7 @@ from torch import nn
 from fstep.core import Selector, Transform
 from fstep.core.checks import require_choice
 from fstep.parallel.data_parallel import DataParallel
-from fstep.parallel.mesh import MeshStrategy
+from fstep.parallel.evaluation import MeshEvaluation
 from fstep.step.evaluation import EvalStep
 from fstep.step.grad.losses import LossFunction
 from fstep.step.grad.methods import Gradients, Method
@@ -151,4 +151,4 @@ def _training_strategy(step: Step) -> Strategy:
 def _evaluation_strategy(step: EvalStep) -> Strategy:
     if step.mesh is None:
         return Strategy(step.loss_fn)
-    return MeshStrategy(step.mesh, step.binding, step.loss_fn)
+    return MeshEvaluation(step.mesh, step.binding, step.loss_fn)
