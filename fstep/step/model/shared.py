@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fstep.core.internals import is_readable, write_count
 from fstep.core.sparse import is_sparse
 from fstep.core.tracing import current_tracer
+from fstep.core.wrapper_tensors import is_wrapper
 
 _COPIED_AT_FIRST, _COPIED_BY_BIND = 2**25, 2**22  # Entries, of the smallest weights.
 _DATA: Any = Tensor.data
@@ -105,7 +106,8 @@ class FrozenLender:
         tracer, written = current_tracer(), dict[str, Tensor]()
         # Compiling drops the copies that nothing writes into.
         loans = {
-            k: p.clone() if tracer else _shared(p, _RestoredParameter) for k, p in frozen.items()
+            k: p.clone() if tracer and not is_wrapper(p) else _shared(p, _RestoredParameter)
+            for k, p in frozen.items()
         }
         shared = {k: loan for k, loan in loans.items() if isinstance(loan, SharedParameter)}
         copied = _smallest(shared, _COPIED_AT_FIRST) if self._written is None else self._written
@@ -131,7 +133,9 @@ class FrozenLender:
         if refused:
             raise refusal(refused[0])
         if tracer is not None:
-            written |= tracer.written_among({k: p for k, p in loans.items() if not is_sparse(p)})
+            written |= tracer.written_among(
+                {k: p for k, p in loans.items() if not (is_sparse(p) or is_wrapper(p))}
+            )
         if tracer is None or written:
             self._written = written.keys() | (self._written or set())
 
@@ -144,6 +148,7 @@ def lent_to_user(frozen: Mapping[str, Tensor], *, copies: bool) -> Iterator[dict
         RuntimeError: A write has reached one of the weights all the same.
     """
     own = frozen.keys() if current_tracer() else _smallest(frozen, _COPIED_BY_BIND * copies)
+    own = {name for name in own if not is_wrapper(frozen[name])}  # Not all of those can be cloned.
     loans = {k: p.clone() if k in own else _shared(p, SharedParameter) for k, p in frozen.items()}
     counts = list(map(write_count, loans.values()))
     yield loans
