@@ -11,6 +11,7 @@ from fstep.checkpoint.pieces import is_carry, rows_held
 from fstep.core import describe, tree
 from fstep.core.internals import is_dtensor
 from fstep.core.state import TrainState, fields_of, from_fields, require_state
+from fstep.core.wrapper_tensors import is_wrapper, map_parts
 from fstep.distributed.sharding import local_part
 
 
@@ -55,6 +56,8 @@ def _map(function: Callable[[str, Any], Any], node: Any, name: str) -> Any:
         full_name = "/".join([name, *map(_part, path)])
         if isinstance(leaf, Tensor) and leaf.layout in (torch.sparse_coo, torch.sparse_csr):
             return _map_sparse(function, leaf, full_name)
+        if is_wrapper(leaf):  # A quantized weight is stored as its codes and scales.
+            return map_parts(function, leaf, f"{full_name}/{type(leaf).__name__}")
         return function(full_name, leaf)
 
     return tree.map_with_path(of_leaf, node)

@@ -11,7 +11,7 @@ import optree
 import torch
 from torch import Tensor
 
-from fstep.core import sparse, tree
+from fstep.core import sparse, tree, wrapper_tensors
 from fstep.core.internals import dtensor_from_parts, dtensor_parts, is_dtensor, register_pytree
 
 Structures = Mapping[str, optree.PyTreeSpec]
@@ -85,7 +85,25 @@ register_pytree(
 )
 
 
+@dataclass(frozen=True)
+class _Wrapped:
+    """A quantized tensor or the like as a node, so that compiled code gets only plain ones."""
+
+    parts: Sequence[Any]
+    wrapping: wrapper_tensors.Wrapping
+
+
+register_pytree(
+    _Wrapped,
+    lambda node: (node.parts, tuple((i, node.wrapping) for i in range(len(node.parts)))),
+    lambda keys, parts: keys[0][1].around(parts),
+)
+
+
 def _as_node(leaf: Tensor) -> Any:
+    if wrapper_tensors.is_wrapper(leaf):
+        parts, wrapping = wrapper_tensors.parts_of(leaf)
+        return _Wrapped(list(map(_as_node, parts.values())), wrapping)
     if is_dtensor(leaf):
         return _Local(*dtensor_parts(leaf))
     return _Sparse(*sparse.parts_of(leaf)) if sparse.is_sparse(leaf) else leaf
