@@ -25,6 +25,7 @@ def compile(
     without: str | Iterable[str] = (),
     verify: bool = True,
     verify_every: int | None = None,
+    memory_budget: float | None = None,
 ) -> Wrapper:
     """Compile forward, backward and every transform as one graph.
 
@@ -46,6 +47,9 @@ def compile(
         verify: Compare each new graph with eager code, on its first batch. One that differs is
             not used, and a warning says where it differs.
         verify_every: Also compare at every so many calls.
+        memory_budget: The bytes that a call may hold on its device, with the state and the batch.
+            The least that makes it fit is recomputed in the backward pass. If nothing does, the
+            call raises `MemoryBudgetError` before it runs.
 
     Returns:
         A function that is called like `step`, has its attributes, and compiles at its first call.
@@ -53,8 +57,9 @@ def compile(
     Raises:
         ValueError: An option is out of range, `cuda_graphs` comes without `donate`, or `dynamic`
             with `exact_shapes`.
-        TypeError: `step` is a module or cannot be called, or a flag is not a bool.
-        CompileError: With `fullgraph=True`, this installation cannot compile.
+        TypeError: `step` is a module or cannot be called, a flag is not a bool, or the budget
+            is not a number.
+        CompileError: With `fullgraph=True` or a budget, this installation cannot compile.
     """
     if isinstance(step, Wrapper):
         step = step.__wrapped__
@@ -77,9 +82,11 @@ def compile(
     else:
         whole_number("exact_shapes", exact_shapes, 1)
     off = frozenset([without] if isinstance(without, str) else without)
-    options = Options(donate, fullgraph, exact_shapes, cuda_graphs, off, verify, verify_every)
+    options = Options(
+        donate, fullgraph, exact_shapes, cuda_graphs, off, verify, verify_every, memory_budget
+    )
     if problem := obstacle():
-        if fullgraph:
+        if fullgraph or memory_budget is not None:
             raise CompileError(problem)
         warnings.warn(f"{problem} Until then, it runs eagerly.", FallbackWarning, stacklevel=2)
         return Wrapper(step, options, problem)

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from fstep.compiler.capture.branches import Policy
 from fstep.compiler.dynamo import DynamoRung
+from fstep.compiler.errors import MemoryBudgetError, NotCompiled
 from fstep.compiler.ladder import Ladder, Rung
 from fstep.compiler.options import Options
 from fstep.compiler.runtime.jit import Jitted
 from fstep.compiler.wrapper import Wrapper
-from fstep.core import Output, TrainState
+from fstep.core import Output, TrainState, nest
+from fstep.core.internals import dtensor_parts, is_dtensor
 from fstep.step.base import stages_of
 from fstep.step.grad.result import GradResult
 from fstep.step.model.batches import fresh_copy
@@ -44,7 +46,7 @@ class Compiled(Wrapper):
             self._call = self._for_training(whole, stages)
         elif isinstance(stages, EvalStages):
             dynamo = DynamoRung(stages.evaluate, stages.loss, options, whole.note)
-            whole.rungs = [dynamo, *whole.rungs]
+            whole.rungs = self._below_graphs(dynamo, *whole.rungs)
             self._call = partial(_with_tensor, "seed", whole, seed=0)
 
     @property
@@ -57,9 +59,12 @@ class Compiled(Wrapper):
         keeping = replace(donating, donate=False, without=off)
         eager_grad = partial(stages.grad, stages.loss)
         # Under a mesh, `accumulate` gathers the weights, which costs less in one graph with `grad`.
-        fused = self._ladder("accumulate", partial(stages.accumulate, eager_grad), keeping, whole)
+        accumulate = partial(stages.accumulate, eager_grad)
+        beside = partial(_beside_gradients, stages.microbatches, self._options.donate)
+        fused = self._ladder("accumulate", accumulate, keeping, whole, beside=beside)
         is_fused = stages.is_collective and stages.microbatches == 1
-        grad = self._ladder("grad", eager_grad, keeping, fused if is_fused else whole, lend=True)
+        above = fused if is_fused else whole
+        grad = self._ladder("grad", eager_grad, keeping, above, lend=True, beside=beside)
         update = self._ladder("update", stages.update, donating)
         apart = partial(stages.accumulate, partial(_with_tensor, "microbatch", grad))
 
@@ -68,7 +73,8 @@ class Compiled(Wrapper):
 
         whole.rungs = [Rung("stage by stage", in_stages)]
         fused.rungs = [Rung("stage by stage", apart)]
-        grad.rungs = [DynamoRung(stages.grad, stages.loss, keeping, grad.note), *grad.rungs]
+        dynamo = DynamoRung(stages.grad, stages.loss, keeping, grad.note)
+        grad.rungs = self._below_graphs(dynamo, *grad.rungs)
         whole.checks_eagerly = not stages.is_collective  # Or an error would wait for a compile.
         whole.warn = whole.warn if self._options.cuda_graphs else None  # A slow stage warns itself.
         if stages.microbatches == 1 and not stages.is_collective:
@@ -94,7 +100,36 @@ class Compiled(Wrapper):
         graph = Jitted(eager, self._source, options, note, **more)
         self._graphs.append(graph)
         warn = self._warn_once, self._warn_of_mismatch
-        return Ladder(graph, note, *warn, options.fullgraph, rungs=[Rung("eager", eager)])
+        rungs = self._below_graphs(Rung("eager", eager))
+        return Ladder(graph, note, *warn, options.fullgraph, rungs=rungs)
+
+    def _below_graphs(self, *rungs: Rung) -> list[Rung]:
+        return (
+            list(rungs) if self._options.memory_budget is None else [_Unplanned("", rungs[0].run)]
+        )
+
+
+class _Unplanned(Rung):
+    """What takes the place of the rungs whose memory is not planned, under a budget."""
+
+    def objection(self, failure: NotCompiled, state: TrainState) -> str | None:
+        raise MemoryBudgetError(
+            f"memory_budget needs a graph to plan, and this call cannot be one: {failure}. "
+            f"{failure.fix} Or leave the budget out, and use make_step(remat=...)."
+        )
+
+
+def _beside_gradients(microbatches: int, donate: bool, state: TrainState, batch: Any) -> int:
+    """What a step in stages holds at most beside the graph of its gradients: the rest of the batch,
+    and either two sums of the microbatches' gradients or a second state."""
+
+    def size(tree: Any, least_itemsize: int = 1) -> int:
+        tensors = [dtensor_parts(x)[0] if is_dtensor(x) else x for x in nest.tensors_of(tree)]
+        return sum(x.numel() * max(x.itemsize, least_itemsize) for x in tensors)
+
+    sums = 2 * size(state.params, 4) if microbatches > 1 else 0
+    second = 0 if donate else size((state.params, state.buffers, state.opt_state))
+    return (microbatches - 1) * size(batch) + max(sums, second)
 
 
 def _with_tensor(name: str, function: Function, /, *args: Any, **options: Any) -> Any:

@@ -34,6 +34,18 @@ class CompileError(RuntimeError):
     """The error under `fullgraph=True` for a call that would otherwise take a lower rung."""
 
 
+class MemoryBudgetError(CompileError):
+    """The error for a call that cannot be kept within `memory_budget`. The state is unchanged.
+
+    Attributes:
+        least: The smallest budget that would do, in bytes. `None` if the call has no plan at all.
+    """
+
+    def __init__(self, message: str, least: int | None = None) -> None:
+        super().__init__(message)
+        self.least = least
+
+
 class Untraceable(Exception):
     """The function does something that a graph would get wrong. `fix` says what to do instead."""
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fstep.compiler.memory.lives import in_units
 from fstep.core import describe, listing, nest
 
 _MOST_ROWS = 200
@@ -21,6 +22,8 @@ class Row:
         rung: The rung of the ladder that runs it.
         backend: The back end that has compiled it.
         seconds: The time spent on tracing and compiling it.
+        peak: The bytes that its graph is planned to hold at most on its device, if it is a graph.
+        inputs: Those among them that the state, the batch and closed-over tensors take.
         reason: What keeps it off a higher rung, with the user's line.
         assertions: The user's lines whose checks of a tensor's value are part of the graph.
     """
@@ -30,6 +33,8 @@ class Row:
     rung: str = ""
     backend: str = ""
     seconds: float = 0.0
+    peak: int | None = None
+    inputs: int | None = None
     reason: str | None = None
     assertions: Sequence[str] = ()
 
@@ -58,8 +63,11 @@ class Report:
     def __repr__(self) -> str:
         if not self._rows:
             return "Nothing has been compiled: the function has not been called yet."
-        table = [("stage", "rung", "back end", "compile time", "batch")]
-        table += [(r.stage, r.rung, r.backend, f"{r.seconds:.1f} s", r.batch) for r in self.rows]
+        table = [("stage", "rung", "back end", "compile time", "planned peak", "batch")]
+        table += [
+            (row.stage, row.rung, row.backend, f"{row.seconds:.1f} s", _peak_of(row), row.batch)
+            for row in self.rows
+        ]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         header, *lines = ("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table)
         text = [header]
@@ -67,6 +75,12 @@ class Report:
             text += [line, *([f"    No higher rung, since {row.reason}."] if row.reason else [])]
             text += [f"    The graph checks {place}." for place in dict.fromkeys(row.assertions)]
         return "\n".join(text)
+
+
+def _peak_of(row: Row) -> str:
+    if row.peak is None or row.inputs is None or not row.rung.startswith("graph"):
+        return ""
+    return f"{in_units(row.peak)} ({in_units(row.inputs)} of inputs)"
 
 
 def _kind_of(batch: Any) -> str:

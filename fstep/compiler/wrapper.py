@@ -72,8 +72,8 @@ class Wrapper:
         """Say how each kind of batch seen so far runs: `print(compiled.report())`.
 
         Returns:
-            A table with the rung, the back end and the compile time of each, and the line of your
-            code that keeps it off a higher rung.
+            A table with the rung, the back end, the compile time and the planned peak of memory of
+            each, and the line of your code that keeps it off a higher rung.
         """
         return self._report
 

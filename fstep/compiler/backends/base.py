@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -34,10 +34,16 @@ class Context:
 
 
 class Lowered(NamedTuple):
-    """A compiled graph, and the name under which a report shows its back end."""
+    """A compiled graph, and the name under which a report shows its back end.
+
+    Attributes:
+        peak: If the back end has placed the tensors itself: the bytes of all but the inputs, from
+            the values of the symbolic sizes.
+    """
 
     backend: str
     run: Kernels
+    peak: Callable[[Sequence[int]], int] | None = None
 
 
 class Backend(Protocol):

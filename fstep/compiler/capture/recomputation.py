@@ -4,10 +4,15 @@ In a trace it is a copy of the first, and depends on nothing in the backward pas
 merge the two, or run it early, and all activations would be held after all.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
+from torch.overrides import TorchFunctionMode
 
 from fstep.core.internals import running_node
 from fstep.core.ordering import OPTIMIZATION_BARRIER
+from fstep.core.tracing import current_tracer
 
 
 class Recomputation:
@@ -25,3 +30,18 @@ class Recomputation:
         if not keeps_graph and node.number not in self._pinned:
             self._pinned.add(node.number)
             OPTIMIZATION_BARRIER()
+
+
+def is_tracing() -> bool:
+    """Whether this thread is. Another may be training in eager code."""
+    return current_tracer() is not None
+
+
+def within(mode: TorchFunctionMode, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A checkpointed function, which must be traced the second time as it was the first."""
+
+    def again(*args: Any) -> Any:
+        with mode:
+            return function(*args)
+
+    return again

@@ -21,7 +21,10 @@ class NodeSource(NamedTuple):
 
 
 class Sources(TorchDispatchMode):
-    """A dispatch mode that gives the nodes from user code a `NodeSource`, as `meta["source"]`."""
+    """A dispatch mode that gives the nodes from user code a `NodeSource`, as `meta["source"]`.
+
+    It also labels the nodes of a backward pass, with `meta["is_backward"]`.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -38,7 +41,7 @@ class Sources(TorchDispatchMode):
             last, source = next(iter(reversed(self._nodes))), self._source_of(op)
             result = op(*args, **(kwargs or {}))
             for node in itertools.takewhile(lambda node: node is not last, reversed(self._nodes)):
-                node.meta["source"] = source
+                node.meta |= {"source": source, "is_backward": running_node() is not None}
             return result
         finally:
             sys.settrace(tracing)

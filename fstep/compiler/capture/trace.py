@@ -33,6 +33,7 @@ from fstep.compiler.capture.pooling import known_graph_counts
 from fstep.compiler.capture.reachable import ReachableObjects, holds_fake
 from fstep.compiler.capture.reads import Reads
 from fstep.compiler.capture.real_values import RealValues
+from fstep.compiler.capture.recomputation import is_tracing, within
 from fstep.compiler.capture.rng import FunctionalRng
 from fstep.compiler.capture.side_effects import SideEffects, side_effects_of
 from fstep.compiler.capture.sources import Sources
@@ -179,6 +180,7 @@ def trace_once(
     with (
         _traceable_torch(),
         packing.patched(),
+        patches.checkpoints_as_in_eager_code(is_tracing, functools.partial(within, functions)),
         patches.lengths_symbolic(FakeTensor, ArrayPlaceholder) if symbols else nullcontext(),
     ):
         try:

@@ -17,12 +17,19 @@ class AliasAnalysis:
     def __init__(self, graph: fx.Graph) -> None:
         self._graph = graph
         self._merged: dict[StorageWeakRef, StorageWeakRef] = {}
-        self._last_write: dict[StorageWeakRef, int] = {}
+        self._last_write: dict[StorageWeakRef, float] = {}
         for time, node in enumerate(graph.nodes):
-            node.meta["time"] = time
-            if is_operation(node):
-                for written in written_arguments(node.target, node.args, node.kwargs):
-                    self._last_write |= dict.fromkeys(self.of(written), time)
+            self._note(node, time)
+
+    def add(self, node: fx.Node, *, before: fx.Node) -> None:
+        """Take in a new node that may write."""
+        self._note(node, before.meta.get("time", math.inf) - 0.5)
+
+    def _note(self, node: fx.Node, time: float) -> None:
+        node.meta["time"] = time
+        if is_operation(node):
+            for written in written_arguments(node.target, node.args, node.kwargs):
+                self._last_write |= dict.fromkeys(self.of(written), time)
 
     def of(self, node: fx.Node) -> list[StorageWeakRef]:
         """The storage of each tensor that the node gives."""

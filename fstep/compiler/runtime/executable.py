@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from fstep.compiler import barrier
-from fstep.compiler.backends.base import Backend, Context, lower
+from fstep.compiler.backends.base import Backend, Context
 from fstep.compiler.backends.cpu.backend import ReplayBackend
 from fstep.compiler.backends.cuda.backend import CudaBackend
 from fstep.compiler.backends.cuda.graph_pool import GraphPool
@@ -16,6 +16,7 @@ from fstep.compiler.backends.inductor.backend import InductorBackend
 from fstep.compiler.capture.arguments import Kind, Plan, as_input
 from fstep.compiler.capture.changes import without_unchanged
 from fstep.compiler.capture.trace import FromArgument, FromOutput, StateFromOutputs, Trace
+from fstep.compiler.memory.budget import Inputs, lower_within_budget
 from fstep.compiler.options import Options
 from fstep.compiler.passes import chosen
 from fstep.compiler.passes.alias_analysis import AliasAnalysis
@@ -49,13 +50,21 @@ class Executable:
 
     Args:
         lend: Whether a result may be one of the inputs themselves, and not a copy.
+        beside: See `Inputs`.
     """
 
     def __init__(
-        self, trace: Trace, plan: Plan, *, options: Options, lend: bool, graph_pool: GraphPool
+        self,
+        trace: Trace,
+        plan: Plan,
+        beside: int,
+        *,
+        options: Options,
+        lend: bool,
+        graph_pool: GraphPool,
     ) -> None:
         graph, donate = trace.module.graph, options.donate
-        aliases = AliasAnalysis(graph)
+        aliases, inputs = AliasAnalysis(graph), Inputs(graph, beside)
         self.properties = Properties.of(trace, aliases)
         self.checks = CheckSchedule(verify=options.verify)
         backends = rewrite(graph, aliases, options)
@@ -64,7 +73,8 @@ class Executable:
         self.has_collectives, self.assertions = has_collectives(graph), trace.assertions
         self._aliasing = alias_outputs(trace, aliases, donate=donate, lend=lend)
         context = Context(options, aliases, self._static_inputs(trace, plan), graph_pool)
-        self.backend, self._code = lower(backends, trace.module, context)
+        lowered, self.memory = lower_within_budget(backends, trace.module, context, inputs)
+        self.backend, self._code, self.budget = lowered.backend, lowered.run, options.memory_budget
 
         if trace.path:
             reads, mutated = self._aliasing.reads, self.properties.mutated
@@ -88,8 +98,10 @@ class Executable:
         return frozenset(i for i, read in enumerate(self._aliasing.reads) if read not in batch)
 
     def admits(self, sizes: Sequence[int]) -> bool:
-        """Whether all that the trace assumed about its symbolic sizes holds for these."""
-        return self._size_guards.hold_for(sizes)
+        """Whether all that the trace assumed about its symbolic sizes holds for these, and the
+        budget too. If not, they get another graph, which recomputes more or raises."""
+        holds = self._size_guards.hold_for(sizes)
+        return holds and (self.budget is None or self.memory.peak(sizes) <= self.budget)
 
     def inputs(self, state: Sequence[Tensor], leaves: list[Any], extra: Sequence[Any]) -> list[Any]:
         """The trace's inputs. `extra` is the symbolic sizes and then the closed-over tensors."""

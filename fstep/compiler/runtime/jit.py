@@ -19,6 +19,7 @@ from fstep.compiler.errors import (
     OUT_OF_RANGE,
     UNCHANGED,
     CheckFailed,
+    MemoryBudgetError,
     NotCompiled,
     OtherPath,
     UntraceableOnce,
@@ -26,6 +27,7 @@ from fstep.compiler.errors import (
     where,
 )
 from fstep.compiler.garbage_collection import seldom_collecting
+from fstep.compiler.memory.budget import with_largest_inputs
 from fstep.compiler.notice import announced
 from fstep.compiler.options import Options
 from fstep.compiler.runtime.donation import DonatedTensor
@@ -56,6 +58,7 @@ class Jitted:
         policy: For branches on a tensor. The stages of a step share one.
         lend: See `Executable`.
         fused: The function that this one is a stage of. Its graphs count against the same limit.
+        beside: The bytes that a step needs for a state and a batch, outside this stage's graph.
     """
 
     def __init__(
@@ -69,10 +72,12 @@ class Jitted:
         policy: Policy,
         lend: bool = False,
         fused: "Jitted | None" = None,
+        beside: Callable[[TrainState, Any], int] = lambda state, batch: 0,
     ) -> None:
         self.compilations = 0
         self.function, self._source, self._note, self._fused = function, source, note, fused
         self._options, self._name, self._policy = options, name, policy
+        self._beside = beside
         self._warned: set[str] = set()
         self._executable = functools.partial(
             Executable, options=options, lend=lend, graph_pool=GraphPool()
@@ -157,11 +162,14 @@ class Jitted:
         with exclusive():
             began, before = time.perf_counter(), self.compilations
             ready = cache.search(call.leaves, compile, misses)
-        executable, _ = ready
+        executable, extra = ready
+        sizes = extra[: len(executable.plan.symbols)]
         self._note(
             call.batch,
             rung="graph with symbolic sizes" if executable.plan.symbols else "graph",
             backend=executable.backend,
+            peak=executable.memory.peak(sizes),
+            inputs=executable.memory.inputs.bytes(sizes),
             seconds=time.perf_counter() - began if self.compilations > before else 0.0,
             assertions=[*(line for line, _ in executable.path), *executable.assertions],
         )
@@ -190,10 +198,13 @@ class Jitted:
                     trace = self._capture(call, plan, looked_at)
                     if misses:
                         admit(trace.path, misses, self._policy.varying)
-                    executable = self._executable(trace, plan)
+                    executable = self._executable(trace, plan, self._beside(call.state, call.batch))
             except CheckFailed:
                 self._attempts -= 1
                 raise
+            except MemoryBudgetError as error:
+                self._attempts -= 1
+                raise with_largest_inputs(error, call.state, call.batch) from None
             except Exception as error:
                 cache.drop_branches_at(self._policy.varying)
                 logger.debug("A trace failed.", exc_info=True)

@@ -10,13 +10,16 @@ import torch
 from torch import Tensor
 
 from fstep.compiler import barrier
+from fstep.compiler.backends.cpu import arena
 from fstep.compiler.capture.arguments import with_leaves
 from fstep.compiler.capture.reachable import restored
 from fstep.compiler.capture.trace import Arguments
 from fstep.compiler.errors import CheckFailed, summary
+from fstep.compiler.memory.lives import in_units
 from fstep.compiler.runtime.executable import Executable
 from fstep.compiler.verification.comparison import Perturbation, Values, compare, computes
 from fstep.compiler.verification.memory import free_host_memory
+from fstep.compiler.verification.requests import is_asked_for
 from fstep.compiler.verification.result import NO_UPDATE, Verification
 from fstep.core import nest, tracing
 from fstep.core.contexts import set_variable
@@ -60,13 +63,20 @@ class GraphCheck:
         held = sum(leaf.nbytes for leaf in self._leaves)
         needed = 2 * held + (2 * properties.peak if all(x.is_cpu for x in tensors) else 0)
         if needed > free_host_memory():
-            return Verification(obstacle=f"that may take {needed / 1e9:.1f} GB more memory")
+            return Verification(obstacle=f"that may take {in_units(needed)} more memory")
+        if (budget := self._executable.budget) is not None and not is_asked_for():
+            memory = self._executable.memory.inputs
+            on_device = needed if memory.is_on_host else held + 2 * properties.peak
+            if (total := memory.bytes(memory.hints) + on_device) > budget:
+                reason = f"that may take {in_units(total)}, which is over memory_budget"
+                return Verification(obstacle=f"{reason}. fstep.verify compares them all the same")
         return attempt(lambda: self._compared(awaits_update), tensors)
 
     def _compared(self, awaits_update: bool) -> Verification:
         actual, is_idle = self._compiled()
         if is_idle and awaits_update:
             return NO_UPDATE
+        arena.idle.clear()  # Or eager code's activations would come on top of the graph's.
         result = compare(actual, self._eager, self._properties.precision)
         return NO_UPDATE if is_idle and result else result
 

@@ -1,6 +1,8 @@
 """Whether the host has room for a check. A GPU that has none raises, but a host kills."""
 
 import os
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -17,4 +19,15 @@ def free_host_memory() -> int:
         free = min(free, limit - int(used["anon"]) - int(used["shmem"]))
     except (OSError, ValueError, KeyError):
         pass
-    return free // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return min(free // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), *_below_limits())
+
+
+def _below_limits() -> Iterator[int]:
+    """The room below each limit that `ulimit` may have set on this process."""
+    yield sys.maxsize
+    if sys.platform == "linux":
+        process = psutil.Process()
+        used = process.memory_info()
+        for kind, size in [(psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)]:
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                yield limit - size

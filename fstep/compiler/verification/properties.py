@@ -1,6 +1,5 @@
 """What a check needs to know about a graph, taken before the passes rewrite it."""
 
-import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from fstep.compiler.capture.trace import Trace
+from fstep.compiler.memory.lives import peak_of
 from fstep.compiler.ops import TORCHS_COLLECTIVES
 from fstep.compiler.passes.alias_analysis import AliasAnalysis
 from fstep.compiler.passes.nodes import hint_of, tensors_of
@@ -85,8 +85,4 @@ def _peak(nodes: Sequence[fx.Node], aliases: AliasAnalysis) -> int:
             size = 0 if node.op == "placeholder" else bytes_of(tensor)
             life = lives.setdefault(storage, [time, time, size])
             life[1] = max(life[1], last)
-    changes = [0] * (len(nodes) + 1)
-    for first, last, size in lives.values():
-        changes[first] += size
-        changes[last + 1] -= size
-    return max(itertools.accumulate(changes))
+    return peak_of((size, first, last + 1) for first, last, size in lives.values())

@@ -20,3 +20,9 @@ class Request:
 
 
 current_request: ContextVar[Request | None] = ContextVar("current_request", default=None)
+
+
+def is_asked_for() -> bool:
+    """Whether the user is waiting for this call's check, in `fstep.verify`."""
+    request = current_request.get()
+    return request is not None and request.only_reports

@@ -1,6 +1,7 @@
 """The back end for graphs on the CPU."""
 
 import sys
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, fx
@@ -44,7 +45,14 @@ class ReplayBackend:
         except Exception as error:
             raise Unsupported("it failed", _FAILED.format(summary(error))) from error
         is_serial = threads == 1 and replay.calls_products
-        return Lowered("CPU replay", with_serial_products(replay) if is_serial else replay)
+        run = with_serial_products(replay) if is_serial else replay
+        inputs = module.graph.find_nodes(op="placeholder")
+        places = [place for place, node in enumerate(inputs) if not tensors_of(node)]
+
+        def peak(sizes: Sequence[int]) -> int:
+            return replay.peak(dict(zip(places, sizes, strict=True)))
+
+        return Lowered("CPU replay", run, None if linked.script.allocations is None else peak)
 
 
 _FAILED = (

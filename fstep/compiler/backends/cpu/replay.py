@@ -3,7 +3,7 @@
 import ctypes
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fstep.compiler.barrier import pass_barrier
+from fstep.compiler.memory.lives import peak_of
 from fstep.compiler.size_guards import SizeGuards
 from fstep.core.operations import IMPLEMENTATIONS
 
@@ -68,7 +69,13 @@ class Replay:
         self._call = scope["call"]
         self.calls_products = "mm(" in script.source
         self._views, self._size = script.views, scope["arena_size"]
+        self._allocations = compile(script.allocations or "[]", "<fstep allocations>", "eval")
         weakref.finalize(self, arena.idle.clear)  # It may have been the one that needed the most.
+
+    def peak(self, sizes: Mapping[int, int]) -> int:
+        """The arena, and the most that is beside it, for symbolic sizes at these inputs."""
+        allocations = eval(self._allocations, {"math": math, "values": sizes})
+        return self._size(sizes) + peak_of(allocations)
 
     def __call__(self, values: list[Any]) -> Sequence[Tensor]:
         block = arena.take(self._size(values))

@@ -13,7 +13,7 @@ from fstep.compiler.errors import Unsupported
 
 from . import arena, sizes
 from .recording import Recording
-from .steps import Invoke, Kernel, Launch, Step, Value, lifetimes, roots_in, values_in
+from .steps import Invoke, Kernel, Launch, Step, Value, lifetimes, results_of, roots_in, values_in
 
 _LARGE = 2**16  # Entries. A stretch of kernels on a larger tensor lets other threads run Python.
 _LITERALS = (int, sizes.Size, str, type(None), torch.dtype, torch.layout, torch.memory_format)
@@ -31,12 +31,15 @@ class Script:
     Attributes:
         tables: A stretch of launches each, in the form that `kernels/replay.h` describes.
         views: The tensors in the arena that Python passes to torch's operations.
+        allocations: An expression for the size and life of each tensor outside the arena, unless a
+            size depends on data.
     """
 
     source: str
     tables: Sequence[Sequence[int]]
     views: Sequence[View]
     constants: Sequence[Tensor]
+    allocations: str | None
 
 
 def write_script(recording: Recording) -> tuple[Script, list[Kernel]]:
@@ -44,7 +47,8 @@ def write_script(recording: Recording) -> tuple[Script, list[Kernel]]:
     writer = _Writer(recording)
     source = "\n    ".join(["def call(values, views, arena):", *writer.lines()])
     source += f"\ndef arena_size(values): return {writer.arena_size}"
-    script = Script(source, writer.tables, list(writer.views), list(recording.constants.values()))
+    constants = list(recording.constants.values())
+    script = Script(source, writer.tables, list(writer.views), constants, writer.allocations())
     return script, list(writer.kernels)
 
 
@@ -65,6 +69,28 @@ class _Writer:
     def lines(self) -> list[str]:
         body = list(self._body())
         return [f"values += [*constants, *[None] * {len(self._made) + len(self._numbers)}]", *body]
+
+    def allocations(self) -> str | None:
+        if not all(root.is_given for root in self._made):
+            return None
+        itemsizes: dict[Value, int] = {}  # A call's result is taken to be as wide as its operand.
+        for step in self._recording.steps:
+            if type(step) is Invoke:
+                operand = next(roots_in(step.args), Value())
+                itemsize = operand.dtype.itemsize if operand.dtype else itemsizes.get(operand, 4)
+                itemsizes |= dict.fromkeys(results_of(step.result), itemsize)
+        stretches = [stretch for stretch in self._stretches() for _ in stretch]
+        return repr(
+            [
+                (
+                    root.extent * (root.dtype.itemsize if root.dtype else itemsizes.get(root, 0)),
+                    stretches[self._lives[root].start].start,
+                    stretches[self._lives[root].stop - 1].stop,
+                )
+                for root in self._made
+                if not root.may_view
+            ]
+        )
 
     def _body(self) -> Iterator[str]:
         births: dict[int, list[Value]] = {}

@@ -1,0 +1,126 @@
+"""Compiling a graph together with the plan of its memory, and within a budget if there is one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, fx
+
+from fstep.compiler.backends.base import Backend, Context, Lowered, lower
+from fstep.compiler.errors import MemoryBudgetError
+from fstep.compiler.memory.dataflow import bytes_at, operations_of
+from fstep.compiler.memory.estimate import Estimate
+from fstep.compiler.memory.lives import in_units
+from fstep.compiler.memory.recomputation import recompute_to_fit
+from fstep.compiler.passes.nodes import lazy_module, symbols_of, tensors_of
+from fstep.core import describe, nest
+from fstep.core.state import TrainState, fields_of
+
+_ATTEMPTS = 3  # To meet the budget with less than all the recomputation that helps.
+_GROWTH = 1.5  # A graph with symbolic sizes is planned for batches so much larger than its first.
+
+
+class Inputs:
+    """The memory that a call takes before its graph runs. Make it before unused inputs are erased.
+
+    Args:
+        beside: The bytes that the caller holds meanwhile, or allocates while the arena is kept.
+    """
+
+    def __init__(self, graph: fx.Graph, beside: int = 0) -> None:
+        values = [node.meta["val"] for node in graph.find_nodes(op="placeholder")]
+        tensors = [x for x in values if isinstance(x, Tensor)]
+        self.is_on_host = all(x.is_cpu for node in graph.nodes for x in tensors_of(node))
+        sizes = [x.numel() * x.itemsize for x in tensors if self.is_on_host or not x.is_cpu]
+        self._fixed = sum(size for size in sizes if isinstance(size, int))
+        self._varying = [size for size in sizes if not isinstance(size, int)]
+        self._symbols = symbols_of(graph)
+        self.hints = [symbol.node.hint for symbol in self._symbols]
+        self.beside = beside
+
+    def symbols(self, sizes: Sequence[int]) -> dict[Any, int]:
+        pairs = zip(self._symbols, sizes, strict=True)
+        return {x.node.expr: size for x, size in pairs if x.node.expr.is_Symbol}
+
+    def bytes(self, sizes: Sequence[int]) -> int:
+        symbols = self.symbols(sizes)
+        return self._fixed + sum(bytes_at(size, symbols) or 0 for size in self._varying)
+
+
+class MemoryPlan:
+    """The planned memory of a compiled graph, for any values of its symbolic sizes."""
+
+    def __init__(self, inputs: Inputs, estimate: Estimate, lowered: Lowered) -> None:
+        self.inputs, self._counted = inputs, lowered.peak
+        # An estimate holds on to the whole graph, so it is kept only if it is needed.
+        self._estimate = estimate if inputs.hints and lowered.peak is None else None
+        self._rest = estimate.peak() if lowered.peak is None else estimate.scratch
+
+    def peak(self, sizes: Sequence[int]) -> int:
+        """With the inputs. The back end's own count goes before the estimate, if it has one."""
+        if self._estimate is not None:
+            own = self._estimate.peak(self.inputs.symbols(sizes))
+        else:
+            own = self._rest + (self._counted(sizes) if self._counted else 0)
+        return self.inputs.bytes(sizes) + self.inputs.beside + own
+
+
+def lower_within_budget(
+    backends: Sequence[Backend], module: fx.GraphModule, context: Context, inputs: Inputs
+) -> tuple[Lowered, MemoryPlan]:
+    """Compile a graph, with the least recomputation that `memory_budget` allows.
+
+    The choice goes by an estimate. If the back end then needs more, it is made again for less room.
+    """
+    aliases, budget = context.aliases, context.options.memory_budget
+    has_arena = inputs.is_on_host and "replay" not in context.options.without
+
+    def estimated(graph: fx.Graph) -> Estimate:
+        return Estimate(operations_of(graph, aliases), has_arena=has_arena)
+
+    estimate = estimated(module.graph)
+    if budget is None:
+        lowered = lower(backends, module, context)
+        return lowered, MemoryPlan(inputs, estimate, lowered)
+    if not estimate.is_bounded(inputs.symbols(inputs.hints)):
+        raise MemoryBudgetError(_UNBOUNDED)
+    fixed = inputs.bytes(inputs.hints) + inputs.beside
+    room = (budget - fixed) / (_GROWTH if inputs.hints else 1)
+    for attempt in range(_ATTEMPTS + 1):
+        room = room if attempt < _ATTEMPTS else -1
+        graph = fx.Graph()
+        graph.output(graph.graph_copy(module.graph, {}))
+        recompute_to_fit(graph, aliases, int(room), has_arena)
+        estimate, lowered = estimated(graph), lower(backends, lazy_module(module, graph), context)
+        plan = MemoryPlan(inputs, estimate, lowered)
+        if (peak := plan.peak(inputs.hints)) <= budget:
+            return lowered, plan
+        if estimate.peak() > room:
+            break
+        room = 0.99 * estimate.peak() * (budget - fixed) / (peak - fixed)
+    largest = "".join(f"\n  {text}" for text in estimate.largest()[:5])
+    raise MemoryBudgetError(
+        f"This call does not fit in memory_budget={int(budget)} ({in_units(budget)}). The least "
+        f"that would fit is memory_budget={peak} ({in_units(peak)}), of which the state and the "
+        f"batch take {in_units(fixed - inputs.beside)}. Nothing has been run or donated. "
+        f"The largest tensors at that peak are:{largest}",
+        least=peak,
+    )
+
+
+def with_largest_inputs(error: MemoryBudgetError, state: TrainState, batch: Any) -> Exception:
+    """The error, with the largest tensors of the call by name."""
+    if error.least is None:
+        return error
+    leaves = nest.leaves_by_name("state.", fields_of(state)) | dict(
+        nest.named_leaves(batch, "batch")
+    )
+    tensors = {name: x for name, x in leaves.items() if isinstance(x, Tensor)}
+    names = sorted(tensors, key=lambda name: -tensors[name].numel() * tensors[name].itemsize)[:3]
+    lines = "".join(f"\n  {name}, {describe(tensors[name])}" for name in names)
+    return MemoryBudgetError(f"{error}\nThe largest inputs are:{lines}", error.least)
+
+
+_UNBOUNDED = (
+    "memory_budget cannot be kept: the size of a tensor depends on the data, and has no known "
+    "limit. Pad it to a fixed size and mask, or state a limit with torch._check."
+)
