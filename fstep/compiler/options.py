@@ -10,6 +10,7 @@ SWITCHES = (
     *("copies", "duplicates", "scalars", "stacks", "rows", "cross_entropy", "channels_last"),
     *("channel_sums", "serial", "replay", "leaves", "products", "attention", "convolutions"),
     *("blocks", "recurrence", "functions", "draws", "multi_tensor", "branches", "dynamo"),
+    "logits",
 )
 
 

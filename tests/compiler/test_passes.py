@@ -319,7 +319,9 @@ def test_a_graph_that_must_stay(rewrite, function, inputs):
 
 
 def test_every_pass_has_a_case():
-    assert {rewrites[-1] for rewrites, *_ in CHANGED} | {case[0] for case in MARKED} >= ALL
+    assert {rewrites[-1] for rewrites, *_ in CHANGED} | {case[0] for case in MARKED} >= ALL - {
+        passes.chunk_logits  # See test_logits.py.
+    }
 
 
 @pytest.mark.parametrize(("rewrite", "function", "expected"), MARKED, ids=name)

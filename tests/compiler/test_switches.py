@@ -44,8 +44,8 @@ def recurrent():
 MODELS = dict.fromkeys(SWITCHES, language_model) | {"recurrence": recurrent}
 MODELS |= dict.fromkeys(["channels_last", "channel_sums", "convolutions"], convolution)
 MODELS["blocks"] = layers
-# See test_cuda_back_end.py and test_ladder.py.
-del MODELS["multi_tensor"], MODELS["branches"], MODELS["dynamo"]
+# See test_cuda_back_end.py, test_ladder.py and test_logits.py.
+del MODELS["multi_tensor"], MODELS["branches"], MODELS["dynamo"], MODELS["logits"]
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from fstep.compiler.passes.in_place import undo_in_place
 from fstep.compiler.passes.inductor_faults import remedies
 from fstep.compiler.passes.layouts import differentiate_channels_last
 from fstep.compiler.passes.literals import inline_literals
+from fstep.compiler.passes.logits.chunks import chunk_logits
 from fstep.compiler.passes.lookups import store_broadcast_lookups
 from fstep.compiler.passes.phases import store_across_barriers
 from fstep.compiler.passes.rows import index_whole_rows
@@ -28,6 +29,7 @@ PASSES: Passes = (
     ("copies", drop_needless_copies),
     ("duplicates", merge_duplicates),
     *((None, remedy) for remedy in remedies("captured")),
+    ("logits", chunk_logits),
     ("rows", add_rows_in_place),
     ("rows", index_whole_rows),
     ("cross_entropy", shorten_cross_entropy),

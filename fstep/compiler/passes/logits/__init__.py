@@ -1,0 +1,1 @@
+"""Running a vocabulary projection and its cross-entropy by chunks of rows."""
