@@ -110,7 +110,14 @@ def _doubts(actual: Values, expected: Values, precision: Precision) -> Iterator[
     largest = max(sizes, default=0)
     for name in [*actual.gradients, *actual.results]:
         is_known = name in expected.gradients or name in expected.results
-        if not is_known or (distance := _distance(actual[name], value := expected[name])) == 0:
+        if not is_known:
+            continue
+        found, value = actual[name], expected[name]
+        if value.dtype == torch.int8 and _is_learned(name) and found.shape == value.shape:
+            # The least difference in a moment can round it to the next of its 8-bit codes.
+            found = found.to(value.device)
+            found = torch.where((found.short() - value).abs() == 1, value, found)
+        if (distance := _distance(found, value)) == 0:
             continue
         if name in actual.gradients:
             eps, typical = precision.gradients, largest
