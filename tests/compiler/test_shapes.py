@@ -81,14 +81,6 @@ class TestGraphs:
             assert_close(train(step, data), train(eager, data))
             assert step.compilations == graphs
 
-    def test_a_list_of_items_with_one_row_or_more_is_given_up_early(self):
-        eager = fstep.make_step(mlp(), lambda m, b: sum(m(x).mean() for x in b), fstep.sgd(0.1))
-        data = [[batch_of(n)["x"] for n in torch.randint(1, 4, [12]).tolist()] for _ in range(9)]
-        step = fstep.compile(eager)
-        with pytest.warns(fstep.FallbackWarning, match="are 1 at times"):
-            assert_close(train(step, data), train(eager, data))
-        assert step.compilations <= 3  # One is the update's.
-
     def test_exact_shapes_are_counted(self):
         step = fstep.compile(fstep.make_step(mlp(), classify, fstep.sgd()), exact_shapes=2)
         train(step, [batch_of(size) for size in (5, 6, 7, 8)])

@@ -19,6 +19,7 @@ from fstep.compiler.capture.bounds import Bounds
 from fstep.compiler.capture.branches import READS, Branches
 from fstep.compiler.capture.control_flow import expansion_of
 from fstep.compiler.capture.placeholders import ArrayPlaceholder
+from fstep.compiler.capture.ragged import guard_squeezed_sizes, oblivious_version
 from fstep.compiler.capture.recomputation import Recomputation
 from fstep.compiler.capture.recurrent import RECURRENT, layer_by_layer
 from fstep.compiler.capture.rng import FunctionalRng, may_draw
@@ -75,6 +76,7 @@ class Operations(TorchDispatchMode):
             # torch computes with literal tensors while it traces, and the other ranks may not.
             if any(getattr(x, "constant", None) is not None for x in pytree.tree_leaves(args)):
                 raise Untraceable("the loss sends a Python number to the other ranks")
+        guard_squeezed_sizes(op, args)
         if can_unroll(op):
             return unrolled(op, args, kwargs)
         if may_draw(op, args, kwargs):
@@ -127,7 +129,7 @@ class Functions(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        function = _REPLACED.get(function, function)
+        function = oblivious_version(_REPLACED.get(function, function), args)
         if expansion := expansion_of(function, self._bounds):
             self.has_control_flow = True
             with self:

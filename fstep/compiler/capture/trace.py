@@ -235,10 +235,14 @@ def _has_new_key(state: StateFromOutputs, outputs: Any, inputs: Any, layout: Lay
 def _symbols(fake_mode: FakeTensorMode, plan: Plan) -> list[torch.SymInt]:
     env: Any = fake_mode.shape_env
     symbols = []
-    for number, size in enumerate(plan.hints):
+    for number, size in enumerate(plan.with_maxima(plan.hints)):
         source = ConstantSource(f"size{number}")
-        symbol = env.create_symbol(size, source, DimDynamic.DYNAMIC)
+        symbol = env.create_symbol(
+            size, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=bool(plan.lists)
+        )
         symbols.append(env.create_symintnode(symbol, hint=size, source=source))
+    members = [[symbols[number] for number in each] for each in plan.lists]
+    env.maxima = list(zip(members, symbols[len(plan.hints) :], strict=True))
     return symbols
 
 
@@ -246,7 +250,7 @@ def _fake_leaves(
     fake_mode: FakeTensorMode, call: Arguments, plan: Plan, symbols: Sequence[torch.SymInt]
 ) -> dict[int, Tensor]:
     """A fake of its own for each input, even where two are one tensor in this call."""
-    symbolic = {at: s for s, places in zip(symbols, plan.symbols, strict=True) for at in places}
+    symbolic = {at: s for s, places in zip(symbols, plan.symbols, strict=False) for at in places}
     fakes = {}
     for position in plan.positions(Kind.TENSOR, Kind.ARRAY, Kind.FLOAT):
         real = as_input(call.leaves[position])
@@ -266,7 +270,7 @@ def _real_leaves(call: Arguments, plan: Plan) -> list[Any]:
     for position in plan.positions(Kind.TENSOR, Kind.ARRAY, Kind.FLOAT):
         tensor = as_input(call.leaves[position])
         tensors.append(tensor.contiguous() if position in plan.reshaped() else tensor)
-    return [*tensors, *(sizes[places[0]] for places in plan.symbols)]
+    return [*tensors, *plan.symbolic_sizes(sizes)]
 
 
 def names_of(call: Arguments) -> list[str]:
@@ -299,7 +303,7 @@ def _traced_arguments(
                 "Pass its parts as plain tensors.",
             )
         leaves[position] = Placeholder(leaves[position], position, looked_at, names[position])
-    for symbol, places in zip(symbols, plan.symbols, strict=True):
+    for symbol, places in zip(symbols, plan.symbols, strict=False):
         for position in (position for position, dim in places if dim is None):
             leaves[position] = symbol
     return with_leaves((call.batch, call.options), call.leaves, leaves)

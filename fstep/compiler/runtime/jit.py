@@ -12,7 +12,7 @@ import torch
 
 from fstep.compiler.backends.cuda.graph_pool import GraphPool
 from fstep.compiler.capture.api import capture
-from fstep.compiler.capture.arguments import Kind, Plan, can_pin, is_flat_list, scan, sizes_of
+from fstep.compiler.capture.arguments import Kind, Plan, can_pin, is_flat_list, scan
 from fstep.compiler.capture.branches import Policy
 from fstep.compiler.capture.trace import Arguments, Trace
 from fstep.compiler.errors import (
@@ -184,10 +184,10 @@ class Jitted:
         if cache.changed is not None:
             self._changed = cache.changed
             logger.warning("fstep.compile compiles again, since %s has changed.", cache.changed)
-        sizes = sizes_of(call.leaves, cache.plan.kinds)
-        self._is_ragged = cache.history.has_too_many_ones(sizes)
+        self._is_ragged = cache.is_too_ragged
         if self._is_ragged or (self._fused and self._fused._is_ragged):
-            plan, failure = None, NotCompiled(_ONES.format(where(self._source)), _PAD)
+            failure = NotCompiled(_RAGGED.format(where(self._source)), _PAD)
+            raise replace(failure, is_new=cache.meet(call.leaves))
         self._attempts += 1
         while plan is not None:
             looked_at: set[int] = set()
@@ -268,7 +268,7 @@ _UNWATCHED = (
     "The loss reads %s. That is compiled in as it is now, and a change may go unnoticed. Keep what "
     "changes in the batch or in a tensor."
 )
-_ONES = "many sizes in the batch of {} are 1 at times, and each such pattern needs its own graph"
+_RAGGED = "the items of a list vary in size, and {} keeps treating them in other ways"
 _PAD = "Pad the items of a list, and stack them."
 _COMPILING = "fstep.compile is compiling {}, {}."
 
@@ -288,7 +288,7 @@ def _more_specific(plan: Plan, leaves: list[Any], looked_at: set[int]) -> Plan |
     if looked_at:
         return replace(plan, pinned=plan.pinned | looked_at)
     if plan.symbols:
-        return replace(plan, symbols=(), hints=())
+        return replace(plan, symbols=(), hints=(), lists=())
     for kind in (Kind.FLOAT, Kind.OPAQUE):
         if more := {position for position in plan.positions(kind) if can_pin(leaves[position])}:
             return replace(plan, pinned=plan.pinned | more)
