@@ -202,6 +202,16 @@ CHANGED = [
         "linalg_vector_norm " * 4 + "stack",
         {"norms"},
     ),
+    (
+        [passes.merge_duplicates, passes.gather_stacks],
+        lambda *xs: norms(*(torch.where(xs[0].sum() > 0, 0, x) for x in xs)),
+        lambda: matrix() + matrix() + matrix() + matrix(),
+        "gt " * 3
+        + "linalg_vector_norm " * 4
+        + "scalar_tensor " * 3
+        + "stack sum sum sum where where where",
+        {"norms"},
+    ),
     ([relax_views], lambda x: (x * 2).view(-1), matrix, "view", {"reshape"}),
     (
         [passes.inline_literals],

@@ -199,4 +199,5 @@ def _cost(operation: Operation) -> int:
         terms = 2 * shapes[0][-2] if "attention" in op.name() else 0
     operands = (hint_of(x.meta["val"].numel()) * x.meta["val"].itemsize for x in operation.sources)
     traffic = sum(operands) + sum(buffer.hint for buffer in operation.makes)
-    return 2 * entries * terms + _OPERATIONS_A_BYTE * traffic
+    is_fused = operation.fusion is Fusion.LOOP  # Then most of its operands are in registers.
+    return 2 * entries * terms + traffic * (1 if is_fused else _OPERATIONS_A_BYTE)

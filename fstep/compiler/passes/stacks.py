@@ -4,12 +4,14 @@ A step stacks a scalar of each leaf, such as its norm. Inductor would write code
 """
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from fstep.compiler.ops import argument
-from fstep.compiler.passes.alias_analysis import AliasAnalysis
+from fstep.compiler.passes.alias_analysis import AliasAnalysis, same_metadata
+from fstep.compiler.passes.nodes import insert
 from fstep.core.operations import define
 
 aten = torch.ops.aten
@@ -25,8 +27,29 @@ def gather_stacks(graph: fx.Graph, aliases: AliasAnalysis) -> None:
             continue
         if all(_is_plain_norm(scalar, aliases) for scalar in scalars):
             node.target, node.args, node.kwargs = _norms, ([s.args[0] for s in scalars],), {}
+            _mask_afterwards(node, aliases)
         elif all(scalar.op == "placeholder" for scalar in scalars):
             node.target, node.args, node.kwargs = _stack, (scalars,), {}
+
+
+def _mask_afterwards(norms: Any, aliases: AliasAnalysis) -> None:
+    """A step zeroes the gradients of an empty batch. To zero their norms spares a copy of each."""
+    tensors, graph = norms.args[0], norms.graph
+    if not all(_is_masked(x, aliases) and x.args[0] is tensors[0].args[0] for x in tensors):
+        return
+    with graph.inserting_before(norms):
+        unmasked = insert(graph, _norms, [x.args[2] for x in tensors])
+    norms.target, norms.args = aten.where.self, (*tensors[0].args[:2], unmasked)
+
+
+def _is_masked(node: Any, aliases: AliasAnalysis) -> bool:
+    """Whether it is `where(flag, 0, x)` for a 0-d flag."""
+    if node.target is not aten.where.self or not same_metadata(node, node.args[2]):
+        return False
+    flag, zero, _ = node.args
+    is_zero = zero.target is aten.scalar_tensor.default and zero.args == (0,)
+    is_constant = all(map(aliases.is_constant, [node, *node.all_input_nodes]))
+    return is_zero and is_constant and not flag.meta["val"].ndim
 
 
 def _is_plain_norm(node: fx.Node, aliases: AliasAnalysis) -> bool:

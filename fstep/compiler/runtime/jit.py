@@ -163,7 +163,7 @@ class Jitted:
             began, before = time.perf_counter(), self.compilations
             ready = cache.search(call.leaves, compile, misses)
         executable, extra = ready
-        sizes = extra[: len(executable.plan.symbols)]
+        sizes = extra[: len(executable.memory.inputs.hints)]
         self._note(
             call.batch,
             rung="graph with symbolic sizes" if executable.plan.symbols else "graph",

@@ -1,10 +1,10 @@
-"""What Inductor is taught: those of fstep's operations that it computes inline, and two choices."""
+"""What Inductor is taught: those of fstep's operations that it computes inline, and its choices."""
 
 import bisect
 from typing import Any
 
 import torch
-from torch._inductor import virtualized
+from torch._inductor import config, virtualized
 from torch._inductor.choices import InductorChoices
 from torch._inductor.ir import FlexibleLayout, Pointwise
 from torch._inductor.lowering import register_lowering
@@ -31,6 +31,15 @@ class Choices(InductorChoices):
         if self.barriers and self._phase_of(first) != self._phase_of(second):
             return False
         return super().can_fuse(scheduler, first, second, score)
+
+    def can_fuse_horizontal(self, scheduler: Any, first: Any, second: Any, score: int) -> bool:  # type: ignore[override]
+        """In a graph that keeps its order, only a reduction may be computed ahead of a call, such
+        as a product. A large result would be held all the while."""
+        if not (config.reorder_for_peak_memory or second.is_reduction()):
+            between = scheduler.nodes[first.max_order + 1 : second.min_order]
+            if any(node.is_extern() for node in between):
+                return False
+        return super().can_fuse_horizontal(scheduler, first, second, score)
 
     def _phase_of(self, node: Any) -> int:
         number = node.get_first_name().rpartition("op")[2]
