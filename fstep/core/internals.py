@@ -14,8 +14,10 @@ import optree
 import torch
 import torch.utils._pytree as torch_pytree
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import (
+    TorchDispatchMode as TorchDispatchMode,
+    _disable_current_modes,
+)
 
 NAMESPACE = "fstep"
 _LONGEST_ASSERTION = 254  # Characters, on CUDA.
@@ -206,6 +208,11 @@ def coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
 def is_dtensor(value: Any) -> bool:
     """Whether the value is a `DTensor`. Importing that class would take a second."""
     return type(value) is not Tensor and isinstance(value, Tensor) and hasattr(value, "placements")
+
+
+def is_distributed_type(kind: type) -> bool:
+    """Whether it is `DTensor`, or the tensor that waits for one of torch's collectives."""
+    return kind.__module__.startswith("torch.distributed.")
 
 
 def dtensor_parts(tensor: Any) -> tuple[Tensor, Any]:

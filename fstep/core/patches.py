@@ -14,7 +14,7 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from importlib import import_module
 from types import SimpleNamespace
@@ -129,6 +129,20 @@ def checkpoints_as_in_eager_code(
         _replaced(reentrant, "backward", staticmethod(wrapped_backward)),
     ):
         yield
+
+
+def dtensor_shapes_found_within(context: Callable[[], Patch]) -> Patch:
+    """`DTensor` finds a result's shape by running the operation on fakes of the whole tensors."""
+    if (module := sys.modules.get("torch.distributed.tensor._sharding_prop")) is None:
+        return nullcontext()
+    name = "_propagate_tensor_meta_non_cached"
+    usual = getattr(module.ShardingPropagator, name)
+
+    def propagate(*args: Any) -> Any:
+        with context():
+            return usual(*args)
+
+    return _replaced(module.ShardingPropagator, name, propagate)
 
 
 def validation_restored() -> Patch:

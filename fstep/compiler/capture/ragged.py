@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.fx.experimental._config as shapes_config
 from torch import SymInt, Tensor
+from torch.fx.experimental.symbolic_shapes import expect_true
 
 from fstep.core import patches
 
@@ -49,7 +50,7 @@ def guard_squeezed_sizes(op: Any, args: Any) -> None:
     if op.overloadpacket in (aten.squeeze, aten.squeeze_) and len(args) > 1 and args[0].ndim:
         for dim in args[1] if isinstance(args[1], list | tuple) else [args[1]]:
             if args[0].shape[dim] == 1:
-                torch._check(args[0].shape[dim] == 1)
+                expect_true(args[0].shape[dim] == 1)
 
 
 def oblivious_version(function: Any, args: Any) -> Callable[..., Any]:
