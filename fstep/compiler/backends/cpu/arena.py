@@ -29,6 +29,8 @@ def place_symbolic(
         if isinstance(size, int):
             parts[1][key] = size
         else:
+            if (factor := content(size)) > 8 * ALIGNMENT:  # So that it joins the other wide ones.
+                size = size // factor * (factor + -factor % ALIGNMENT)
             lines = content(size) // math.gcd(content(size), ALIGNMENT)
             unit = size // lines
             unit = (unit if content(unit) == ALIGNMENT else unit + ALIGNMENT - 1) // ALIGNMENT
