@@ -29,6 +29,7 @@ from fstep.compiler.errors import USE_TENSORS, Untraceable
 from fstep.compiler.ops import TORCHS_COLLECTIVES
 from fstep.compiler.passes.inductor_faults import replacements
 from fstep.core.numerics import is_inexact
+from fstep.distributed.lazy_weight import LazyWeight
 from fstep.distributed.sharded_tensor import ShardedTensor
 
 _REPLACED = {torch._is_all_true: torch.all, **replacements("function")}
@@ -63,8 +64,8 @@ class Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if ShardedTensor in types:
-            return NotImplemented  # It comes back as operations on this rank's rows.
+        if ShardedTensor in types or LazyWeight in types:
+            return NotImplemented  # It comes back as operations on plain tensors.
         if op.namespace == "prim" or op is torch.ops.aten.lift_fresh.default:
             return op(*args, **kwargs)  # A question about a tensor, or a literal one.
         self._recomputation.before_operation()
