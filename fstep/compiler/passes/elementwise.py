@@ -89,9 +89,13 @@ def entry_of(scalar: fx.Node) -> tuple[fx.Node, int]:
 
 def _would_fuse(operand: fx.Node, members: set[fx.Node]) -> bool:
     """Whether the chain is only the end of a loop, which cutting would turn into two."""
-    return (
-        is_pointwise(operand) and operand.meta["val"].ndim > 0 and operand.users.keys() <= members
-    )
+    is_loop = is_pointwise(operand)
+    if operand.target in (aten.view.default, aten.reshape.default):  # A loop over blocks.
+        base = operand.all_input_nodes[0]
+        is_loop = len(base.users) == 1 and (
+            is_pointwise(base) or base.target is aten._to_copy.default
+        )
+    return is_loop and operand.meta["val"].ndim > 0 and operand.users.keys() <= members
 
 
 def is_donation(node: fx.Node, aliases: AliasAnalysis) -> bool:
