@@ -28,6 +28,7 @@ from fstep.compiler.capture.unrolling import can_unroll, unrolled
 from fstep.compiler.errors import USE_TENSORS, Untraceable
 from fstep.compiler.ops import TORCHS_COLLECTIVES
 from fstep.compiler.passes.inductor_faults import replacements
+from fstep.core.internals import is_distributed_type
 from fstep.core.numerics import is_inexact
 from fstep.distributed.lazy_weight import LazyWeight
 from fstep.distributed.sharded_tensor import ShardedTensor
@@ -64,7 +65,7 @@ class Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if ShardedTensor in types or LazyWeight in types:
+        if ShardedTensor in types or LazyWeight in types or any(map(is_distributed_type, types)):
             return NotImplemented  # It comes back as operations on plain tensors.
         if op.namespace == "prim" or op is torch.ops.aten.lift_fresh.default:
             return op(*args, **kwargs)  # A question about a tensor, or a literal one.

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
+from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -42,6 +43,7 @@ from fstep.compiler.capture.transformer_encoder import padding_as_in_eager_code
 from fstep.compiler.errors import Untraceable
 from fstep.core import nest, patches, tracing
 from fstep.core.contexts import set_variable
+from fstep.core.internals import outside_dispatch_modes
 from fstep.core.layout import Layout, Structures, flatten_fields, spans_of
 from fstep.core.state import Store, TrainState, fields_of, store_of
 from fstep.distributed.collectives import EffectToken, ordered_collectives
@@ -357,11 +359,20 @@ def _traceable_torch() -> Iterator[None]:
             patches.rnn_weights_left_in_place(),
             patches.fakes_subclassed(FakeTensor, subclasses.as_subclass),
             patches.causal_masks_undetected(),
+            patches.dtensor_shapes_found_within(_unrecorded),
             padding_as_in_eager_code(),
         ):
             yield
     finally:
         torch._C._set_mkldnn_enabled(onednn)
+
+
+@contextmanager
+def _unrecorded() -> Iterator[None]:
+    """A context whose operations are on fake tensors, and no part of the trace."""
+    fake_mode = detect_fake_mode() or nullcontext()
+    with outside_dispatch_modes(), fake_mode:
+        yield
 
 
 def _attention_for(leaves: Sequence[Tensor]) -> AbstractContextManager[Any]:
