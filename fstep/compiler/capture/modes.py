@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 import torch.utils._pytree as pytree
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -30,6 +30,7 @@ from fstep.compiler.ops import TORCHS_COLLECTIVES
 from fstep.compiler.passes.inductor_faults import replacements
 from fstep.core.internals import is_distributed_type
 from fstep.core.numerics import is_inexact
+from fstep.core.wrapper_tensors import is_wrapper
 from fstep.distributed.lazy_weight import LazyWeight
 from fstep.distributed.sharded_tensor import ShardedTensor
 
@@ -67,6 +68,10 @@ class Operations(TorchDispatchMode):
         kwargs = kwargs or {}
         if ShardedTensor in types or LazyWeight in types or any(map(is_distributed_type, types)):
             return NotImplemented  # It comes back as operations on plain tensors.
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types) and any(
+            is_wrapper(x) and is_fake(x) for x in pytree.tree_leaves((args, kwargs))
+        ):
+            return NotImplemented  # A quantized weight comes back as operations on its parts.
         if op.namespace == "prim" or op is torch.ops.aten.lift_fresh.default:
             return op(*args, **kwargs)  # A question about a tensor, or a literal one.
         self._recomputation.before_operation()

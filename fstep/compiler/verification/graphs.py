@@ -27,6 +27,7 @@ from fstep.core.history import keeps_history
 from fstep.core.internals import dtensor_parts, is_dtensor
 from fstep.core.sparse import stored_values
 from fstep.core.state import Store, TrainState, fields_of, store_of
+from fstep.core.wrapper_tensors import map_parts
 from fstep.distributed.collectives import simulated_collectives
 from fstep.step.rng import AROUND_STEPS, Key, seeded
 
@@ -216,5 +217,9 @@ def _named(result: Any) -> dict[str, Tensor]:
             prefix = ""
         else:
             leaves[name] = torch.tensor(leaf) if type(leaf) in (bool, int, float) else leaf
-    tensors = {k: stored_values(x).detach() for k, x in leaves.items() if isinstance(x, Tensor)}
+    plain: dict[str, Tensor] = {}
+    for name, leaf in leaves.items():
+        if isinstance(leaf, Tensor):
+            map_parts(plain.setdefault, leaf, name)
+    tensors = {name: stored_values(x).detach() for name, x in plain.items()}
     return {name: dtensor_parts(x)[0] if is_dtensor(x) else x for name, x in tensors.items()}
