@@ -144,7 +144,7 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     rate = fstep.warmup_cosine(1e-2, warmup_steps=steps // 20, total_steps=steps)
     transform = fstep.chain(fstep.clip_by_global_norm(5.0), fstep.adamw(rate, weight_decay=0.05))
     train_step = fstep.make_step(model, loss_fn, transform, precision="fp16", mesh=mesh)
-    if not options.eager:  # No graph serves lists this ragged, so only the update stays compiled.
+    if not options.eager:
         train_step = fstep.compile(train_step, donate=True)
     eval_step = fstep.make_eval_step(model, loss_fn, precision="fp16", mesh=mesh)
     state, meter, found, scores = train_step.init(), fstep.Meter(), [], {}

@@ -13,7 +13,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoToke
 import fstep
 from examples import detection, fine_tuning, multi_task, recipe, sequences, two_learners
 from tests.parallel.ranks import linux_only, torchrun
-from tests.support import assert_close, assert_same, snapshot
+from tests.support import assert_close, assert_same, interpreted, snapshot
 
 pytestmark = pytest.mark.usefixtures("without_inductor", "no_key_and_no_network")
 
@@ -84,7 +84,7 @@ def test_sequences_stop_at_a_nan_by_name_and_survive_infinite_gradients():
 
 @linux_only
 def test_detection_learns_alike_on_one_rank_and_two(capfd):
-    with pytest.warns(fstep.FallbackWarning, match="are 1 at times"):
+    with interpreted():  # A fallback would warn, and so fail.
         scores = detection.main(["--epochs", "1"])
     assert scores["mAP"] > 0.05
     capfd.readouterr()

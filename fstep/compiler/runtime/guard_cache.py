@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from fstep.compiler.capture.arguments import Kind, Plan, kind_of, sizes_of
 from fstep.compiler.capture.branches import Path
+from fstep.compiler.capture.ragged import ragged_sizes
 from fstep.compiler.errors import NotCompiled
 from fstep.compiler.runtime.executable import Executable
 from fstep.compiler.runtime.shape_history import ShapeHistory
@@ -31,6 +33,7 @@ class GuardCache:
         plan: The plan without symbols. It pins more leaves as traces turn out to need them.
         failure: Why there will be no more graphs here, if so.
         changed: The value from outside the arguments that last made a graph useless, if any.
+        is_too_ragged: Whether the graph that was last asked for is not worth compiling.
         rng: That of the run whose checkpoints have the history.
     """
 
@@ -42,7 +45,8 @@ class GuardCache:
         self.plan = Plan([kind_of(leaf) for leaf in leaves])
         places = sizes_of(leaves, self.plan.kinds)
         dims = "".join("n" if dim is None else str(dim) for _, dim in places)
-        self.history = ShapeHistory(f"{name} {dims}", exact_shapes)
+        types = [(getattr(leaf, "dtype", None), getattr(leaf, "ndim", None)) for leaf in leaves]
+        self.history = ShapeHistory(f"{name} {dims}", exact_shapes, types)
         self._graphs: dict[int, list[tuple[Executable, Any]]] = defaultdict(list)
         self._met: set[Any] = set()
         self._found: dict[Any, list[Ready]] = {}
@@ -72,12 +76,13 @@ class GuardCache:
     ) -> Ready:
         """The oldest graph that may serve the call. Those that are missing are compiled."""
         sizes, self.changed = sizes_of(leaves, self.plan.kinds), None
-        for position, symbols, hints in self.history.candidates(sizes):
-            plan = replace(self.plan, symbols=symbols, hints=hints)
-            executable = self._compiled(position, leaves, missed) or self._add(
-                position, leaves, compile(plan)
-            )
-            values = [sizes[places[0]] for places in executable.plan.symbols]
+        for position, symbols, hints, lists in self.history.candidates(sizes):
+            plan = replace(self.plan, symbols=symbols, hints=hints, lists=lists)
+            if (executable := self._compiled(position, leaves, missed)) is None:
+                self.is_too_ragged = self.history.is_too_ragged(position)
+                with ragged_sizes() if lists else nullcontext():
+                    executable = self._add(position, leaves, compile(plan))
+            values = executable.plan.symbolic_sizes(sizes)
             if executable.admits(values):
                 break
         if len(self._found) < _MOST_REMEMBERED:

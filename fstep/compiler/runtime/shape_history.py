@@ -1,7 +1,7 @@
 """Which sizes of a batch are symbolic, in each of a function's graphs."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fstep.compiler.capture.arguments import Place
@@ -9,7 +9,8 @@ from fstep.core.shapes import CompiledShapes
 
 Sizes = Mapping[Place, int]
 
-_MOST_ONES = 3  # They can make eight patterns.
+_MOST_APART = 3  # So many sizes can be 1, or equal, in about as many ways as there may be graphs.
+_MOST_RAGGED_GRAPHS = 2
 
 
 class Candidate(NamedTuple):
@@ -19,11 +20,13 @@ class Candidate(NamedTuple):
         position: Its place in the history.
         symbols: For each symbolic size, the places that have it.
         hints: The value with which each symbol is traced.
+        lists: The numbers of the symbols that are one size in each of a list's items.
     """
 
     position: int
     symbols: list[list[Place]]
     hints: list[int]
+    lists: list[list[int]]
 
 
 class ShapeHistory:
@@ -31,10 +34,13 @@ class ShapeHistory:
 
     The first `exact_shapes` of them get a graph for their sizes alone. With 0, every size is
     symbolic from the start.
+
+    Args:
+        types: For each leaf, a value that it shares with its counterparts in a list's other items.
     """
 
-    def __init__(self, name: str, exact_shapes: int) -> None:
-        self._name, self._exact_shapes = name, exact_shapes
+    def __init__(self, name: str, exact_shapes: int, types: Sequence[Hashable]) -> None:
+        self._name, self._exact_shapes, self._types = name, exact_shapes, types
         self._entries: list[list[int]] = []
         self._known: dict[int, tuple[Candidate, Sizes]] = {}
 
@@ -52,20 +58,16 @@ class ShapeHistory:
         """The graphs whose fixed sizes are these, the oldest first. The last is a new one."""
         for position in range(len(self._entries) + 1):
             candidate, entry = self._known.get(position) or self._candidate(position, sizes)
-            traced = dict(entry)
+            traced, least = dict(entry), 0 if candidate.lists else 2
             for places in candidate.symbols:
-                traced |= dict.fromkeys(places, max(sizes[places[0]], 2))
+                traced |= dict.fromkeys(places, max(sizes[places[0]], least))
             if traced == sizes:
                 yield candidate
 
-    def has_too_many_ones(self, sizes: Sizes) -> bool:
-        """Whether so many sizes are 0 or 1 at times, each by itself, that graphs would not last."""
-        columns = [
-            c for c in zip(*self._entries, sizes.values(), strict=True) if min(c) <= 1 < max(c)
-        ]
-        # Two calls cannot show that many sizes differ, but they can show them going opposite ways.
-        are_opposed = len({column[-1] <= 1 for column in columns}) > 1
-        return len(set(columns)) > _MOST_ONES or (are_opposed and len(columns) > 2**_MOST_ONES)
+    def is_too_ragged(self, position: int) -> bool:
+        """Whether the graphs for a list's items before this one have failed to last."""
+        earlier = [self._known[at][0] for at in range(position)]
+        return sum(bool(candidate.lists) for candidate in earlier) >= _MOST_RAGGED_GRAPHS
 
     def add(self, sizes: Sizes) -> None:
         self._entries.append(list(sizes.values()))
@@ -73,11 +75,33 @@ class ShapeHistory:
     def _candidate(self, position: int, sizes: Sizes) -> tuple[Candidate, Sizes]:
         entries: list[Sizes] = [dict(zip(sizes, entry, strict=True)) for entry in self._entries]
         entry = [*entries, sizes][position]
-        symbols = self._symbols(entries[:position], entry)
-        candidate = Candidate(position, symbols, [entry[places[0]] for places in symbols])
+        earlier = entries[:position]
+        ragged = self._ragged_places(earlier, entry)
+        symbols = [[place] for place in ragged] or self._symbols(earlier, entry)
+        hints = [entry[places[0]] for places in symbols]
+        lists = defaultdict(list)
+        for number, (leaf, dim) in enumerate(ragged):
+            lists[self._types[leaf], dim].append(number)
+        candidate = Candidate(position, symbols, hints, list(lists.values()))
         if position < len(entries):
             self._known[position] = candidate, entry
         return candidate, entry
+
+    def _ragged_places(self, earlier: list[Sizes], sizes: Sizes) -> list[Place]:
+        """If many leaves of one type vary apart, the sizes that vary in any leaf of their type.
+
+        Among so many, some agree, stay the same or are 1 by mere chance.
+        """
+        courses: dict[Any, set[tuple[int, ...]]] = defaultdict(set)
+        for (leaf, dim), size in sizes.items():
+            if len(set(values := (*(entry[leaf, dim] for entry in earlier), size))) > 1:
+                courses[self._types[leaf], dim].add(values)
+        if len(earlier) < self._exact_shapes or all(
+            len(x) <= _MOST_APART for x in courses.values()
+        ):
+            return []
+        places = [(leaf, dim) for leaf, dim in sizes if (self._types[leaf], dim) in courses]
+        return [place for place in places if sizes[place] >= 0]
 
     def _symbols(self, earlier: list[Sizes], sizes: Sizes) -> list[list[Place]]:
         if len(earlier) < self._exact_shapes:
