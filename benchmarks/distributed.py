@@ -1,6 +1,8 @@
 """Time fstep beside DDP and FSDP2, on gloo ranks of one thread: `python -m benchmarks.distributed`.
 
 Also measures what a rank holds, and what it sends by the loopback interface's own count.
+`--link 200` adds the delay of a link of 200 MB a second. On it, the loops called `-no-overlap` wait
+for each collective as they start it. `fstep-alone` has no mesh, and is there for its compile time.
 """
 
 import argparse
@@ -10,7 +12,6 @@ import statistics
 import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from benchmarks import rank_loops, workloads
+from benchmarks import rank_loops
 from benchmarks.comparison import (
     CHECKED_STEPS,
     SECONDS_A_TURN,
@@ -29,12 +30,12 @@ from benchmarks.comparison import (
     take_turns,
 )
 from benchmarks.contenders import Contender
-from benchmarks.rank_loops import LOOPS
+from benchmarks.rank_loops import LOOPS, OTHER_LOOPS
+from benchmarks.rank_workloads import WORKLOADS
+from benchmarks.slow_link import SlowLink
 from benchmarks.worker import Job, Runner, Worker, ask_all, preload
 from benchmarks.workloads import Workload
 
-# `large` has so many buckets that one of them does not show in the peak.
-WORKLOADS = workloads.WORKLOADS | {"large": partial(workloads.mlp, *[2048] * 17, 10)}
 LIMIT = 600
 COLUMNS = "workload", "loop", "ms a step", "over DDP", "over FSDP2", "sent, MB", "held, MB"
 COLUMNS += "peak, MB", "first call, s", "loss"
@@ -45,6 +46,7 @@ class RankJob(Job):
     rank: int = 0
     size: int = 2
     store: str = ""
+    link: float | None = None
 
     def contender(self) -> Contender:
         return Contender(self._joined)
@@ -56,7 +58,12 @@ class RankJob(Job):
     def _joined(self, work: Workload) -> Any:
         dist.init_process_group("gloo", f"file://{self.store}", None, self.size, self.rank)
         batches = work.batches[self.rank :] + work.batches[: self.rank]
-        yield from LOOPS[self.loop].loop(replace(work, batches=batches))
+        if self.link is not None:
+            rank_loops.links.append(
+                SlowLink(self.link * 1e6, overlaps="no-overlap" not in self.loop)
+            )
+            rank_loops.links[0].install()
+        yield from (LOOPS | OTHER_LOOPS)[self.loop].loop(replace(work, batches=batches))
 
 
 class RankRunner(Runner):
@@ -94,8 +101,10 @@ def compare(workload: str, options: argparse.Namespace, scratch: Path) -> dict[s
     rows, teams = {}, {}
     with ExitStack() as stack:
         for loop in options.loops:
-            job = RankJob(WORKLOADS[workload], loop, (options.cache or scratch).resolve() / "cache")
-            job = replace(job, size=options.ranks, store=str(scratch / f"{workload}-{loop}"))
+            store = str(scratch / f"{workload}-{loop}")
+            cache = Path(f"{store}-cache") if options.cold else (options.cache or scratch).resolve()
+            job = RankJob(WORKLOADS[workload], loop, cache, size=options.ranks, store=store)
+            job = replace(job, link=options.link)
             teams[loop] = Team(job, stack)
             rows[loop] = teams[loop].measure()
         steps = math.ceil(SECONDS_A_TURN / teams[options.loops[0]].ask("turn", 5))
@@ -132,10 +141,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("workloads", nargs="*", default=["small", "deep", "gpt", "wide"], help=", ".join(WORKLOADS))
-    add("--loops", nargs="+", choices=LOOPS, default=list(LOOPS), help="the first is the reference")
+    add(
+        "--loops",
+        nargs="+",
+        choices=LOOPS | OTHER_LOOPS,
+        default=list(LOOPS),
+        help="reference first",
+    )
+    add("--link", type=float, help="MB a second of a slower link")
     add("--ranks", type=int, default=2)
     add("--rounds", type=int, default=11)
     add("--cache", type=Path, help="keep compiled code here")
+    add("--cold", action="store_true", help="give each loop an empty cache of its own")
     options = parser.parse_args()
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     preload("benchmarks.rank_loops")
@@ -144,7 +161,7 @@ def main() -> None:
         for workload in options.workloads:
             rows = compare(workload, options, Path(scratch))
             print(*table(workload, rows), sep="\n", flush=True)
-            if wrong := [loop for loop, row in rows.items() if not row["same_loss"]]:
+            if wrong := [k for k, row in rows.items() if not row["same_loss"] and "alone" not in k]:
                 raise SystemExit(f"These do not reach the first loop's loss: {', '.join(wrong)}.")
 
 
