@@ -8,9 +8,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fstep.core.internals import dtensor_from_parts, dtensor_parts, dtensor_spec, is_dtensor
+from fstep.core.internals import (
+    dtensor_from_parts,
+    dtensor_parts,
+    dtensor_spec,
+    is_dtensor,
+    outside_dispatch_modes,
+)
 from fstep.distributed.buckets import broadcasts, in_buckets, stacks, sums
 from fstep.distributed.collectives import EffectToken, Group
+
+Index = tuple[slice, ...]
+
+TENSOR = "fstep.tensor"  # The name of the tensor dimension, in the mesh of a leaf that it splits.
 
 
 def default_group() -> Group:
@@ -22,6 +32,8 @@ class Sharding:
     """A division of a leaf's rows among ranks. Each holds a stretch, which may be empty."""
 
     mesh: Any
+
+    dim = 0  # The dimension of the leaf that is divided first.
 
     @property
     def group(self) -> Group:
@@ -53,16 +65,20 @@ class Sharding:
 
         return [Replicate()] * self.mesh.ndim
 
-    def take(self, whole: Tensor) -> Tensor:
-        """This rank's rows, as a view."""
-        rows = self.rows(whole.shape[0])
-        return whole if len(rows) == whole.shape[0] else whole[rows.start : rows.stop]
+    def index(self, shape: Sequence[int]) -> Index:
+        """Where this rank's part lies in a leaf of this shape."""
+        rows = self.rows(shape[0])
+        return (slice(rows.start, rows.stop),)
 
-    def read(self, read: Callable[[tuple[slice, ...]], Tensor], like: Tensor) -> Tensor:
+    def take(self, whole: Tensor) -> Tensor:
+        """This rank's part, as a view."""
+        index = self.index(whole.shape)
+        return whole if index == (slice(0, whole.shape[0]),) else whole[index]
+
+    def read(self, read: Callable[[Index], Tensor], like: Tensor) -> Tensor:
         """The leaf with the form of `like`, from `read` of the index of this rank's part."""
-        rows = self.rows(like.shape[0])
-        part = read((slice(rows.start, rows.stop),))
-        return self.dtensor(torch.empty_like(self.take(like), device=part.device).copy_(part), like)
+        part, form = read(self.index(like.shape)), form_of(like)
+        return self.dtensor(torch.empty_like(self.take(form), device=part.device).copy_(part), like)
 
     def dtensor(self, part: Tensor, like: Tensor) -> Tensor:
         """The leaf with the form of `like`, of which this rank has `part`."""
@@ -153,6 +169,69 @@ class SubmeshSharding(Sharding):
         return broadcasts(token, wholes, self.group, self.ranks[0])
 
 
+@dataclass(frozen=True)
+class DimSharding(RowSharding):
+    """The sharding in which the ranks of a tensor dimension divide `dim` as `torch.chunk` does."""
+
+    dim: int = 0
+
+    @property
+    def group(self) -> Group:
+        return Group.of(self.mesh.get_group(TENSOR))
+
+    def index(self, shape: Sequence[int]) -> Index:
+        held = self.rows(shape[self.dim])
+        return (*[slice(None)] * self.dim, slice(held.start, held.stop))
+
+    def gather(
+        self, token: EffectToken, parts: Sequence[Tensor], lengths: Sequence[int]
+    ) -> list[Tensor]:
+        wholes = super().gather(token, [part.movedim(self.dim, 0) for part in parts], lengths)
+        return [whole.movedim(0, self.dim) for whole in wholes]
+
+    def _most(self, length: int) -> int:
+        return -(-length // self.group.size)
+
+
+@dataclass(frozen=True)
+class TensorSharding(Sharding):
+    """The sharding of such a leaf in a state. Its mesh has the tensor dimension just before the one
+    for data that `shard=` uses, since a `DTensor` is divided in the order of its mesh.
+
+    Attributes:
+        dim: The dimension of the leaf that the tensor dimension divides.
+        has_rows: Whether the rows of each of those parts are divided again.
+    """
+
+    dim: int = 0
+    has_rows: bool = False
+
+    @property
+    def outer(self) -> DimSharding:
+        return DimSharding(self.mesh, self.dim)
+
+    @property
+    def inner(self) -> RowSharding | None:
+        return RowSharding(self.mesh) if self.has_rows else None
+
+    def index(self, shape: Sequence[int]) -> Index:
+        rows = self.rows(shape[0])
+        return (slice(rows.start, rows.stop), *self.outer.index(shape)[1:])
+
+    def rows(self, length: int, position: int | None = None) -> range:
+        rows = range(length) if self.dim else self.outer.rows(length)
+        if self.inner is None:
+            return rows
+        own = self.inner.rows(len(rows))
+        return rows[own.start : own.stop]
+
+    def placements(self) -> list[Any]:
+        from torch.distributed.tensor import Shard
+
+        *replicas, _, last = super().placements()
+        return [*replicas, Shard(self.dim), Shard(0) if self.has_rows else last]
+
+
 def ranks_of(mesh: Any) -> tuple[int, ...]:
     """The ranks of a mesh. They are remembered on it, since a trace could not read its tensor."""
     if "fstep_ranks" not in vars(mesh):
@@ -164,6 +243,10 @@ def sharding_of(leaf: Any) -> Sharding | None:
     """The sharding of a leaf, or `None` if every rank holds it whole."""
     if not is_dtensor(leaf):
         return None
+    if TENSOR in (names := leaf.device_mesh.mesh_dim_names or ()):
+        of_tensor, of_data = leaf.placements[names.index(TENSOR) :]
+        if of_tensor.is_shard() and not any(each.is_partial() for each in leaf.placements):
+            return TensorSharding(leaf.device_mesh, of_tensor.dim, of_data.is_shard())
     is_sharded = any(placement.is_shard() for placement in leaf.placements)
     sharding = (RowSharding if is_sharded else SubmeshSharding)(leaf.device_mesh)
     if list(leaf.placements) != sharding.placements():
@@ -187,6 +270,12 @@ def local_part(leaf: Tensor) -> Tensor:
 def with_local_part(leaf: Tensor, part: Tensor) -> Tensor:
     """A leaf that is split as this one is, with other values."""
     return dtensor_from_parts(part, dtensor_parts(leaf)[1]) if is_dtensor(leaf) else part
+
+
+def form_of(tensor: Tensor) -> Tensor:
+    """A tensor of the same shape, strides and dtype on the meta device, which no trace records."""
+    with outside_dispatch_modes():
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def padded(tensor: Tensor, rows: int) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from fstep.core import Flow, FrozenDict, listing
 from fstep.core.numerics import laid_out
 from fstep.core.transform import Transform, update_function, walk
+from fstep.core.wrapper_tensors import map_parts
 from fstep.distributed.buckets import broadcasts
 from fstep.distributed.collectives import Group, current_token
 from fstep.distributed.sharded_tensor import full_tensors
@@ -51,7 +52,9 @@ def broadcast_weights(local: Weights, seed: int, group: Group) -> tuple[Weights,
     """Rank 0's weights and seed. Equal weights are not replaced, so frozen ones stay shared."""
 
     def first(tensor: Tensor) -> Tensor:
-        tensor = tensor.detach()
+        return map_parts(of_part, tensor.detach())
+
+    def of_part(name: str, tensor: Tensor) -> Tensor:
         (value,) = broadcasts(current_token(tensor), [tensor], group, 0)
         raw = [x.contiguous().reshape(-1).view(torch.uint8) for x in (value, tensor)]
         return tensor if torch.equal(*raw) else laid_out(value, tensor)

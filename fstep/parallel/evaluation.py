@@ -16,10 +16,16 @@ class MeshEvaluation(MeshStrategy):
         super().__init__(*args)
         self._plans: dict[tuple[str, ...], BlockPlan | None] = {}
 
+    def needs_others(self, state: TrainState) -> bool:
+        return self._plan_for(state) is not None
+
     def begin_pass(self, state: TrainState, *, is_microbatch: bool = False) -> Exchange:
+        plan = self._plan_for(state)
+        return Exchange() if plan is None else BlockExchange(plan, state, None)
+
+    def _plan_for(self, state: TrainState) -> BlockPlan | None:
         rows, weights = RowSharding(self.mesh), state.params | state.frozen
         names = tuple(name for name, leaf in weights.items() if sharding_of(leaf) == rows)
         if names not in self._plans:
             self._plans[names] = BlockPlan.of(self.binding, set(names), (), rows, gathers=True)
-        plan = self._plans[names]
-        return Exchange() if plan is None else BlockExchange(plan, state, None)
+        return self._plans[names]

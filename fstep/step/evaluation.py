@@ -43,6 +43,7 @@ class EvalStep(BaseStep):
     examples: CountExamples | None
     mesh: Any = None
     make_strategy: Callable[["EvalStep"], Strategy]
+    reduces: bool = True  # Otherwise a rank gets the metrics of its own batch.
 
     def __post_init__(self) -> None:
         self._objective = Objective(self.binding, self.loss_fn, self.precision, needs_loss=False)
@@ -94,12 +95,12 @@ class EvalStep(BaseStep):
 
         with self._checked(state, batch):
             with update_scope():
-                exchange, live = self._working_copy(state)
+                exchange, live = self._working_copy(self.strategy.local(state))
             # No weight requires a gradient, so no graph is kept. A loss can take one by its input.
             with seeded(self._key(state, seed), state), with_autograd():
                 output = lasting_graph(lambda: self._objective.call(live, run)[0], live, batch)
             exchange.close({})
-        return self.strategy.reduce_output(state, output).metrics()
+        return (self.strategy.reduce_output(state, output) if self.reduces else output).metrics()
 
     def _working_copy(self, state: TrainState) -> tuple[Exchange, TrainState]:
         """The state with the chosen weights, which the model may write into, and their exchange."""

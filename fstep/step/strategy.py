@@ -31,12 +31,14 @@ class Strategy:
         syncs_batch_norm: Whether each forward pass exchanges statistics with other ranks.
         in_lockstep: Whether each pass through the model has collectives, so that all ranks must
             make equally many.
+        repeats_batches: Whether a lower rank has the same batches, and so the same `Output`s.
     """
 
     is_collective = False
     needs_counts = False
     syncs_batch_norm = False
     in_lockstep = False
+    repeats_batches = False
 
     def __init__(self, loss_fn: LossFunction, rank: int = 0) -> None:
         self.loss_fn = loss_fn
@@ -86,6 +88,10 @@ class Strategy:
                 "mesh=..., or call fstep.unshard(state) on every rank."
             )
 
+    def local(self, state: TrainState) -> TrainState:
+        """The state of this rank's part of the model, if tensor parallelism has split that."""
+        return state
+
     def gather_params(self, state: TrainState) -> TrainState:
         """The state with the whole parameters, but for those that `begin_pass` lends."""
         return state
@@ -97,6 +103,10 @@ class Strategy:
     def after_microbatches(self, state: TrainState, result: GradResult) -> GradResult:
         """The result, with the same gradients `reduced` as after a single pass."""
         return result
+
+    def needs_others(self, state: TrainState) -> bool:
+        """Whether a rank may have no room for this state's whole model, to evaluate it alone."""
+        return False
 
     def forward(
         self, forward: Forward, model: Any, state: TrainState, batch: Any, examples: int
