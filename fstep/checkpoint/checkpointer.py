@@ -23,6 +23,7 @@ from fstep.checkpoint.retention import Retention, in_force
 from fstep.checkpoint.scores import read_scores
 from fstep.checkpoint.shards import SavePlanner
 from fstep.checkpoint.staging import Staging
+from fstep.checkpoint.tensor_rows import split_by_rows, split_like
 from fstep.core import Selector, listing
 from fstep.core.shapes import compiled_shapes
 from fstep.core.state import TrainState, require_state
@@ -143,8 +144,9 @@ class Checkpointer:
         """
         orbax_io.claim_for_this_process()
         with self._staging.lock, fatal_at_exit():
+            by_rows = split_by_rows(state)
             with on_all_ranks(self._world, "a call of `save`") as steps:
-                tensors, scores = named_tensors(state), read_scores(metrics)
+                tensors, scores = named_tensors(by_rows), read_scores(metrics)
                 encoded = extras.encode(extra, "extra")
                 share = self._planner.share(tensors, encoded, compiled_shapes(state))
                 steps.local = step = _step_of(state)
@@ -218,10 +220,11 @@ class Checkpointer:
             ValueError: A selected leaf does not fit, or none is selected.
         """
         self._begin_restore(like)
-        directory, ranks = self._directory, self._world
-        return newest(
-            directory, ranks, step, lambda e: restore_some(directory, ranks, e, like, only, skip), 3
-        )[1]
+        directory, ranks, rows = self._directory, self._world, split_by_rows(like)
+        _, (state, report) = newest(
+            directory, ranks, step, lambda e: restore_some(directory, ranks, e, rows, only, skip), 3
+        )
+        return split_like(state, like), report
 
     def extra(self, step: int | None = None, *, rank: int | None = None) -> Any:
         """Read the `extra` that was given to `save`.
@@ -335,12 +338,12 @@ class Checkpointer:
             self.wait()
 
     def _restored(self, like: TrainState, step: int | None) -> tuple[Entry, TrainState]:
-        directory, ranks = self._directory, self._world
+        directory, ranks, rows = self._directory, self._world, split_by_rows(like)
         entry, state = newest(
-            directory, ranks, step, lambda e: restore_all(directory, ranks, e, like), 4
+            directory, ranks, step, lambda e: restore_all(directory, ranks, e, rows), 4
         )
         directory.note_position(entry.step)
-        return entry, state
+        return entry, split_like(state, like)
 
     def _manifest(self, step: int | None) -> Manifest | None:
         self.wait()

@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import torch.distributed as dist
 from torch import Tensor
 
 from fstep.checkpoint.arrays import Spec, torch_dtype
 from fstep.checkpoint.checksums import joined
-from fstep.distributed.sharding import RowSharding, ranks_of, sharding_of
+from fstep.distributed.sharding import SubmeshSharding, ranks_of, sharding_of
 
 
 class Piece(NamedTuple):
@@ -63,16 +64,19 @@ def is_written_by(rank: int, name: str, leaf: Tensor) -> bool:
     sharding = sharding_of(leaf)
     if sharding is None or not leaf.numel():
         return rank == 0 or is_carry(name)
-    if isinstance(sharding, RowSharding):
-        return bool(rows_held(leaf)) and not any(sharding.mesh.get_coordinate()[:-1])
-    return bool(rows_held(leaf)) and rank == min(ranks_of(sharding.mesh))
+    if isinstance(sharding, SubmeshSharding):
+        return bool(rows_held(leaf)) and rank == min(ranks_of(sharding.mesh))
+    places = zip(sharding.mesh.get_coordinate(), sharding.placements(), strict=True)
+    is_first = not any(position for position, placement in places if placement.is_replicate())
+    return bool(rows_held(leaf)) and is_first and 0 in ranks_of(sharding.mesh)
 
 
 def has_replicas(name: str, leaf: Tensor) -> bool:
     """Whether other ranks may hold what this one holds, and should then have the same bits."""
-    sharding = sharding_of(leaf)
-    is_fully_sharded = isinstance(sharding, RowSharding) and sharding.mesh.ndim == 1
-    return not (is_carry(name) or is_fully_sharded)
+    if (sharding := sharding_of(leaf)) is None:
+        return not is_carry(name)
+    is_among_all = sharding.mesh.size() == dist.get_world_size()
+    return not (is_among_all and all(placement.is_shard() for placement in sharding.placements()))
 
 
 def spec_of_rows(spec: Spec, rows: range) -> Spec:

@@ -1,5 +1,6 @@
 """Getting the whole of what ranks hold in parts."""
 
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -8,7 +9,7 @@ from fstep.core import Output, nest, tree
 from fstep.core.internals import is_dtensor
 from fstep.core.numerics import laid_out
 from fstep.distributed.sharded_tensor import from_part, full_tensors
-from fstep.distributed.sharding import local_part, sharding_of
+from fstep.distributed.sharding import TensorSharding, local_part, sharding_of
 from fstep.distributed.world import world
 
 Tree = TypeVar("Tree")
@@ -36,13 +37,15 @@ def unshard(state: Tree) -> Tree:
     return tree.unflatten(structure, [w if w is x else laid_out(w, x) for w, x in pairs])
 
 
-def gather(output: Output) -> Output:
+def gather(output: Output, *, ranks: Iterable[int] | None = None) -> Output:
     """Join an `Output` with those of the other ranks.
 
     Every rank must call it. It waits for the device, so a step leaves each rank its own.
 
     Args:
         output: This rank's.
+        ranks: Those whose outputs are joined, by default all. Under tensor parallelism, give those
+            that share the data, since the others repeat theirs.
 
     Returns:
         The outputs of all ranks in their order, on the CPU.
@@ -57,9 +60,18 @@ def gather(output: Output) -> Output:
             "are reduced already, and fstep.unshard gathers a state."
         )
     local = nest.map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), output)
-    return Output.join(world().exchange(local, "fstep.gather"))
+    outputs = world().exchange(local, "fstep.gather")
+    return Output.join(outputs if ranks is None else [outputs[rank] for rank in sorted(ranks)])
 
 
 def as_sharded(leaf: Any) -> Tensor:
-    sharding = sharding_of(leaf)
-    return leaf if sharding is None else from_part(sharding, local_part(leaf), leaf.shape[0])
+    """A leaf of a state as a `ShardedTensor`, if it is split."""
+    if (sharding := sharding_of(leaf)) is None:
+        return leaf
+    part = local_part(leaf)
+    if isinstance(sharding, TensorSharding):
+        if sharding.inner is not None:
+            rows = len(leaf) if sharding.dim else len(sharding.outer.rows(len(leaf)))
+            part = from_part(sharding.inner, part, rows)
+        sharding = sharding.outer
+    return from_part(sharding, part, leaf.shape[sharding.dim])

@@ -1,7 +1,8 @@
 """A sharded tensor as transforms see it: full-shaped, and good for any of torch's operations.
 
 Elementwise operations run on this rank's rows. A reduction waits until its value is needed, and
-all that are waiting then share one collective. Any other operation gets the whole tensor.
+all that are waiting then share one collective. Any other operation gets the whole tensor. Under
+tensor parallelism, the part that a rank holds may be a sharded tensor itself.
 
 `DTensor` would do a collective for each leaf's norm, has no rule for some operations, and on a CPU
 draws the same random numbers for every shard.
@@ -10,7 +11,7 @@ draws the same random numbers for every shard.
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from fstep.core.internals import hollow_tensor, mutates, named_arguments
 from fstep.core.tree import leaves
 from fstep.distributed.buckets import stacks
 from fstep.distributed.collectives import current_token
-from fstep.distributed.sharding import Sharding
+from fstep.distributed.sharding import DimSharding, Sharding
 
 aten = torch.ops.aten
 
@@ -101,9 +102,14 @@ class ShardedTensor(Tensor):
         """`function(self, *others)`, for one that treats each row by itself and keeps the rows."""
         tensors: list[Any] = [self, *others]
         sharding: Any = self.content.sharding
-        if not all(_is_sharded(x) and x.content.sharding == sharding for x in tensors):
+        are_alike = all(_is_sharded(x) and x.content.sharding == sharding for x in tensors)
+        if not are_alike or sharding.dim:
             return function(*full_tensors(tensors))
-        parts = function(*(x.content.part for x in tensors))
+        first, *rest = (x.content.part for x in tensors)
+        if type(first) is ShardedTensor:
+            parts = first.map_rows(function, *rest)
+        else:
+            parts = function(first, *full_tensors(rest))
         return nest.map_tensors(lambda part: from_part(sharding, part, self.shape[0]), parts)
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
@@ -119,7 +125,8 @@ def deferred_reductions() -> AbstractContextManager[None]:
 
 
 def from_part(sharding: Sharding, part: Tensor, length: int) -> Tensor:
-    return _wrap((length, *part.shape[1:]), part, _Content(sharding, part))
+    shape = [length if dim == sharding.dim else size for dim, size in enumerate(part.shape)]
+    return _wrap(shape, part, _Content(sharding, part))
 
 
 def from_whole(sharding: Sharding, whole: Tensor) -> Tensor:
@@ -146,8 +153,9 @@ def full_tensors(tree: Any) -> Any:
         elif content.whole is None and content.sharding is not None:
             lacking.setdefault(content.sharding, []).append(sharded)
     for sharding, members in lacking.items():
-        parts: list[Any] = [sharded.content.part for sharded in members]
-        wholes = sharding.gather(current_token(parts[0]), parts, [x.shape[0] for x in members])
+        parts = full_tensors([sharded.content.part for sharded in members])
+        lengths = [sharded.shape[sharding.dim] for sharded in members]
+        wholes = sharding.gather(current_token(parts[0]), parts, lengths)
         for sharded, whole in zip(members, wholes, strict=True):
             sharded.content.whole = whole.clone(memory_format=torch.contiguous_format)
             sharded.content.part = None
@@ -161,20 +169,24 @@ def _by_row(op: Any, args: Any, kwargs: Any) -> Tensor | None:
     sharded = [x for x in tensors if type(x) is ShardedTensor and x.content.sharding is not None]
     if not sharded or (mutates(op) and (kwargs.keys() & {"out"} or not _is_sharded(args[0]))):
         return None
-    sharding, length = sharded[0].content.sharding, sharded[0].shape[0]
-    ndim = max(x.ndim for x in tensors)
-    has_rows = [x.ndim == ndim and x.shape[0] == length for x in tensors]
-    if sharding is None or any(x.ndim == ndim and x.shape[0] not in (1, length) for x in tensors):
+    sharding: Any = sharded[0].content.sharding
+    # Counted from the end, as broadcasting does.
+    dim, ndim = sharding.dim - sharded[0].ndim, max(x.ndim for x in tensors)
+    length = sharded[0].shape[dim]
+    sizes = [x.shape[dim] if x.ndim >= -dim else None for x in tensors]
+    if sharded[0].ndim < ndim or any(size not in (None, 1, length) for size in sizes):
         return None
-    for x, is_rowwise in zip(tensors, has_rows, strict=True):
-        if _is_sharded(x) and not (is_rowwise and x.content.sharding == sharding):
+    for x, size in zip(tensors, sizes, strict=True):
+        if _is_sharded(x) and (x.ndim, size, x.content.sharding) != (ndim, length, sharding):
             return None
 
     def local(x: Any) -> Tensor:
         if _is_sharded(x):
             return x.content.part
         whole = full_tensors(x)
-        return sharding.take(whole) if x.ndim == ndim and x.shape[0] == length else whole
+        if x.ndim < -dim or x.shape[dim] != length:
+            return whole
+        return sharding.take(whole if x.ndim == ndim else whole[(None,) * (ndim - x.ndim)])
 
     local_args, local_kwargs = nest.map_tensors(local, (args, kwargs))
     result = op(*local_args, **local_kwargs)
@@ -190,19 +202,20 @@ def _reduced(op: Any, args: Any, kwargs: Any) -> Tensor | None:
     # In half precision, a partial sum would lose what a whole one keeps.
     if not _is_sharded(x) or x.dtype in (torch.float16, torch.bfloat16) or order == 0:
         return None
-    content, length = x.content, x.shape[0]
-    dims = {dim % x.ndim for dim in named.get("dim") or range(x.ndim)}
-    part = content.part
-    if 0 not in dims:
-        return from_part(content.sharding, op(part, *args[1:], **kwargs), length)
+    content, part, split = x.content, x.content.part, x.content.sharding.dim
+    dims, length = {dim % x.ndim for dim in named.get("dim") or range(x.ndim)}, x.shape[split]
+    if split not in dims:
+        moved = 0 if named.get("keepdim") else sum(dim < split for dim in dims)
+        sharding = replace(content.sharding, dim=split - moved) if moved else content.sharding
+        return from_part(sharding, op(part, *args[1:], **kwargs), length)
 
     key = repr((op, args[1:], kwargs))  # A guard and a clip take the same norms.
     if key not in content.reductions:
         # A rank without rows is no source, so only the form of its result matters.
-        rows = part if len(part) else part.new_zeros(1, *part.shape[1:])
+        rows = part if part.shape[split] else part.new_zeros([size or 1 for size in part.shape])
         partial, combine = op(rows, *args[1:], **kwargs), _REDUCTIONS[op]
         if combine is aten.mean:
-            partial, combine = partial * (len(part) / length), aten.sum
+            partial, combine = partial * (part.shape[split] / length), aten.sum
         reduction = _Reduction(partial, content.sharding, length, (combine, order))
         content.reductions[key] = reduction
         _waiting.get().append(reduction)
@@ -213,7 +226,8 @@ def _reduced(op: Any, args: Any, kwargs: Any) -> Tensor | None:
 def _finish_reductions() -> None:
     waiting = _waiting.get()
     by_group: dict[Any, dict[Any, list[_Reduction]]] = {}
-    for reduction in waiting:
+    # A tensor dimension combines what the data dimensions have combined.
+    for reduction in sorted(waiting, key=lambda each: isinstance(each.sharding, DimSharding)):
         sources = reduction.sharding.sources(reduction.length)
         kind = (sources, reduction.combine, reduction.partial.shape, reduction.partial.dtype)
         by_group.setdefault(reduction.sharding.group, {}).setdefault(kind, []).append(reduction)

@@ -20,6 +20,7 @@ from fstep.loop.data.empty import is_empty
 from fstep.loop.data.feed import are_loaders
 from fstep.loop.data.one_pass import one_pass, refuse_share
 from fstep.loop.interrupts import Cancelled, wants_to_abandon
+from fstep.loop.lockstep import Lockstep
 from fstep.loop.meter import Meter, totals_of, values_of
 from fstep.loop.totals import Totals, joined
 from fstep.step.model.weights import with_whole_weights
@@ -38,7 +39,8 @@ def evaluate(
     """Run an evaluation step over a loader, and combine the metrics as if of one big batch.
 
     With a step that has a mesh, every rank calls it with its own share of the data, and gets the
-    result of all. The shares may differ in length or be empty: ranks meet only at the end.
+    result of all. The shares may differ in length or be empty. A large model whose weights are
+    split stays so, and then the ranks take their batches in step.
 
     Args:
         eval_step: From `make_eval_step`, compiled or not, which also chooses raw or averaged
@@ -72,18 +74,26 @@ def evaluate(
     max_batches = optional_number("max_batches", max_batches, 1)
     has_mesh = getattr(eval_step, "mesh", None) is not None
     ranks, calls = world() if has_mesh else World(), CollectiveCounter.calls
-    if has_mesh:
+    strategy: Any = eval_step.strategy if has_mesh else None  # type: ignore[attr-defined]
+    in_lockstep = has_mesh and strategy.needs_others(state)
+    if in_lockstep:
+        eval_step = _twin(eval_step, "reduces", False)
+    elif has_mesh:
         state = with_whole_weights(state, eval_step.weights)  # type: ignore[attr-defined]
-        eval_step = _without_mesh(eval_step)
+        eval_step = _twin(eval_step, "mesh", None)
 
     def evaluate_locally() -> RankResult:
         meter, kept = Meter(), []
+        lockstep = Lockstep(ranks if in_lockstep else World(), state.applied.device)
         for index, batch in enumerate(one_pass(loader, max_batches, is_share=has_mesh)):
-            if has_mesh and wants_to_abandon():
+            if has_mesh and wants_to_abandon() and not in_lockstep:
                 break
             if has_mesh and is_empty(batch):
                 continue
-            metrics = eval_step(state, batch, seed=index * ranks.size + ranks.rank)
+            if not lockstep.announce(batch, stops=in_lockstep and wants_to_abandon()):
+                break
+            seed = index if in_lockstep else index * ranks.size + ranks.rank
+            metrics = eval_step(state, batch, seed=seed)
             if index == 0 and not has_mesh and CollectiveCounter.calls == calls:
                 refuse_share(loader, "make_eval_step")
             meter.add(metrics)
@@ -91,9 +101,13 @@ def evaluate(
             kept.append((index, nest.map_tensors(_kept, outputs) if gather else {}))
             if on_batch is not None and says_stop(on_batch(batch, outputs)):
                 break
+        for spare in lockstep.spare_batches():
+            eval_step(state, spare)
+        if has_mesh and strategy.repeats_batches:
+            meter, kept = Meter(), []
         return RankResult(totals_of(meter), kept)
 
-    shares = _of_every_rank(ranks, evaluate_locally)
+    shares = _of_every_rank(ranks, evaluate_locally, tells_errors=not in_lockstep)
     batches = sorted((pair for share in shares for pair in share.outputs), key=lambda pair: pair[0])
     if not batches:
         raise ValueError(
@@ -116,7 +130,9 @@ class RankResult(NamedTuple):
     outputs: list[tuple[int, dict[str, Any]]]
 
 
-def _of_every_rank(ranks: World, work: Callable[[], RankResult]) -> list[RankResult]:
+def _of_every_rank(
+    ranks: World, work: Callable[[], RankResult], *, tells_errors: bool
+) -> list[RankResult]:
     """If one rank fails or is told to stop, all leave the evaluation in the same way."""
     if ranks.size == 1:
         return [work()]
@@ -124,7 +140,8 @@ def _of_every_rank(ranks: World, work: Callable[[], RankResult]) -> list[RankRes
         local = work()
     except Exception as error:
         with contextlib.suppress(RankError):
-            ranks.exchange(f"{type(error).__name__}: {error}", _OCCASION)
+            if tells_errors:  # Otherwise the others may be waiting inside a step.
+                ranks.exchange(f"{type(error).__name__}: {error}", _OCCASION)
         raise
     shares: list[Any] = ranks.exchange(None if wants_to_abandon() else local, _OCCASION)
     for rank, share in enumerate(shares):
@@ -139,11 +156,12 @@ _OCCASION = "the end of `evaluate`"
 _twins: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
-def _without_mesh(eval_step: Any) -> Any:
-    """Remembered, since a compiled one would compile again."""
-    if eval_step not in _twins:
-        _twins[eval_step] = eval_step.replace(mesh=None)
-    return _twins[eval_step]
+def _twin(eval_step: Any, option: str, value: Any) -> Any:
+    """The step with another option. Remembered, since a compiled one would compile again."""
+    known = _twins.setdefault(eval_step, {})
+    if option not in known:
+        known[option] = eval_step.replace(**{option: value})
+    return known[option]
 
 
 def _check_arguments(eval_step: Any, loader: Any, on_batch: Any, nonfinite: str) -> None:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from fstep.core import TrainState, describe, evolve, nest
 from fstep.core.history import keeps_history
 from fstep.core.internals import is_dtensor
-from fstep.distributed.collectives import current_token
+from fstep.distributed.collectives import Group, current_token
 from fstep.distributed.sharding import default_group, ranks_of
 from fstep.distributed.world import world
 from fstep.parallel.metric_rows import MetricRows
@@ -26,7 +26,8 @@ class MeshStrategy(Strategy):
 
     def __init__(self, mesh: Any, binding: Binding, loss_fn: LossFunction) -> None:
         _check_mesh(mesh, binding)
-        self.mesh, self.binding, self.group = mesh, binding, default_group()
+        self.mesh, self.binding = mesh, binding
+        self.group = _group_beside_tensors(mesh) or default_group()
         super().__init__(loss_fn, self.group.position)
         self.rows = MetricRows(self.group.size, world() if isinstance(loss_fn, Tasks) else None)
 
@@ -64,17 +65,29 @@ class MeshStrategy(Strategy):
         return self.rows.merged(output, current_token(row).gather(row, self.group))
 
 
-def _check_mesh(mesh: Any, binding: Binding) -> None:
+def require_mesh(mesh: Any, *, most_dimensions: int) -> None:
+    """Raise unless it is a mesh of all ranks."""
     if not isinstance(mesh, dist.device_mesh.DeviceMesh):
         raise TypeError(
             f"mesh must be a torch DeviceMesh, not {describe(mesh)}. Make one with "
             'torch.distributed.init_device_mesh("cuda", (world_size,)).'
         )
-    if mesh.ndim > 2 or ranks_of(mesh) != tuple(range(dist.get_world_size())):
+    if mesh.ndim > most_dimensions or ranks_of(mesh) != tuple(range(dist.get_world_size())):
         raise ValueError(
             "The mesh must hold every rank, in order, in one dimension or in two: (replicas, "
-            f"shards). This one is {mesh.mesh.tolist()}, among {dist.get_world_size()} ranks."
+            "shards). A model from parallelize_module adds a third. This one is "
+            f"{mesh.mesh.tolist()}, among {dist.get_world_size()} ranks."
         )
+
+
+def _group_beside_tensors(mesh: Any) -> Group | None:
+    """The ranks of a mesh that is the data dimensions of a larger one."""
+    return getattr(mesh, "fstep_group", None)
+
+
+def _check_mesh(mesh: Any, binding: Binding) -> None:
+    if _group_beside_tensors(mesh) is None:
+        require_mesh(mesh, most_dimensions=2)
     for name, p in (binding.weights.params | binding.weights.frozen).items():
         if is_dtensor(p):
             raise TypeError(f"{name} is a DTensor. Give the plain model, and choose with shard=...")

@@ -41,7 +41,7 @@ class Histogram:
         if isinstance(bins, bool) or not isinstance(bins, int) or not 1 <= bins <= 512:
             raise ValueError(f"bins must be a whole number from 1 to 512, not {bins!r}.")
         split = sharding_of(values)
-        ranks, rows = (world(), split.rows(values.shape[0])) if split else (World(), None)
+        ranks, rows = (world(), repr(split.index(values.shape))) if split else (World(), None)
         values = _tensor(local_part(values)).flatten()
         # A piece at a time, so that a large weight needs no copy of its own size.
         pieces = values.split(1 << 22)
