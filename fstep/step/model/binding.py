@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from fstep.core import FrozenDict, describe, tree
-from fstep.core.internals import tensor_tables, transient_buffers, write_count
+from fstep.core.internals import is_dtensor, tensor_tables, transient_buffers, write_count
 from fstep.core.numerics import is_inexact
 from fstep.core.tracing import watch
 from fstep.step.model.aliases import overlapping
@@ -96,7 +96,10 @@ class Binding:
 
 def binding_for(model: Any, *, training: bool | None = None) -> Binding:
     """The binding of a module or a pytree. `training` sets the mode of all submodules."""
-    return ModuleBinding(model, training) if isinstance(model, nn.Module) else TreeBinding(model)
+    if not isinstance(model, nn.Module):
+        return TreeBinding(model)
+    has_dtensors = any(map(is_dtensor, model.parameters()))
+    return (DTensorBinding if has_dtensors else ModuleBinding)(model, training)
 
 
 class ModuleBinding(Binding):
@@ -252,6 +255,49 @@ class ModuleBinding(Binding):
             replaced.append(table[key])
             table[key] = tensor
         return replaced
+
+
+class DTensorBinding(ModuleBinding):
+    """A binding that takes plain tensors, and gives the module `DTensor`s made of them.
+
+    Each is this rank's part of a weight, or the whole. Its gradient comes back in the same form,
+    summed over the ranks where the module has left it partial.
+    """
+
+    def __init__(self, model: nn.Module, training: bool | None) -> None:
+        super().__init__(model, training)
+        tensors = self.weights.params | self.weights.frozen
+        self._split = {name: p for name, p in tensors.items() if is_dtensor(p)}
+
+    def lend(self, tensors: Mapping[str, Tensor]) -> Any:
+        return super().lend(self._distributed(tensors))
+
+    def call(
+        self, tensors: Mapping[str, Tensor], function: Callable[[Any], Result]
+    ) -> tuple[Result, dict[str, Tensor]]:
+        lent = self._distributed(tensors)
+        result, after = super().call(lent, function)
+        for name in self._split:
+            if after[name] is not lent[name]:
+                raise ValueError(
+                    f"The model assigns to {name}, which is a DTensor. Write into it with `copy_`."
+                )
+        return result, after | {name: tensors[name] for name in self._split}
+
+    def _distributed(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {
+            **tensors,
+            **{k: _distributed_like(own, tensors[k]) for k, own in self._split.items()},
+        }
+
+
+def _distributed_like(own: Any, tensor: Tensor) -> Tensor:
+    from torch.distributed.tensor import DTensor
+
+    mesh, placements = own.device_mesh, own.placements
+    if tensor.shape == own.shape:
+        return DTensor.from_local(tensor, mesh).redistribute(mesh, placements)
+    return DTensor.from_local(tensor, mesh, placements, shape=own.shape, stride=own.stride())
 
 
 class TreeBinding(Binding):
