@@ -7,7 +7,10 @@ from fstep.api import make_eval_step as make_eval_step, make_step as make_step
 from fstep.checkpoint.checkpointer import Checkpointer as Checkpointer
 from fstep.checkpoint.errors import CheckpointError as CheckpointError
 from fstep.compiler.api import compile as compile
-from fstep.compiler.errors import CompileError as CompileError
+from fstep.compiler.errors import (
+    CompileError as CompileError,
+    MemoryBudgetError as MemoryBudgetError,
+)
 from fstep.compiler.verification.api import verify as verify
 from fstep.compiler.verification.result import Verification as Verification
 from fstep.core.flow import Flow as Flow
