@@ -1,6 +1,6 @@
 """`make_step` and `make_eval_step`, which give a step the strategy that its mesh calls for."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from torch import nn
@@ -9,12 +9,13 @@ from fstep.core import Selector, Transform
 from fstep.core.checks import require_choice
 from fstep.parallel.data_parallel import DataParallel
 from fstep.parallel.evaluation import MeshEvaluation
+from fstep.parallel.tensor_parallel import TensorParallel
 from fstep.step.evaluation import EvalStep
 from fstep.step.grad.losses import LossFunction
 from fstep.step.grad.methods import Gradients, Method
 from fstep.step.grad.taps import Tap
 from fstep.step.model.batches import CountExamples, Split
-from fstep.step.model.binding import ModuleSelector, binding_for
+from fstep.step.model.binding import DTensorBinding, ModuleSelector, binding_for
 from fstep.step.model.precision import Precision
 from fstep.step.strategy import Strategy
 from fstep.step.train import Step
@@ -145,10 +146,16 @@ def make_eval_step(
 def _training_strategy(step: Step) -> Strategy:
     require_choice("shard", step.shard, (None, "optimizer", "params"))
     require_choice("buffers", step.buffers, ("mean", "first"))
-    return Strategy(step.loss_fn) if step.mesh is None else DataParallel(step)
+    return _strategy(step, DataParallel)
 
 
 def _evaluation_strategy(step: EvalStep) -> Strategy:
+    return _strategy(step, lambda step: MeshEvaluation(step.mesh, step.binding, step.loss_fn))
+
+
+def _strategy(step: Step | EvalStep, for_data: Callable[[Any], Strategy]) -> Strategy:
+    if not isinstance(step.binding, DTensorBinding):
+        return Strategy(step.loss_fn) if step.mesh is None else for_data(step)
     if step.mesh is None:
-        return Strategy(step.loss_fn)
-    return MeshEvaluation(step.mesh, step.binding, step.loss_fn)
+        raise ValueError("The model has DTensors, so the step needs the mesh they are on: mesh=...")
+    return TensorParallel(step, for_data)
