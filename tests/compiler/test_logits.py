@@ -72,6 +72,8 @@ LOSSES = {
     "other_ignored": (lambda x, y: entropy(x, y.clamp_min(0), ignore_index=0), 1),
     "shifted": (lambda x, y: entropy(x[..., :-1, :].contiguous(), y[..., 1:]), 1),
     "capped_and_shifted": (lambda x, y: entropy(((x / 3).tanh() * 3)[1:, :-1], y[1:, 1:]), 1),
+    "transposed": (lambda x, y: F.cross_entropy(x[:, :-1].transpose(1, 2), y[:, 1:]), 1),
+    "permuted": (lambda x, y: F.cross_entropy(x.permute(0, 2, 1), y, reduction="none")[1].sum(), 1),
     "accuracy": (lambda x, y: entropy(x, y) + (x.argmax(-1) == y).double().mean(), 1),
     "squared": (lambda x, y: entropy(x, y).square(), 2),
     "z_loss": (with_z_loss, 2),
@@ -132,6 +134,22 @@ def test_a_checkpoint_around_the_whole_loss():
         return checkpoint(inner, batch["input_ids"], use_reentrant=False)
 
     assert not holds_logits(compiled_against_torch(Tied().double(), loss, [batch_of()]))
+
+
+@pytest.mark.usefixtures("small_chunks")
+def test_evaluation_and_a_loss_that_counts_its_tokens():
+    def loss(model, batch):
+        labels = batch["labels"]
+        return fstep.Mean(entropy(model(batch["input_ids"]), labels), (labels >= 0).sum())
+
+    model, batch = Tied().double(), batch_of(6)
+    step = fstep.make_step(model, loss, fstep.sgd(0.5), microbatches=2)
+    evaluate = fstep.make_eval_step(model, loss)
+    with interpreted_graphs() as graphs:
+        state = train(fstep.compile(step, fullgraph=True), [batch])
+        assert_close(fstep.compile(evaluate, fullgraph=True)(state, batch), evaluate(state, batch))
+    assert_close(state, train(step, [batch]))
+    assert [count(graph, "by_chunks") for graph in graphs] == [1, 0, 1]
 
 
 def transformer(name):

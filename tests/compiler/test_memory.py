@@ -228,6 +228,31 @@ class TestBudget:
             trained_as_in_torch(model, [batch] * 2, memory_budget=least_for(model, batch))
         assert count(graphs[-1], "relu_") > 6
 
+    def test_a_result_is_not_recomputed_from_the_new_weights(self):
+        def loss(model, x):
+            first = model.blocks[0][0](x)
+            return squares(model, x), {"first": fstep.Output(first)}
+
+        model, batch = Residual(), rows()
+        with interpreted_graphs():
+            options = {"loss": loss, "donate": True}
+            step = compiled(model, memory_budget=least_for(model, batch, **options), **options)
+            _, metrics = step(step.init(), batch)
+        torch.testing.assert_close(metrics["first"].tree, model.blocks[0][0](batch))
+
+    def test_what_a_rounding_could_upset_is_not_recomputed(self):
+        def loss(model, x):
+            wide = model.blocks[0][0](x)
+            ranks = wide.cos().argsort(-1)
+            return squares(model, x + wide.tanh().amax(-1, True) + wide.gather(1, ranks)[:, :1])
+
+        model, batch = Residual(), rows()
+        with interpreted_graphs() as graphs:
+            budget = least_for(model, batch, loss=loss)
+            trained_as_in_torch(model, [batch], loss, memory_budget=budget)
+        assert (count(graphs[-1], "tanh"), count(graphs[-1], "sort")) == (1, 1)
+        assert count(graphs[-1], "gelu") > DEPTH
+
     def test_the_error_comes_first_and_says_what_would_do(self):
         with interpreted_graphs():
             step = compiled(Residual(), memory_budget=HIDDEN, donate=True)

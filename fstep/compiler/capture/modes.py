@@ -28,13 +28,18 @@ from fstep.compiler.capture.unrolling import can_unroll, unrolled
 from fstep.compiler.errors import USE_TENSORS, Untraceable
 from fstep.compiler.ops import TORCHS_COLLECTIVES
 from fstep.compiler.passes.inductor_faults import replacements
+from fstep.compiler.passes.logits.flattening import cross_entropy
 from fstep.core.internals import is_distributed_type
 from fstep.core.numerics import is_inexact
 from fstep.core.wrapper_tensors import is_wrapper
 from fstep.distributed.lazy_weight import LazyWeight
 from fstep.distributed.sharded_tensor import ShardedTensor
 
-_REPLACED = {torch._is_all_true: torch.all, **replacements("function")}
+_REPLACED = {
+    torch._is_all_true: torch.all,
+    F.cross_entropy: cross_entropy,
+    **replacements("function"),
+}
 _READS_VALUES = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 _RESIZES = (torch.ops.aten.resize_, torch.ops.aten.resize_as_)
 # Their tests of a tensor check a distribution's argument or sample, and are true if it is valid.

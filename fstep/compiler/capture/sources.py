@@ -40,8 +40,9 @@ class Sources(TorchDispatchMode):
                 return op(*args, **(kwargs or {}))
             last, source = next(iter(reversed(self._nodes))), self._source_of(op)
             result = op(*args, **(kwargs or {}))
+            labels = {"source": source, "is_backward": running_node() is not None}
             for node in itertools.takewhile(lambda node: node is not last, reversed(self._nodes)):
-                node.meta |= {"source": source, "is_backward": running_node() is not None}
+                node.meta |= labels
             return result
         finally:
             sys.settrace(tracing)

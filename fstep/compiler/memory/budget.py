@@ -1,11 +1,11 @@
 """Compiling a graph together with the plan of its memory, and within a budget if there is one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, fx
 
-from fstep.compiler.backends.base import Backend, Context, Lowered, lower
+from fstep.compiler.backends.base import Context, Lowered
 from fstep.compiler.errors import MemoryBudgetError
 from fstep.compiler.memory.dataflow import bytes_at, operations_of
 from fstep.compiler.memory.estimate import Estimate
@@ -65,7 +65,10 @@ class MemoryPlan:
 
 
 def lower_within_budget(
-    backends: Sequence[Backend], module: fx.GraphModule, context: Context, inputs: Inputs
+    lower: Callable[[fx.GraphModule], Lowered],
+    module: fx.GraphModule,
+    context: Context,
+    inputs: Inputs,
 ) -> tuple[Lowered, MemoryPlan]:
     """Compile a graph, with the least recomputation that `memory_budget` allows.
 
@@ -79,7 +82,7 @@ def lower_within_budget(
 
     estimate = estimated(module.graph)
     if budget is None:
-        lowered = lower(backends, module, context)
+        lowered = lower(module)
         return lowered, MemoryPlan(inputs, estimate, lowered)
     if not estimate.is_bounded(inputs.symbols(inputs.hints)):
         raise MemoryBudgetError(_UNBOUNDED)
@@ -90,7 +93,7 @@ def lower_within_budget(
         graph = fx.Graph()
         graph.output(graph.graph_copy(module.graph, {}))
         recompute_to_fit(graph, aliases, int(room), has_arena)
-        estimate, lowered = estimated(graph), lower(backends, lazy_module(module, graph), context)
+        estimate, lowered = estimated(graph), lower(lazy_module(module, graph))
         plan = MemoryPlan(inputs, estimate, lowered)
         if (peak := plan.peak(inputs.hints)) <= budget:
             return lowered, plan

@@ -7,7 +7,7 @@ that it can do without are undone. All costs are counts, so the same graph gets 
 
 import bisect
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,18 +18,20 @@ from fstep.compiler.memory.dataflow import Buffer, Fusion, Operation, written_by
 from fstep.compiler.memory.estimate import Estimate
 from fstep.compiler.passes.alias_analysis import is_operation
 from fstep.compiler.passes.nodes import PRODUCTS, decides_a_size, hint_of
+from fstep.compiler.rng import opaque
 from fstep.core.ordering import OPTIMIZATION_BARRIER
 
 aten = torch.ops.aten
 
 # Those of fstep's operations that are pure. Each draw is a function of its generator's state.
-_PURE = {f"fstep::{x}" for x in ("bernoulli", "draw", "philox", "recurrence", "grouped_mm")}
+_PURE = {f"fstep::{x}" for x in ("bernoulli", "philox", "recurrence", "grouped_mm")}
 # Their results do not depend on the running statistics that they write.
 BATCH_NORMS = {
     aten.native_batch_norm.default: aten.native_batch_norm.default,
     aten._native_batch_norm_legit.default: aten.native_batch_norm.default,
     aten.cudnn_batch_norm.default: aten.cudnn_batch_norm.default,
 }
+_EXACT = (aten.abs, aten.neg, aten.sub, aten.clone, aten._to_copy, aten.where, aten.masked_fill)
 _OPERATIONS_A_BYTE = 4  # The arithmetic that takes as long as reading or writing one.
 
 # For each buffer that is dropped, the time after which its readers get a recomputed copy.
@@ -50,9 +52,10 @@ class Search:
     def __init__(self, operations: Sequence[Operation], *, has_arena: bool) -> None:
         self._operations, self._has_arena = operations, has_arena
         self._makers: dict[Buffer, Operation] = {}  # Of those that can be made again.
+        kept = _must_be_kept(operations)
         for operation in filter(None, map(_repeatable, _forward(operations))):
             if all(x.is_final or x in self._makers for x in operation.sources.values()):
-                self._makers |= dict.fromkeys(operation.makes, operation)
+                self._makers |= {x: operation for x in operation.makes if x not in kept}
         self._costs = {operation: _cost(operation) for operation in self._makers.values()}
         self._last_read = {x: op.time for op in operations for x in op.sources.values()}
         self._turn = next((op.time for op in operations if op.node.meta.get("is_backward")), -1)
@@ -91,7 +94,9 @@ class Search:
             del drops[bisect.bisect_left(range(len(drops)), True, key=fits) :]
         return rounds
 
-    def _cheapest(self, rest: Sequence[Operation], dropped: Dropped, tried: Any) -> list[Drop]:
+    def _cheapest(
+        self, rest: Sequence[Operation], dropped: Dropped, tried: set[Buffer]
+    ) -> list[Drop]:
         """The best drops across the first of these operations, the earliest buffer first."""
         time = rest[0].time
         needed = {x: op.time for op in reversed(rest) for x in op.sources.values()}
@@ -115,7 +120,9 @@ class Search:
         cost = sum(self._costs[op] for op in work) / buffer.hint
         return Drop(cost, buffer, dict.fromkeys([buffer, *filter(is_lost, sources)], time))
 
-    def _work_for(self, buffers: Sequence[Buffer], is_lost: Any) -> list[Operation]:
+    def _work_for(
+        self, buffers: Sequence[Buffer], is_lost: Callable[[Buffer], bool]
+    ) -> list[Operation]:
         """The operations that make these again, in their order. What is overwritten is lost."""
         work = {self._makers[buffer] for buffer in buffers}
         waiting = list(work)
@@ -170,13 +177,31 @@ def _forward(operations: Sequence[Operation]) -> Iterator[Operation]:
             yield operation
 
 
+def _must_be_kept(operations: Sequence[Operation]) -> set[Buffer]:
+    """Those for which a copy would not do. Fused in another way, it may round differently."""
+    kept = set(operations[-1].sources.values())  # By the return, the weights are overwritten.
+    compared: set[Buffer] = set()
+    for operation in reversed(operations):
+        family, sources = getattr(operation.node.target, "overloadpacket", None), operation.sources
+        floats = [x for x in sources.values() if x.value.is_floating_point()]
+        # The gradient of a maximum goes to the entries that equal it.
+        is_exact = family in _EXACT and not compared.isdisjoint(operation.makes)
+        if is_exact or family in (aten.eq, aten.ne):
+            compared.update(floats)
+        if floats and operation.node.target is not opaque.draw:  # A tie may go the other way.
+            kept.update(x for x in operation.makes if x.value.dtype in (torch.int32, torch.int64))
+    return kept | compared
+
+
 def _repeatable(operation: Operation) -> Operation | None:
     """The operation as it can run a second time, to the same result and with no other effect."""
     node, op = operation.node, operation.node.target
     if not is_operation(node) or node.meta.get("unbacked_bindings") or decides_a_size(node):
         return None
     assert isinstance(op, torch._ops.OpOverload)
-    if not (op.namespace == "aten" or op.name() in _PURE) or torch.Tag.inplace_view in op.tags:
+    # A user's own operation is traced as a draw too, and may do anything.
+    is_pure = str(node.args[-1]).startswith("aten.") if op is opaque.draw else op.name() in _PURE
+    if not (op.namespace == "aten" or is_pure) or torch.Tag.inplace_view in op.tags:
         return None
     if (written := written_by(node)) and op in BATCH_NORMS:
         sources = {k: x for k, x in operation.sources.items() if k not in written}

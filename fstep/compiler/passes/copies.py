@@ -15,7 +15,10 @@ from fstep.compiler.passes.nodes import decides_a_size
 
 aten = torch.ops.aten
 
-_RESHAPES = (aten.t.default, aten.transpose.int, aten.view.default, aten._unsafe_view.default)
+_RESHAPES = (
+    *(aten.t.default, aten.transpose.int, aten.permute.default),
+    *(aten.view.default, aten._unsafe_view.default),
+)
 
 
 def drop_needless_copies(graph: fx.Graph, aliases: AliasAnalysis) -> None:

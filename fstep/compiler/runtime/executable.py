@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from fstep.compiler import barrier
-from fstep.compiler.backends.base import Backend, Context
+from fstep.compiler.backends.base import Backend, Context, lower
 from fstep.compiler.backends.cpu.backend import ReplayBackend
 from fstep.compiler.backends.cuda.backend import CudaBackend
 from fstep.compiler.backends.cuda.graph_pool import GraphPool
@@ -73,7 +73,9 @@ class Executable:
         self.has_collectives, self.assertions = has_collectives(graph), trace.assertions
         self._aliasing = alias_outputs(trace, aliases, donate=donate, lend=lend)
         context = Context(options, aliases, self._static_inputs(trace, plan), graph_pool)
-        lowered, self.memory = lower_within_budget(backends, trace.module, context, inputs)
+        lowered, self.memory = lower_within_budget(
+            lambda module: lower(backends, module, context), trace.module, context, inputs
+        )
         self.backend, self._code, self.budget = lowered.backend, lowered.run, options.memory_budget
 
         if trace.path:

@@ -39,17 +39,17 @@ _NONE, _MEAN = 0, 1
 
 def chunk_logits(graph: fx.Graph, aliases: AliasAnalysis) -> None:
     for softmax in graph.find_nodes(op="call_function", target=aten._log_softmax.default):
-        is_wanted = not softmax._erased and _is_large(softmax.meta["val"])
+        logs = softmax.meta["val"]
+        is_wanted = logs.ndim > 1 and is_large(logs.shape[-1], logs.numel()) and not softmax._erased
         if is_wanted and (projection := projection_before(softmax)):
             with contextlib.suppress(NeedsAllLogits):  # Whatever came before keeps the meaning.
                 _rewrite(Region(projection, softmax, aliases), aliases)
 
 
-def _is_large(logits: Tensor) -> bool:
+def is_large(classes: Any, entries: Any) -> bool:
     """With symbolic sizes, a later batch may be large."""
-    if logits.ndim < 2 or type(logits.shape[-1]) is not int or logits.shape[-1] < FEWEST_CLASSES:
-        return False
-    return type(logits.numel()) is not int or logits.numel() >= FEWEST_ENTRIES
+    has_many_classes = type(classes) is int and classes >= FEWEST_CLASSES
+    return has_many_classes and (type(entries) is not int or entries >= FEWEST_ENTRIES)
 
 
 def _rewrite(region: Region, aliases: AliasAnalysis) -> None:

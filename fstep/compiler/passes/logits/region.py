@@ -178,7 +178,7 @@ def _sliced(node: Any, wide: Wide) -> Wide:
 def _is_unused(node: fx.Node, aliases: AliasAnalysis) -> bool:
     """As are the logits that a model returns beside its loss. Only short dead ends are found."""
     op: Any = node.target
-    is_plain = op in SAME_VALUES or op is aten._to_copy.default
+    is_plain = op in (*SAME_VALUES, aten._to_copy.default, aten.transpose.int, aten.permute.default)
     return (
         is_plain and aliases.is_constant(node) and all(_is_unused(x, aliases) for x in node.users)
     )
