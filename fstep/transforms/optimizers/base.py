@@ -15,9 +15,14 @@ from fstep.core.numerics import cast, device_of, finest_float, is_inexact, scala
 from fstep.core.tracing import current_tracer
 from fstep.transforms.common import report, stored_like, zero_count
 from fstep.transforms.optimizers.layerwise_decay import LayerwiseRate, Rate
+from fstep.transforms.optimizers.rates import check_rates, current_rates, declared_rates
 from fstep.transforms.quantized import Quantized, blockwise, dequantize, dither, quantize, scales_of
 
 Hyperparams = Mapping[str, Any]
+
+# What the parameters of one call of `prepare` share: their layer's depth, whether they decay, the
+# dtype of their rule, and the name of the one, if each has its own rate.
+Group = tuple[int, bool, torch.dtype, str | None]
 
 _RULE_DTYPES = dict.fromkeys([torch.float64, torch.complex128], torch.float64)
 
@@ -58,31 +63,38 @@ def optimizer(
     `prepare(hp, t)` is called once for all the parameters that share a rate and a decay. `hp`
     has the current "lr", "weight_decay" and `numbers`, and a vector for each of `scalars`, which
     are 0-d states by parameter. The vector `t` says which update this is for each, from 1.
+    If `lr` is a dict, it is called for each parameter, with 0-d tensors in place of vectors. "lr"
+    and the coefficients may then have the parameter's shape.
 
     torch counts updates by parameter, and the counts differ where the loss reaches a parameter
     on some calls only. The state holds that difference as `missed`, which seldom needs writing.
     """
-    rates = {"lr": lr.lr, "layer_decay": lr.decay} if isinstance(lr, LayerwiseRate) else {"lr": lr}
+    by_name = declared_rates(name, lr)
+    rates: dict[str, Any] = {"lr": lr} if by_name is None else {}
+    if isinstance(lr, LayerwiseRate):
+        rates = {"lr": lr.lr, "layer_decay": lr.decay}
     check_non_negative(name, **rates, weight_decay=weight_decay)
     numbers = {**rates, "weight_decay": weight_decay, **numbers}
     starts = scalars or {}
 
-    def groups(params: Tensors, reached: Tensors) -> dict[tuple[int, bool, torch.dtype], list[str]]:
-        """Names, by their layer's depth, by whether they decay, and by the dtype of their rule."""
+    def groups(params: Tensors, reached: Tensors) -> dict[Group, list[str]]:
         depths = lr.depths(params) if isinstance(lr, LayerwiseRate) else {}
         role = f"{name}: weight_decay_on"
         decaying = set(
             params if weight_decay_on is None else selected(weight_decay_on, params, role)
         )
-        found: dict[tuple[int, bool, torch.dtype], list[str]] = {}
+        found: dict[Group, list[str]] = {}
         params = as_dict(params)
         for key in reached:
             dtype = _RULE_DTYPES.get(params[key].dtype, torch.float32)
-            found.setdefault((depths.get(key, 0), key in decaying, dtype), []).append(key)
+            group = depths.get(key, 0), key in decaying, dtype, None if by_name is None else key
+            found.setdefault(group, []).append(key)
         return found
 
     def init(params: Tensors, buffers: Tensors) -> dict[str, Any]:
         groups(params, params)  # A bad selector is an error now, not at the first update.
+        if by_name is not None:
+            check_rates(name, by_name, params)
         if check:
             check(params)
         opt_state: dict[str, Any] = {"count": zero_count(params)}
@@ -98,10 +110,11 @@ def optimizer(
     def update(flow: Flow, opt_state: Any) -> tuple[Flow, Any]:
         count, next_count = opt_state["count"], opt_state["count"] + 1
         values = {key: flow.resolve(number, count) for key, number in numbers.items()}
+        own_rates = {} if by_name is None else current_rates(name, lr, flow, count)
         params = dict(flow.params.items())
         new = {key: dict(opt_state[key].items()) for key in opt_state if key != "count"}
         written, grads = [params, *(new[m] for m in moments if m in new)], as_dict(flow.grads)
-        for (depth, decays, dtype), keys in groups(flow.params, flow.grads).items():
+        for (depth, decays, dtype, alone), keys in groups(flow.params, flow.grads).items():
             hp = values | {key: _stacked(opt_state[key], keys) for key in starts}
             if depth:
                 hp["lr"] = hp["lr"] * hp["layer_decay"] ** depth
@@ -110,7 +123,12 @@ def optimizer(
             t = next_count.expand(len(keys))
             if moments:
                 t = t - _stacked(opt_state["missed"], keys)
-            prepared = prepare(hp, t.to(finest_float(count.device)))
+            t = t.to(finest_float(count.device))
+            if alone is None:
+                prepared = prepare(hp, t)
+            else:
+                hp |= {"lr": own_rates[alone], **{key: hp[key][0] for key in starts}}
+                prepared = _for_one(name, prepare(hp, t[0]))
             vectors = [cast(c, dtype) if is_inexact(c) else c for c in prepared.coefficients]
             rows, tables = {}, {}
             for key, *entries in zip(keys, *[vector.unbind() for vector in vectors], strict=True):
@@ -135,10 +153,23 @@ def optimizer(
                 new[scalar_name].update(zip(keys, vector.unbind(), strict=True))
         if moments:
             new["missed"] |= {k: opt_state["missed"][k] + 1 for k in params if k not in grads}
-        flow = report(flow.replace(params=params), name, "lr", values["lr"])
+        flow = flow.replace(params=params)
+        if by_name is None:
+            flow = report(flow, name, "lr", values["lr"])
         return flow, {"count": next_count, **new}
 
-    return Transform(name, init, update, "optimizer", hypers=hypers_in(numbers.values()))
+    hypers = hypers_in([*numbers.values(), *([] if by_name is None else [lr, *by_name.values()])])
+    return Transform(name, init, update, "optimizer", hypers=hypers)
+
+
+def _for_one(owner: str, prepared: UpdateRule) -> UpdateRule:
+    """The rule of one parameter, with its coefficients and scalars as vectors of one entry."""
+    if any(value.ndim for value in prepared.scalars):
+        raise ValueError(f"{owner} takes a rate for each parameter, but not for each entry.")
+    return prepared._replace(
+        coefficients=[value[None] for value in prepared.coefficients],
+        scalars=[value[None] for value in prepared.scalars],
+    )
 
 
 def takes_quantized(update: Callable[..., Any]) -> bool:
