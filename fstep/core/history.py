@@ -41,7 +41,8 @@ def warn_if_cut(field: str, values: Any) -> None:
     if not (is_cut and field in ("params", "hypers") and isinstance(values, Mapping)):
         return
     for name, value in values.items():
-        is_tracked = getattr(value, "requires_grad", False)
+        leaves = value.values() if isinstance(value, Mapping) else [value]
+        is_tracked = any(getattr(leaf, "requires_grad", False) for leaf in leaves)
         if is_tracked and (field == "hypers" or (type(value) is torch.Tensor and value.is_leaf)):
             warnings.warn(
                 f"state.{field}[{name!r}] requires a gradient, but `.backward()` does not go "

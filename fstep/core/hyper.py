@@ -8,23 +8,26 @@ from typing import Any
 
 from torch import Tensor
 
+from fstep.core.frozen import FrozenDict
+
 
 @dataclass(frozen=True)
 class Hyper:
-    """A number that is read from `state.hypers[name]`, where it starts as `value`."""
+    """A number or a dict of rates in `state.hypers[name]`, where it starts as `value`."""
 
     name: str
-    value: float
+    value: Any
 
 
-def hyper(name: str, value: float) -> Hyper:
+def hyper(name: str, value: float | Mapping[str, Tensor | float]) -> Hyper:
     """Keep a transform's number in `state.hypers`, for a loop, a sweep or a gradient to reach.
 
     Changing it there compiles nothing again.
 
     Args:
         name: Its key in `state.hypers`.
-        value: Its value in the first state.
+        value: Its value in the first state. An optimizer's `lr` may be a dict, with a number or a
+            tensor for each parameter's name.
 
     Returns:
         What any transform takes in place of a number.
@@ -40,6 +43,12 @@ def hyper(name: str, value: float) -> Hyper:
     >>> state.params["w"]
     tensor(0.7500)
     """
+    if isinstance(name, str) and isinstance(value, Mapping):
+        leaves = {
+            key: x.detach().clone() if isinstance(x, Tensor) else hyper(name, x).value
+            for key, x in value.items()
+        }
+        return Hyper(name, FrozenDict(leaves))
     if not isinstance(name, str) or not isinstance(value, numbers.Real) or math.isnan(value):
         raise TypeError(
             f'hyper takes a name and a number, as in hyper("lr", 3e-4); got {name!r}, {value!r}.'

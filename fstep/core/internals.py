@@ -91,6 +91,45 @@ def varies_by_row(tensor: Tensor) -> bool:
     return torch._C._functorch.maybe_get_level(tensor) == torch._C._functorch.current_level()
 
 
+def func_transforms() -> list[str]:
+    """The running ones, such as "Vmap" and "Grad". The outermost is first, and is level 1."""
+    return [each.key().name for each in torch._C._functorch.get_interpreter_stack() or ()]
+
+
+def unbatched(tensor: Tensor, level: int) -> tuple[Tensor, int | None]:
+    """All the rows that the `vmap` of this level maps over, and their dimension if it has one."""
+    return torch._C._functorch._unwrap_batched(tensor, level)
+
+
+def batched(rows: Tensor, level: int) -> Tensor:
+    """The tensor that the `vmap` of this level sees, from its rows along dimension 0."""
+    return torch._C._functorch._add_batch_dim(rows, 0, level)
+
+
+def past_random_rules() -> Any:
+    """A context for a `vmap` rule of a random operation, whose own draws must pass that `vmap`."""
+    key = torch._C._dispatch_key_parse("FuncTorchVmapMode")
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key))
+
+
+def outside_func_transforms() -> Any:
+    """A context whose operations no `torch.func` transform sees."""
+    return torch._C._DisableFuncTorch()
+
+
+@contextmanager
+def saved_tensors_hooks_allowed() -> Iterator[None]:
+    """Lift `disable_saved_tensors_hooks`, within which `torch.func` runs a function."""
+    autograd = torch._C._autograd
+    refusal = autograd._saved_tensors_hooks_get_disabled_error_message()
+    autograd._saved_tensors_hooks_enable()
+    try:
+        yield
+    finally:
+        if refusal is not None:
+            autograd._saved_tensors_hooks_disable(refusal)
+
+
 @contextmanager
 def requires_grad_allowed() -> Iterator[None]:
     """Directly inside `torch.func.vjp`, let `requires_grad_()` turn on that level's autograd."""

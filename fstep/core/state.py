@@ -252,7 +252,9 @@ def _check_field(field: str, value: Any, old: Any) -> None:
     else:
         kind = "a dict from names to tensors or numbers"
         fits = isinstance(value, Mapping) and all(
-            entry is not None and nest.children(entry) is None for entry in value.values()
+            entry is not None and nest.children(entry) is None
+            for key, entry in value.items()
+            if not (isinstance(entry, Mapping) and isinstance(old.get(key), Mapping))  # Rates.
         )
     if not fits:
         fix = "7" if field in _INTEGERS else f"state.{field} | {{name: value}}"
