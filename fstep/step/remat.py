@@ -70,13 +70,14 @@ class Remat:
         chosen = [modules[path] for path in selected(selector, modules, "remat") if path] or [model]
         self._paths = {m: paths[m] for module in chosen for m in _callable_parts(module)}
         self._is_inside = self._was_called = False
+        self._inner: set[nn.Module] = set()
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """A context for a forward and a backward pass, in which the modules are checkpointed."""
         own = {m: vars(m)["forward"] for m in self._paths if "forward" in vars(m)}
         watch(tuple, [(vars(module), "forward") for module in self._paths if module not in own])
-        self._was_called = False
+        self._was_called, self._inner = False, set()
         for module in self._paths:
             call = functools.partial(self._call, module, module.forward)
             vars(module)["forward"] = functools.update_wrapper(call, module.forward, updated=())
@@ -93,7 +94,9 @@ class Remat:
     @hidden_from_dynamo
     def _call(self, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._was_called = True
-        if self._is_inside or not torch.is_grad_enabled():
+        if self._is_inside:  # For good: the model's own checkpointing may call it again, outside.
+            self._inner.add(module)
+        if module in self._inner or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         if in_func_transform():
             raise ValueError(_TRANSFORMED)

@@ -169,7 +169,7 @@ class Step(BaseStep):
         state = self._completed(state)
         if donate:
             params, frozen, _ = self.binding.read()
-            move_to_meta(params | frozen)
+            move_to_meta(self.binding.model, params | frozen)
             self.binding.was_donated = True
         return state
 

@@ -41,6 +41,14 @@ def test_the_state_is_the_only_owner_of_the_memory():
     assert all(storage.expired() for storage in memory.values())
 
 
+def test_a_recurrent_layer_keeps_its_hooks():
+    model, data = nn.LSTM(4, 4), [torch.randn(3, 2, 4)] * 2
+    model.weight_ih_l0.register_hook(lambda grad: 2 * grad)
+    step = fstep.make_step(model, lambda m, x: m(x)[0].sum(), fstep.sgd(0.1))
+    expected = train(step, data)
+    assert_same(train(step, data, step.init(donate=True)), expected)
+
+
 def test_a_model_is_donated_once():
     step = fstep.make_step(mlp(), classify, fstep.sgd(0.1))
     step.init(donate=True)

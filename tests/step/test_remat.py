@@ -100,6 +100,17 @@ def config_layers(name):
     return {"Llama": "model.layers.*", "GPT2": "transformer.h.*"}[name]
 
 
+def test_a_model_may_checkpoint_the_same_layers_itself():
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            return torch.utils.checkpoint.checkpoint(super().forward, x, use_reentrant=False)
+
+    model, data = mlp(Checkpointed(nn.Linear(8, 8), nn.Dropout(), nn.Tanh())), batches(2)
+    for remat in ("*", "1.*"):
+        step = fstep.make_step(model, classify, fstep.sgd(0.1), remat=remat)
+        assert_matches(model, train(step, data), torch_train(model, classify, data, sgd))
+
+
 def test_other_weights_modes_and_generators_are_those_of_the_forward_pass():
     class Noisy(nn.Module):
         def __init__(self):

@@ -1,18 +1,29 @@
 """Emptying a model whose parameters have gone to a state."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 
-def move_to_meta(params: Mapping[str, Tensor]) -> None:
+def move_to_meta(model: Any, params: Mapping[str, Tensor]) -> None:
     """Put all the parameters on the meta device, or none.
 
     Each stays the same object. `model.to("meta")` would untie weights, and leave their memory
     with whatever else refers to them, such as an evaluation step.
     """
-    swapped = []
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    with ExitStack() as stack:
+        for layer in (module for module in modules if isinstance(module, nn.RNNBase)):
+            layer._flat_weight_refs = []  # No tensor with a weak reference can be swapped.
+            stack.callback(layer._init_flat_weights)
+        _swap_all(params)
+
+
+def _swap_all(params: Mapping[str, Tensor]) -> None:
+    swapped: list[tuple[Tensor, Tensor]] = []
     for name, param in params.items():
         empty = on_meta(param)
         try:
