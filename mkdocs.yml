@@ -46,6 +46,7 @@ nav:
       - optimizers.md
       - schedules.md
       - gradients.md
+      - second-order.md
       - sweeps.md
       - several-models.md
       - compile.md

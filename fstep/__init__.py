@@ -85,10 +85,12 @@ from fstep.transforms.optimizers.adam import (
     radam as radam,
 )
 from fstep.transforms.optimizers.layerwise_decay import layerwise_decay as layerwise_decay
+from fstep.transforms.optimizers.lbfgs import lbfgs as lbfgs
 from fstep.transforms.optimizers.lookahead import lookahead as lookahead
 from fstep.transforms.optimizers.momentum import lion as lion, sgd as sgd
 from fstep.transforms.optimizers.muon import muon as muon
 from fstep.transforms.optimizers.schedule_free import schedule_free_adamw as schedule_free_adamw
+from fstep.transforms.optimizers.soap import soap as soap
 from fstep.transforms.optimizers.trust_ratio import lamb as lamb, lars as lars
 from fstep.transforms.precision import (
     master_weights as master_weights,

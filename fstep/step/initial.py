@@ -70,10 +70,11 @@ def initial_entries(
     return nest.map_tensors(lambda leaf: leaf.clone() if id(leaf) in taken else leaf, entries)
 
 
-def declared_hypers(transform: Transform, others: Sequence[Hyper] = ()) -> dict[str, float]:
-    values: dict[str, float] = {}
+def declared_hypers(transform: Transform, others: Sequence[Hyper] = ()) -> dict[str, Any]:
+    values: dict[str, Any] = {}
     for hyper in [*(hyper for part in walk(transform) for hyper in part.hypers), *others]:
-        if values.setdefault(hyper.name, hyper.value) != hyper.value:
+        known = values.setdefault(hyper.name, hyper.value)
+        if known is not hyper.value and (isinstance(known, Mapping) or known != hyper.value):
             raise ValueError(
                 f"The hyper {hyper.name!r} is declared as both {values[hyper.name]} and "
                 f"{hyper.value}. Give each its own name."

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fstep.core import Selector, TrainState, describe, evolve, listing, nest, selected
+from fstep.core import Selector, TrainState, describe, evolve, listing, nest, selected, tree
 from fstep.core.calls import Call
 from fstep.core.checks import whole_number
 from fstep.core.history import in_differentiated_loss, keeps_history, warn_if_cut
@@ -25,6 +25,7 @@ from fstep.step.grad.objective import Objective
 from fstep.step.grad.skipped_steps import depends_on_differentiated, shielded
 from fstep.step.grad.taps import Tap, Taps
 from fstep.step.grad.tasks import Tasks
+from fstep.step.grad.trial_points import at_trial_points
 from fstep.step.half_precision import warning_of_lost_updates
 from fstep.step.model.batches import CountExamples, Split, count_examples, fresh_copy
 from fstep.step.model.binding import Binding, ModuleSelector, Weights
@@ -181,7 +182,7 @@ class Step(BaseStep):
         check_entries(state, shared, "Give this step's transform a name of its own with name=...")
         state = self.strategy.init_opt_state(self._new_entries, state)
         device = state.applied.device
-        hypers = {name: scalar(value, device) for name, value in self._hypers.items()}
+        hypers = tree.map(lambda value: scalar(value, device).clone(), self._hypers)
         state = evolve(
             state,
             hypers=state.hypers | {k: v for k, v in hypers.items() if k not in state.hypers},
@@ -237,7 +238,8 @@ class Step(BaseStep):
         )
         aliases = binding.weights.params.aliases
         self._update = Update(self.transform, self.trained, aliases, self.precision, strategy)
-        stages = loss_fn, method.wrap_grad(grad), accumulate, self._update
+        of_batch = at_trial_points(accumulate, self.transform, self.trained)
+        stages = loss_fn, method.wrap_grad(grad), of_batch, self._update
         return TrainStages(
             *stages, self.microbatches, strategy.is_collective, strategy.syncs_batch_norm
         )

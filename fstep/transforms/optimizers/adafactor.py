@@ -40,7 +40,7 @@ def adafactor(
     `rows * columns / max(mean(rows), eps[0])`. `eps[0]=None` is the moments' machine epsilon.
 
     Args:
-        lr: The learning rate: a number, a `hyper`, a schedule or a `layerwise_decay`.
+        lr: The learning rate: a number, a `hyper`, a schedule, a `layerwise_decay` or a dict.
         beta2_decay: The exponent of t in the weight that a new square gets.
         eps: The floor of the denominator, and that of the weights' root mean square.
         d: The limit on an update's root mean square.

@@ -35,7 +35,7 @@ def rmsprop(
         p = p - lr * b
 
     Args:
-        lr: The learning rate: a number, a `hyper`, a schedule or a `layerwise_decay`.
+        lr: The learning rate: a number, a `hyper`, a schedule, a `layerwise_decay` or a dict.
         alpha: The decay rate of the mean of squares.
         eps: A small number that is added to the denominator.
         weight_decay: The strength of the weight decay.
@@ -106,7 +106,7 @@ def adagrad(
         p = p - lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)
 
     Args:
-        lr: The learning rate: a number, a `hyper`, a schedule or a `layerwise_decay`.
+        lr: The learning rate: a number, a `hyper`, a schedule, a `layerwise_decay` or a dict.
         lr_decay: How fast the rate falls with the number of updates.
         weight_decay: The strength of the weight decay.
         weight_decay_on: A selector of the parameters that decay. By default all do.

@@ -37,7 +37,7 @@ def adam(
     With `amsgrad`, the last line takes the largest v so far.
 
     Args:
-        lr: The learning rate: a number, a `hyper`, a schedule or a `layerwise_decay`.
+        lr: The learning rate: a number, a `hyper`, a schedule, a `layerwise_decay` or a dict.
         betas: The decay rates of the first and the second moment.
         eps: A small number that is added to the denominator.
         weight_decay: The strength of the weight decay.
@@ -97,7 +97,7 @@ def adamw(
         p = p * (1 - lr * weight_decay), and then `adam` without decay
 
     Args:
-        lr: The learning rate: a number, a `hyper`, a schedule or a `layerwise_decay`.
+        lr: The learning rate: a number, a `hyper`, a schedule, a `layerwise_decay` or a dict.
         betas: The decay rates of the first and the second moment.
         eps: A small number that is added to the denominator.
         weight_decay: The strength of the weight decay.
@@ -152,7 +152,7 @@ def radam(
         p = p - lr * scale * m / (1 - beta1**t)
 
     Args:
-        lr: The learning rate: a number, a `hyper`, a schedule or a `layerwise_decay`.
+        lr: The learning rate: a number, a `hyper`, a schedule, a `layerwise_decay` or a dict.
         betas: The decay rates of the first and the second moment.
         eps: A small number that is added to the denominator.
         weight_decay: The strength of the weight decay.
@@ -220,7 +220,7 @@ def nadam(
         p = p - lr * ahead / (sqrt(v / (1 - beta2**t)) + eps)
 
     Args:
-        lr: The learning rate: a number, a `hyper`, a schedule or a `layerwise_decay`.
+        lr: The learning rate: a number, a `hyper`, a schedule, a `layerwise_decay` or a dict.
         betas: The decay rates of the first and the second moment.
         eps: A small number that is added to the denominator.
         weight_decay: The strength of the weight decay.

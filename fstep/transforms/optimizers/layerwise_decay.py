@@ -1,7 +1,9 @@
 """A rate that differs from layer to layer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+
+from torch import Tensor
 
 from fstep.core import Number, Selector, Tensors, factory, selected
 from fstep.core.checks import check_fraction, check_non_negative
@@ -29,7 +31,7 @@ class LayerwiseRate:
         return depths
 
 
-Rate = Number | LayerwiseRate
+Rate = Number | LayerwiseRate | Mapping[str, Number | Tensor]
 
 
 @factory

@@ -32,7 +32,7 @@ def sgd(
         p = p - lr * (g + momentum * b if nesterov else b)
 
     Args:
-        lr: The learning rate: a number, a `hyper`, a schedule or a `layerwise_decay`.
+        lr: The learning rate: a number, a `hyper`, a schedule, a `layerwise_decay` or a dict.
         momentum: The decay rate of the momentum. With 0, none is kept.
         dampening: The share of each gradient that is kept out of the momentum.
         weight_decay: The strength of the weight decay.
@@ -94,7 +94,7 @@ def lion(
         m = beta2 * m + (1 - beta2) * g
 
     Args:
-        lr: The learning rate: a number, a `hyper`, a schedule or a `layerwise_decay`.
+        lr: The learning rate: a number, a `hyper`, a schedule, a `layerwise_decay` or a dict.
         betas: The momentum's share in the direction of a step, and its own decay rate.
         weight_decay: The strength of the weight decay.
         weight_decay_on: A selector of the parameters that decay. By default all do.

@@ -51,7 +51,7 @@ def muon(
     dtype. With `ns_dtype=None`, X is as precise as the momentum.
 
     Args:
-        lr: The learning rate: a number, a `hyper`, a schedule or a `layerwise_decay`.
+        lr: The learning rate: a number, a `hyper`, a schedule, a `layerwise_decay` or a dict.
         weight_decay: The strength of the weight decay.
         weight_decay_on: A selector of the parameters that decay. By default all do.
         momentum: The decay rate of the momentum.

@@ -43,7 +43,7 @@ def schedule_free_adamw(
     as p at the first update, and from then on p is made from them alone.
 
     Args:
-        lr: The learning rate: a number, a `hyper`, a schedule or a `layerwise_decay`.
+        lr: The learning rate: a number, a `hyper`, a schedule, a `layerwise_decay` or a dict.
         betas: The share of the average x in p, and the decay rate of the second moment.
         eps: A small number that is added to the denominator.
         weight_decay: The strength of the weight decay.

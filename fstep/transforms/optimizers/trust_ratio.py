@@ -33,7 +33,7 @@ def lars(
         p = p - b
 
     Args:
-        lr: The learning rate: a number, a `hyper`, a schedule or a `layerwise_decay`.
+        lr: The learning rate: a number, a `hyper`, a schedule, a `layerwise_decay` or a dict.
         momentum: The decay rate of the momentum.
         weight_decay: The strength of the weight decay.
         weight_decay_on: A selector of the parameters that decay. By default all do.
@@ -90,7 +90,7 @@ def lamb(
         p = p - lr * |p| / |u| * u                    (the ratio is 1 if either norm is 0)
 
     Args:
-        lr: The learning rate: a number, a `hyper`, a schedule or a `layerwise_decay`.
+        lr: The learning rate: a number, a `hyper`, a schedule, a `layerwise_decay` or a dict.
         betas: The decay rates of the first and the second moment.
         eps: A small number that is added to the denominator.
         weight_decay: The strength of the weight decay.

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fstep.core import Flow, describe, factory, listing
+from fstep.core import Flow, describe, factory, listing, nest
 from fstep.core.checks import check_non_negative, check_range, check_whole, require_choice
 from fstep.core.hyper import Number, hypers_in, resolve
 from fstep.core.metrics import Mean, Scalar
@@ -133,10 +133,14 @@ def reduce_on_plateau(
 
     def update(flow: Flow, entries: Any) -> tuple[Flow, Any]:
         state, opt_state = flow.state, entries[name]
-        full = state.hypers[hyper]
-        floor = full.clamp_max(flow.resolve(min_lr, opt_state["count"]))
-        reduced = torch.where(full * opt_state["scale"] < floor, floor, full * opt_state["scale"])
-        shown = evolve(state, hypers=state.hypers | {hyper: reduced})
+        least, scale = flow.resolve(min_lr, opt_state["count"]), opt_state["scale"]
+
+        def reduced(full: Tensor) -> Tensor:
+            floor = full.clamp_max(least)
+            return torch.where(full * scale < floor, floor, full * scale)
+
+        rates = nest.map_tensors(reduced, state.hypers[hyper])
+        shown = evolve(state, hypers=state.hypers | {hyper: rates})
         flow, entries = both.update(dataclasses.replace(flow, state=shown), entries)
         return dataclasses.replace(flow, state=state), entries
 
