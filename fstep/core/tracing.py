@@ -21,11 +21,21 @@ class Tracer(Protocol):
     def written_among(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Those of the tensors whose memory an operation has written into."""
 
+    def loop(
+        self, body: Callable[..., Any], state: Any, scanned: Sequence[Tensor], length: int
+    ) -> tuple[Any, Any]:
+        """The last state and the stacked outputs of `body(state, entries)`, which it calls once."""
+
     def watch(self, read: Callable[[], Any], overridden: Iterable[tuple[Any, Any]]) -> None:
         """See the function of this name."""
 
 
 tracer: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
+
+
+# In a check of a graph, a loop within it and its eager counterpart both stop after one iteration,
+# and repeat its outputs. Over many, rounding would grow until nothing could be compared.
+loops_cut_short = ContextVar("loops_cut_short", default=False)
 
 
 def current_tracer() -> Tracer | None:

@@ -56,6 +56,17 @@ class Bounds:
         finally:
             self._conditions.pop()
 
+    @contextmanager
+    def apart(self) -> Iterator[list[Tensor]]:
+        """A context for the body of a loop, which makes its own checks. Gives those on the CPU."""
+        outside = self.checks, self._on_devices
+        self.checks, self._on_devices = [], {}
+        try:
+            yield self.checks
+            self.assert_on_devices()
+        finally:
+            self.checks, self._on_devices = outside
+
     def assert_on_devices(self) -> None:
         """Reading the other checks would wait for their device. They fail as eager code does."""
         for checks in self._on_devices.values():

@@ -214,6 +214,8 @@ class Branches:
         nodes = [self._sources[symbol][0] for symbol in expression.free_symbols]
         found = {Dependence.CONSTANTS}
         for node in self._values.ancestors(nodes, of_generators=False):
+            if node.meta.get("is_looped"):
+                raise NeedsValue("that a scan computes")
             if (
                 node.op == "placeholder"
                 or getattr(node.target, "namespace", "") in TORCHS_COLLECTIVES

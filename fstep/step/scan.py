@@ -1,0 +1,154 @@
+"""Many calls of a function as one: `scan`, and the random draws of its iterations."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fstep.core import describe
+from fstep.core.calls import Call
+from fstep.core.checks import optional_number
+from fstep.core.contexts import set_variable
+from fstep.core.state import TrainState, evolve, require_state
+from fstep.step.loops import Loop, state_and_outputs
+from fstep.step.pretty import render
+from fstep.step.rng import AROUND_STEPS, Key, seeded
+from fstep.step.sweep import Sweep
+from fstep.step.train import Step
+
+Function = Callable[..., Any]
+
+_PRIME = 2**31 - 1
+
+
+def scan(fn: Function, *, length: int | None = None) -> Any:
+    """Call `fn` many times in one call, each time with the state that the last one returned.
+
+    Each iteration has its own random draws. Under `fstep.compile`, `fn` is compiled once for all
+    lengths, also where a scan is part of a larger function or of another scan.
+
+    Args:
+        fn: A step, a sweep, or any pure function `(state, batch) -> (state, outputs)`. Values of
+            your own travel in `state.carry`. If it is compiled, so is the scan.
+        length: The number of calls, which then all get the same batch. By default there is one
+            for each entry along dimension 0 of the batch's tensors.
+
+    Returns:
+        A function `(state, batches) -> (state, outputs)`. Each tensor and number in the outputs
+        has a new dimension 0, with an entry for each call.
+
+    Raises:
+        TypeError: `fn` is a module, or cannot be called.
+        ValueError: `length` is not a whole number above 0.
+
+    >>> import fstep
+    >>> step = fstep.make_step({"w": torch.tensor(0.0)}, lambda m, x: m["w"] * x, fstep.sgd(1.0))
+    >>> state, metrics = scan(step)(step.init(), torch.tensor([1.0, 2.0, 3.0]))
+    >>> state.params["w"], metrics["loss"]
+    (tensor(-6.), tensor([ 0., -2., -9.]))
+    """
+    if not callable(fn) or hasattr(fn, "named_parameters"):
+        raise TypeError(f"scan takes a function of (state, batch), not {describe(fn)}.")
+    length = optional_number("length", length, 1)
+    return fn.scanned(length) if hasattr(fn, "compilations") else Scan(fn, length)  # type: ignore[attr-defined]
+
+
+class Scan:
+    """A function that calls another many times. `fstep.scan` makes one.
+
+    Attributes:
+        loop: The loop, for a state from `with_streams`.
+    """
+
+    def __init__(self, fn: Function, length: int | None) -> None:
+        self.fn, self.length = fn, length
+        self.loop = Loop(_iterated(fn), length)
+        self._draws = not isinstance(_innermost(fn, Scan), Step)
+
+    def __call__(self, state: TrainState, batches: Any) -> tuple[TrainState, Any]:
+        return self.run(self.loop, state, batches)
+
+    def __repr__(self) -> str:
+        return render(Call("scan", (self.fn,), {"length": self.length} if self.length else {}))
+
+    def run(self, loop: Function, state: TrainState, batches: Any) -> tuple[TrainState, Any]:
+        """Call a function that does what `self.loop` does, with the streams in the state."""
+        require_state(state)
+        if not self._draws:  # A step has its own, and moves on to the next.
+            return loop(state, batches)
+        first = torch.zeros_like(state.step) + _first_stream()
+        try:
+            state, outputs = loop(evolve(state, carry=(state.carry, first, first.clone())), batches)
+        except BaseException as error:
+            if isinstance(last := getattr(error, "state", None), TrainState):
+                error.state = evolve(last, carry=last.carry[0])  # type: ignore[attr-defined]
+            raise
+        return evolve(state, carry=state.carry[0]), outputs
+
+
+@dataclass(frozen=True)
+class Iteration:
+    """A function with its draws seeded. Beside the user's carry, its state has two streams: that
+    of this iteration, and the first. While the key stays the same, each takes the next stream."""
+
+    fn: Function
+
+    def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Any]:
+        carry, stream, first = state.carry
+        with seeded(Key(state.rng, state.step, stream), state), _within(state.step, stream):
+            new, outputs = state_and_outputs(self.fn(evolve(state, carry=carry), batch))
+        has_new_key = (new.step != state.step) | (new.rng != state.rng)
+        stream = torch.where(has_new_key, first, stream - _STRIDE)
+        return evolve(new, carry=(new.carry, stream, first)), outputs
+
+
+_STRIDE = 64  # It passes over the streams that have names.
+
+
+def _iterated(fn: Function) -> Function:
+    if isinstance(fn, Sweep):
+        return Sweep(_iterated(fn.step), fn.shared_batch)
+    if isinstance(fn, Scan):
+        return fn.loop
+    return fn if isinstance(fn, Step) else Iteration(fn)
+
+
+def _innermost(fn: Function, *through: type) -> Function:
+    """The function inside sweeps, and inside scans if asked."""
+    while isinstance(fn, (Sweep, *through)):
+        fn = fn.step if isinstance(fn, Sweep) else fn.fn  # type: ignore[attr-defined]
+    return fn
+
+
+@dataclass
+class _Caller:
+    """A function whose own draws are seeded, and the number of scans that it has begun."""
+
+    step: Tensor | int
+    stream: Tensor | int
+    scans: Iterator[int] = field(default_factory=itertools.count)
+
+
+_caller: ContextVar[_Caller | None] = ContextVar("caller", default=None)
+
+
+def _within(step: Tensor | int, stream: Tensor | int) -> AbstractContextManager[None]:
+    return set_variable(_caller, _Caller(step, stream))
+
+
+def around(function: Function) -> AbstractContextManager[None]:
+    """The context of a compiled function, whose scans must not repeat the draws that it makes."""
+    return set_variable(_caller, None) if isinstance(_innermost(function), Scan) else _within(0, 0)
+
+
+def _first_stream() -> Tensor | int:
+    """That of a single compiled call, unless the caller draws from it."""
+    if (caller := _caller.get()) is None:
+        return AROUND_STEPS
+    mixed = caller.stream % _PRIME * 1_000_003 + caller.step % _PRIME * 999_983 + next(caller.scans)
+    return -(mixed % _PRIME + 1) * 2**31
