@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -13,7 +14,9 @@ from fstep.core.numerics import without_history
 from fstep.core.sparse import is_sparse
 from fstep.core.state import TrainState, evolve, fields_of, require_state
 from fstep.step.base import outside_dynamo
+from fstep.step.member_draws import drawing_by_member
 from fstep.step.pretty import render
+from fstep.step.rng import AROUND_STEPS, Key, seeded, seeding
 from fstep.step.vmap import rows_of, vmap, with_rows
 
 Stacked = TypeVar("Stacked")
@@ -97,8 +100,9 @@ def member(stacked: Stacked, index: int | Tensor) -> Stacked:
 def sweep(step: Callable[..., Any], *, shared_batch: bool = True) -> "Sweep":
     """Run `step` on each member of a stacked state at once, under `vmap`.
 
-    Each member has its own weights, hypers, optimizer state and counters, and skips alone. Each
-    metric gets a row per member. Compile the result with `fstep.compile`.
+    Each member has its own weights, hypers, optimizer state and counters, and skips alone. It
+    draws the random numbers of a run of its own. Each metric gets a row per member.
+    Compile the result with `fstep.compile`.
 
     Args:
         step: A training step, an evaluation step, or any pure function of `(state, batch)`.
@@ -160,7 +164,24 @@ class Sweep:
             outline.append(nest.map_leaves(_opened, result))
             return nest.tensors_of(outline[-1])
 
-        tensors = vmap(run, evolve(state, frozen=FrozenDict(unshared)), rows)
+        # Where a compiled function or a scan has seeded for the members, they draw on from there.
+        around = seeding.get()
+        around = around if around is not None and around.has_members(size) else None
+        keys: list[Key] = []
+
+        def at_once(single: TrainState, rows: list[Tensor]) -> list[Tensor]:
+            key = Key(single.rng, single.step, AROUND_STEPS)
+            with drawing_by_member(size), nullcontext() if around else seeded(key, state):
+                return run(single, rows)
+
+        def in_turn(index: int, single: TrainState, rows: list[Tensor]) -> list[Tensor]:
+            if around and not keys:
+                keys.extend(around.keys_for_loop(size))
+            with seeded(keys[index] if keys else Key(single.rng, single.step, AROUND_STEPS), state):
+                return run(single, rows)
+
+        members = evolve(state, frozen=FrozenDict(unshared))
+        tensors = vmap(at_once, members, rows, in_a_loop=in_turn)
         # vmap expands a result that is the same for all, and nothing can be written into that.
         tensors = [without_history(tensor).contiguous() for tensor in tensors]
         return _closed(nest.with_tensors(outline.pop(), tensors), state)

@@ -9,10 +9,11 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fstep
+from fstep.compiler.backends.cpu.kernels import draws
 from fstep.compiler.backends.cpu.processor import processor
 from fstep.compiler.backends.inductor.compilation import compile_stock
 from fstep.compiler.capture.rng import _Philox
-from fstep.compiler.rng import distributions, mersenne, philox
+from fstep.compiler.rng import distributions, philox
 from fstep.core.operations import IMPLEMENTATIONS
 from tests.compiler import multi_tensor_cases
 from tests.compiler.as_if_cuda import interpret_kernels, needs_interpreter
@@ -66,7 +67,7 @@ def in_turns(size, run, stream=stream_of):
 
 
 class Generator:
-    def take(self, device, words):
+    def take(self, device, words, members):
         return torch.tensor(SEED), torch.tensor(OFFSET - 4), 4
 
 
@@ -129,7 +130,7 @@ class TestInterpreted:
 
 
 def test_the_replay_draws_eager_codes_masks_without_python(monkeypatch):
-    if not (mersenne.is_as_expected() and processor().has_builtin_kernels):
+    if not (processor().has_builtin_kernels and draws._is_torchs("bernoulli", "bool")):
         pytest.skip("this build of torch, or this processor, keeps torch's own draws")
 
     def loss(model, batch):
@@ -138,5 +139,5 @@ def test_the_replay_draws_eager_codes_masks_without_python(monkeypatch):
 
     model = mlp(nn.Dropout(0.3), nn.Dropout1d(0.1), nn.Dropout(0.5))
     step, data = fstep.make_step(model, loss, fstep.sgd(0.1)), batches(3, 101)
-    monkeypatch.delitem(IMPLEMENTATIONS, "bernoulli")
+    monkeypatch.delitem(IMPLEMENTATIONS, "sample")
     assert_close(train(fstep.compile(step, fullgraph=True), data), train(step, data))

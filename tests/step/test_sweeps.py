@@ -98,7 +98,7 @@ def test_dropout_differs_by_member_and_by_step_and_repeats(without_inductor):
         return (model["w"] * mask).sum(), {"mask": fstep.Output(mask)}
 
     step = fstep.make_step({"w": torch.ones(64)}, loss, fstep.sgd())
-    sweep, first = fstep.sweep(step), fstep.stack([step.init()] * 2)
+    sweep, first = fstep.sweep(step), fstep.stack(step.init(seed) for seed in range(2))
     generator = torch.get_rng_state()
     second, metrics = sweep(first, None)
     masks = metrics["mask"].tree

@@ -5,6 +5,7 @@ activation checkpointing, which rewinds the generator, would get a second dropou
 becomes a pure function of the generator's state, and a graph draws exactly what eager code does.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +19,8 @@ from torch import Tensor
 from fstep.compiler.errors import TORCHS_GENERATOR, Untraceable
 from fstep.compiler.ops import argument
 from fstep.compiler.rng import distributions, mersenne, opaque, philox
-from fstep.step.rng import Key
+from fstep.core.contexts import set_variable
+from fstep.step.rng import Key, Seeding, seeding
 
 _DETERMINISTIC_NAMESPACES = ("aten", "prim", "prims", "profiler", "fstep", "_c10d_functional")
 _FIRST_BOOKMARK = 0x5EED << 48
@@ -34,13 +36,41 @@ def may_draw(op: Any, args: Any, kwargs: Any) -> bool:
     return argument(op, args, kwargs, "dropout_p") != 0
 
 
+Members = tuple[int, ...]  # Empty for the generators that all share, or else their number.
+
+
+class _Seeds:
+    """The generators' states for a key. They are recorded when first asked for."""
+
+    def __init__(self, key: Key, devices: Sequence[torch.device], members: Members) -> None:
+        self.key = key.of_members(*members) if members else key.shared()
+        self._devices = devices
+
+    @functools.cached_property
+    def states(self) -> dict[torch.device, Tensor]:
+        return dict(zip(self._devices, opaque.traced_states(self.key, self._devices), strict=True))
+
+
 @dataclass(frozen=True)
 class _Position:
-    """Where a generator is: `skip` words after `state`, which has come from `seeded`."""
+    """Where a generator is: `skip` words after `moved`, or after its seeding if that is `None`."""
 
-    seeded: Tensor
-    state: Tensor
+    seeds: _Seeds
+    device: torch.device
+    moved: Tensor | None = None
     skip: int = 0
+    twister: mersenne.Twister | None = None
+
+    @property
+    def state(self) -> Tensor:
+        return self.seeds.states[self.device] if self.moved is None else self.moved
+
+    def as_twister(self) -> mersenne.Twister:
+        origin = opaque.traced_key(self.seeds.key) if self.moved is None else [self.moved]
+        return self.twister or mersenne.Twister(origin)
+
+
+Positions = dict[torch.device, _Position]
 
 
 class FunctionalRng:
@@ -61,7 +91,7 @@ class FunctionalRng:
         self._devices, self._inline = devices, inline
         self.has_drawn_outside_steps, self._depth = False, 0
         self._bookmarks = itertools.count(_FIRST_BOOKMARK)
-        self._positions: dict[int, Key | dict[torch.device, _Position]] = {}
+        self._positions: dict[int, tuple[Key, dict[Members, Positions]]] = {}
         self._on_device: dict[int, tuple[Tensor, Tensor]] = {}  # By the id of a state.
 
     @contextmanager
@@ -69,64 +99,81 @@ class FunctionalRng:
         before = torch.default_generator.get_state()
         self._depth += 1
         try:
-            # Under vmap the key has a row for each member, and the first serves all.
-            plain = (torch.func.debug_unwrap(n) if isinstance(n, Tensor) else n for n in key)
-            self._move_to(Key(*plain))
-            yield
+            self._bookmark(key, {})
+            with set_variable(seeding, _TracedSeeding(key, self)):
+                yield
         finally:
             self._depth -= 1
             torch.default_generator.set_state(before)
 
-    def draw(self, op: Any, args: Any, kwargs: Any) -> Any:
-        positions, device = self._now(), _device_of(args, kwargs)
+    def draw(self, op: Any, args: Any, kwargs: Any, members: Members = ()) -> Any:
+        """Record a random operation. With `members`, its tensors have a row for each."""
+        positions, device = self._now(members), _device_of(args, kwargs)
         is_torchs = op.namespace == "aten"
         self.has_drawn_outside_steps |= is_torchs and self._depth == 1
         if self._inline and is_torchs and device in positions:
             if device == _CPU and (
-                drawn := mersenne.traced(op, args, kwargs, positions[_CPU].state)
+                drawn := mersenne.traced(op, args, kwargs, positions[_CPU].as_twister(), members)
             ):
-                self._move_to(positions | {_CPU: replace(positions[_CPU], state=drawn[0])})
+                position = replace(positions[_CPU], moved=drawn[0].state, twister=drawn[0])
+                self._move({_CPU: position}, members)
                 return drawn[1]
-            if _is_nvidias(device) and (rule := distributions.on_cuda(op, args, kwargs)):
-                return rule(_Philox(self, device))
+            if _is_nvidias(device) and (rule := distributions.on_cuda(op, args, kwargs, members)):
+                return rule(_Philox(self, device, members))
         devices = [_CPU] if is_torchs and device == _CPU else self._devices
         before = [positions[device] for device in devices]
         states, result = opaque.traced_call(
             op, args, kwargs, [p.state for p in before], [p.skip for p in before], devices
         )
-        moved = {d: _Position(positions[d].seeded, s) for d, s in zip(devices, states, strict=True)}
+        moved = {
+            p.device: _Position(p.seeds, p.device, s) for p, s in zip(before, states, strict=True)
+        }
         if is_torchs and device in moved:
             moved = {device: moved[device]}  # So a later draw on the host need not wait for a GPU.
-        self._move_to(positions | moved)
+        self._move(moved, members)
         return result
 
-    def take(self, device: torch.device, words: int) -> tuple[Tensor, Tensor, int]:
+    def take(
+        self, device: torch.device, words: int, members: Members
+    ) -> tuple[Tensor, Tensor, int]:
         """A GPU's seed, offset and skip, of which the first two are on it. Then it moves on."""
-        positions = self._now()
-        position = positions[device]
-        seeded, state = position.seeded, position.state
+        position = self._now(members)[device]
+        seeded, state = position.seeds.states[device], position.state
         if id(seeded) not in self._on_device:
-            self._on_device[id(seeded)] = seeded.view(torch.int64).to(device).unbind()  # type: ignore[assignment]
+            self._on_device[id(seeded)] = seeded.view(torch.int64).to(device).unbind(-1)  # type: ignore[assignment]
         if id(state) not in self._on_device:
             seed = self._on_device[id(seeded)][0]
             self._on_device[id(state)] = seed, opaque.offset_of(state, device)
-        self._move_to(positions | {device: replace(position, skip=position.skip + words)})
+        self._move({device: replace(position, skip=position.skip + words)}, members)
         return *self._on_device[id(state)], position.skip
 
-    def _now(self) -> dict[torch.device, _Position]:
+    def _now(self, members: Members) -> Positions:
         bookmark = torch.default_generator.initial_seed()
-        positions = self._positions.get(bookmark)
-        if positions is None:
+        if bookmark not in self._positions:
             raise Untraceable("the loss seeds torch's generator itself", TORCHS_GENERATOR)
-        if isinstance(positions, Key):
-            states = zip(self._devices, opaque.traced_states(positions, self._devices), strict=True)
-            positions = self._positions[bookmark] = {d: _Position(s, s) for d, s in states}
-        return positions
+        key, positions = self._positions[bookmark]
+        if members not in positions:
+            seeds = _Seeds(key, self._devices, members)
+            positions[members] = {device: _Position(seeds, device) for device in self._devices}
+        return positions[members]
 
-    def _move_to(self, positions: Key | dict[torch.device, _Position]) -> None:
+    def _move(self, moved: Positions, members: Members) -> None:
+        key, positions = self._positions[torch.default_generator.initial_seed()]
+        self._bookmark(key, positions | {members: positions[members] | moved})
+
+    def _bookmark(self, key: Key, positions: dict[Members, Positions]) -> None:
         bookmark = next(self._bookmarks)
-        self._positions[bookmark] = positions
+        self._positions[bookmark] = key, positions
         torch.default_generator.manual_seed(bookmark)
+
+
+class _TracedSeeding(Seeding):
+    def __init__(self, key: Key, rng: FunctionalRng) -> None:
+        super().__init__(key, ())
+        self._rng = rng
+
+    def draw_for_members(self, op: Any, args: Any, kwargs: Any, size: int) -> Any:
+        return self._rng.draw(op, args, kwargs, (size,))
 
 
 @dataclass
@@ -135,6 +182,7 @@ class _Philox:
 
     rng: FunctionalRng
     device: torch.device
+    members: Members = ()
 
     def uniform(self, like: Tensor, run: int = 1) -> Tensor:
         return self._draw(like, run, is_normal=False)
@@ -143,12 +191,14 @@ class _Philox:
         return self._draw(like, 1, is_normal=True)
 
     def _draw(self, like: Tensor, run: int, *, is_normal: bool) -> Tensor:
-        threads = philox.threads_for(like.numel(), self.device)
-        seed, offset, skip = self.rng.take(self.device, philox.words_used(like.numel(), threads))
+        threads, ahead = philox.threads_for(like.numel(), self.device), len(self.members)
+        words = philox.words_used(like.numel(), threads)
+        seed, offset, skip = self.rng.take(self.device, words, self.members)
         order = sorted(range(like.ndim), key=lambda dim: -like.stride()[dim])
         size = [like.shape[dim] for dim in order]
-        values = philox.draw(seed, offset, size, skip, threads, run, is_normal)
-        return values.permute([order.index(dim) for dim in range(like.ndim)])
+        draw = philox.computed if self.members else philox.draw  # That takes a single seed.
+        values = draw(seed, offset, size, skip, threads, run, is_normal)
+        return values.permute([*range(ahead), *(ahead + order.index(d) for d in range(like.ndim))])
 
 
 def _device_of(args: Any, kwargs: Any) -> torch.device:

@@ -30,6 +30,8 @@ def traced_call(
 
     Args:
         skips: For each GPU's generator, how far it moves on before the call.
+
+    If the states have a row for each member of a sweep, so do the tensors and the results.
     """
     leaves, structure = pytree.tree_flatten((args, kwargs))
     if any(isinstance(x, torch.Generator | torch.SymFloat | torch.SymBool) for x in leaves):
@@ -52,15 +54,22 @@ def traced_call(
     )
 
 
+def traced_key(key: Key) -> list[Tensor]:
+    return [n.long() if isinstance(n, Tensor) else torch.full((), n, device="cpu") for n in key]
+
+
 def traced_states(key: Key, devices: Sequence[torch.device]) -> list[Tensor]:
     """Record the seeding of the devices' generators."""
-    numbers = [n if isinstance(n, Tensor) else torch.full((), n, device="cpu") for n in key]
-    return seed(numbers, _names(devices))
+    return seed(traced_key(key), _names(devices))
+
+
+def seeds_in(state: Tensor) -> list[int]:
+    """A CUDA generator's state is two words, for each member: its seed, and its next offset."""
+    return state.view(torch.int64).flatten().tolist()[::2]
 
 
 def seed_in(state: Tensor) -> int:
-    """A CUDA generator's state is two words: its seed, and the offset of its next draw."""
-    return state.view(torch.int64).tolist()[0]
+    return seeds_in(state)[0]
 
 
 @contextmanager
@@ -142,6 +151,12 @@ def _skipped(state: Tensor, skip: int) -> Tensor:
 def _real_draw(
     states: list[Tensor], skips: list[int], tensors: list[Tensor], sizes: list[int], name: str
 ) -> list[Tensor]:
+    if states[0].ndim == 2:
+        members = (
+            _real_draw([s[i].clone() for s in states], skips, [t[i] for t in tensors], sizes, name)
+            for i in range(len(states[0]))
+        )
+        return [torch.stack(column).contiguous() for column in zip(*members, strict=True)]
     call, states = _calls[name], list(map(_skipped, states, skips))
     generators = _captured_generators.get(None)
     if generators is None:
@@ -171,12 +186,16 @@ def _in_place_of_default(generators: Mapping[int, Any], state: Tensor) -> Iterat
 def _fake_draw(
     states: list[Tensor], skips: list[int], tensors: list[Tensor], sizes: list[int], name: str
 ) -> list[Tensor]:
-    return [*map(torch.empty_like, states), *_calls[name](tensors, sizes)]
+    members = states[0].shape[:-1]
+    results = _calls[name]([t[0] for t in tensors] if members else tensors, sizes)
+    if members:
+        results = [result.new_empty((*members, *result.shape)) for result in results]
+    return [*map(torch.empty_like, states), *results]
 
 
 def _fake_seed(key: list[Tensor], devices: str) -> list[Tensor]:
     shapes = [torch.Generator(device).get_state().shape for device in _parse(devices)]
-    return [torch.empty(shape, dtype=torch.uint8, device="cpu") for shape in shapes]
+    return [key[0].new_empty(key[0].shape + shape, dtype=torch.uint8) for shape in shapes]
 
 
 seed = define(
@@ -189,9 +208,9 @@ draw = define(
     _real_draw,
     _fake_draw,
 )
-# It is the same at every step, so a CUDA graph may repeat the kernel with the number in it.
+# It is the same at every step and for all members, so a CUDA graph may repeat the kernel.
 offset_of = define(
     "offset_of(Tensor state, Device device) -> Tensor",
-    lambda state, device: torch.full((), state.view(torch.int64).tolist()[1], device=device),
+    lambda state, device: torch.full((), int(state.view(torch.int64).flatten()[1]), device=device),
     lambda state, device: torch.empty((), dtype=torch.int64, device=device),
 )

@@ -71,7 +71,7 @@ def words_used(size: int, threads: int) -> int:
     return 4 * -(-size // (4 * threads))
 
 
-def _real(
+def computed(
     seed: Tensor,
     offset: Tensor,
     size: list[int],
@@ -80,6 +80,11 @@ def _real(
     run: int,
     is_normal: bool,
 ) -> Tensor:
+    """`values` at each position of a tensor. The seeds may be those of several members."""
+    seed, offset = (
+        number.view(*number.shape, *[1] * len(size)) if number.ndim else number
+        for number in (seed, offset)
+    )
     index = torch.arange(math.prod(size), device=seed.device).view(size)
     return values(index, seed, offset, skip, threads, run=run, is_normal=is_normal)
 
@@ -88,6 +93,6 @@ def _real(
 draw = define(
     "philox(Tensor seed, Tensor offset, int[] size, int skip, int threads, int run, "
     "bool is_normal) -> Tensor",
-    _real,
+    computed,
     lambda seed, offset, size, *_: seed.new_empty(size, dtype=torch.float32),
 )
