@@ -5,21 +5,31 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from fstep.core.operations import define
 from fstep.distributed.collectives import EffectToken, Group
 
 BUCKET_BYTES = 2**25
+_FEW = 8  # The compiler writes a loop for each piece. For more, one call of torch's serves.
 
 
 def in_buckets(collective: Callable[[Tensor], Tensor], pieces: Sequence[Tensor]) -> list[Tensor]:
     """`collective` of each piece. They are joined, and parted again, along the last dimension."""
     results = list(pieces)
-    for bucket in _buckets(pieces):
+    for bucket in buckets_of(pieces):
         members = [pieces[index] for index in bucket]
-        result = collective(torch.cat(members, -1) if len(members) > 1 else members[0].contiguous())
-        parts = result.split([piece.shape[-1] for piece in members], -1)
+        result, sizes = collective(joined(members)), [piece.shape[-1] for piece in members]
+        are_scattered = result.ndim > 1 and len(members) > _FEW
+        parts = _split_copies(result, sizes) if are_scattered else result.split(sizes, -1)
         for index, part in zip(bucket, parts, strict=True):
             results[index] = part
     return results
+
+
+def joined(pieces: Sequence[Tensor]) -> Tensor:
+    """The pieces as one contiguous tensor, along the last dimension."""
+    if len(pieces) == 1:
+        return pieces[0].contiguous()
+    return _join(list(pieces)) if len(pieces) > _FEW else _cat(list(pieces))
 
 
 def sums(token: EffectToken, tensors: Sequence[Tensor], group: Group) -> list[Tensor]:
@@ -56,7 +66,8 @@ def _shifts(count: int, like: Tensor) -> Tensor:
     return torch.arange(0, 16 * count, 16, device=like.device)
 
 
-def _buckets(pieces: Sequence[Tensor]) -> Iterator[list[int]]:
+def buckets_of(pieces: Sequence[Tensor]) -> Iterator[list[int]]:
+    """The positions of the pieces in each bucket."""
     filling: dict[torch.dtype, tuple[list[int], int]] = {}
     for index, piece in enumerate(pieces):
         size = piece.numel() * piece.dtype.itemsize
@@ -67,3 +78,21 @@ def _buckets(pieces: Sequence[Tensor]) -> Iterator[list[int]]:
         members.append(index)
         filling[piece.dtype] = members, filled + size
     yield from (members for members, _ in filling.values())
+
+
+def _cat(pieces: list[Tensor]) -> Tensor:
+    return torch.cat(pieces, -1).contiguous()
+
+
+def _copies(bucket: Tensor, sizes: list[int]) -> list[Tensor]:
+    return list(torch.split_with_sizes_copy(bucket, sizes, -1))
+
+
+def _empty_copies(bucket: Tensor, sizes: list[int]) -> list[Tensor]:
+    return [bucket.new_empty(*bucket.shape[:-1], size) for size in sizes]
+
+
+_join = define("join(Tensor[] pieces) -> Tensor", _cat, _cat)
+_split_copies = define(
+    "split_copies(Tensor bucket, int[] sizes) -> Tensor[]", _copies, _empty_copies
+)

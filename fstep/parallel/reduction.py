@@ -12,6 +12,7 @@ from fstep.distributed.collectives import EffectToken, Group, current_token
 from fstep.distributed.sharded_tensor import from_part
 from fstep.distributed.sharding import RowSharding, Sharding
 from fstep.parallel.metric_rows import EXAMPLES, WEIGHT, MetricRows, rows_at
+from fstep.parallel.packs import Pack, packs_of
 from fstep.step.grad.losses import LossOutput
 from fstep.step.grad.result import GradResult
 from fstep.step.train import Step
@@ -44,20 +45,20 @@ class Reducer:
         token = current_token(state.applied)
         weight = weight_of_rank(local.output, local.count, is_share=local.is_share)
         names = [name for name in self._trained if name not in local.reduced]
-        grads = {name: self._weighted(name, state, local, weight) for name in names}
-        precision = next(iter((grads or local.reduced).values())).dtype.to_real()
+        packs = list(packs_of({name: self._own(name, state, local) for name in names}, shardings))
+        weighted = {pack: _weighted(pack.joined, weight) for pack in packs}
+        precision = next(iter((weighted or local.reduced).values())).dtype.to_real()
         changes = self._buffer_changes(state.buffers, local, precision)
         row = self._rows.row(local.output, local.weight, state)
-        grads, changes, rows = self._exchanged(token, shardings, grads, changes, row, precision)
+        summed, changes, rows = self._exchanged(token, weighted, changes, row, precision)
 
         output = self._rows.merged(local.output, rows)
-        count = rows[:, WEIGHT].sum()
-        for name, grad in grads.items():
-            grad = grad if local.is_share else grad / cast(count, grad.dtype)
-            grads[name] = torch.where(count == 0, 0, grad)
-        summed, grads = grads | dict(local.reduced), {}
+        count, means, grads = rows[:, WEIGHT].sum(), dict(local.reduced), {}
+        for pack, total in summed.items():
+            mean = total if local.is_share else total / cast(count, total.dtype)
+            means |= pack.parted(torch.where(count == 0, 0, mean))
         for name in self._trained:
-            grad, p = summed[name], state.params[name]
+            grad, p = means[name], state.params[name]
             grads[name] = (
                 from_part(shardings[name], grad, len(p)) if name in shardings else laid_out(grad, p)
             )
@@ -67,29 +68,28 @@ class Reducer:
         given = None if local.count is None else cast(count, local.count.dtype)
         return GradResult(grads, output, local.params, buffers, local.carry, given)
 
-    def _weighted(self, name: str, state: TrainState, local: GradResult, weight: Tensor) -> Tensor:
+    def _own(self, name: str, state: TrainState, local: GradResult) -> Tensor:
+        """This rank's gradient, in the dtype that it travels in."""
         p, grad = state.params[name], local.grads.get(name)
         dtype = torch.promote_types(p.dtype, torch.float32)
         if grad is None:
-            return weight.new_zeros((), dtype=dtype).expand(p.shape)
+            return state.applied.new_zeros((), dtype=dtype).expand(p.shape)
         if self._group.position not in self._ranks_using(name):
             raise ValueError(
                 f"The loss of rank {self._group.position} depends on {name}, which is in the head "
                 f"of a task that ranks {list(self._ranks_using(name))} train. What tasks share "
                 "belongs in no `head`."
             )
-        # Selection, unlike a product with 0, lets no NaN through.
-        return torch.where(weight == 0, 0, cast(grad, dtype) * cast(weight, dtype))
+        return cast(grad, dtype)
 
     def _exchanged(
         self,
         token: EffectToken,
-        shardings: Mapping[str, Sharding],
-        grads: Mapping[str, Tensor],
+        grads: Mapping[Pack, Tensor],
         changes: dict[str, Tensor],
         row: Tensor,
         precision: torch.dtype,
-    ) -> tuple[dict[str, Tensor], dict[str, Tensor], Tensor]:
+    ) -> tuple[dict[Pack, Tensor], dict[str, Tensor], Tensor]:
         """The sums of the gradients and of the changes, and every rank's row."""
         table = []
         if self._group.size <= MOST_RANKS_IN_A_BUCKET:
@@ -97,18 +97,18 @@ class Reducer:
             is_this_rank = torch.arange(self._group.size, device=row.device) == self._group.position
             table = [digits * is_this_rank[:, None, None]]
 
-        summed: dict[str, Tensor] = {}
+        summed: dict[Pack, Tensor] = {}
         arrived: list[Tensor] = []
-        for sharding in dict.fromkeys(shardings[name] for name in grads if name in shardings):
-            names = [name for name in grads if shardings.get(name) == sharding]
+        for sharding in dict.fromkeys(pack.sharding for pack in grads if pack.sharding):
+            packs = [pack for pack in grads if pack.sharding == sharding]
             riders, table = (table, []) if isinstance(sharding, RowSharding) else ([], table)
-            results = sharding.reduce(token, [grads[name] for name in names], riders)
-            summed |= zip(names, results, strict=False)
-            arrived += results[len(names) :]
-        names = [name for name in grads if name not in shardings]
-        whole = [*map(grads.__getitem__, names), *changes.values(), *table]
+            results = sharding.reduce(token, [grads[pack] for pack in packs], riders)
+            summed |= zip(packs, results, strict=False)
+            arrived += results[len(packs) :]
+        packs = [pack for pack in grads if pack.sharding is None]
+        whole = [*map(grads.__getitem__, packs), *changes.values(), *table]
         rest = iter(sums(token, whole, self._group))
-        summed |= {name: next(rest) for name in names}
+        summed |= {pack: next(rest) for pack in packs}
         changes = {name: next(rest) for name in changes}
         arrived += rest
 
@@ -116,7 +116,7 @@ class Reducer:
             rows = from_digits(arrived[0], torch.int64).view(torch.float64)
         else:
             rows = token.gather(row, self._group)
-        return {name: summed[name] for name in grads}, changes, rows
+        return summed, changes, rows
 
     # An averaged buffer travels as its change, so an entry that no rank changed keeps its bits.
 
@@ -172,6 +172,11 @@ def total_weight(weight: Tensor, group: Group) -> Tensor:
     """What to divide the ranks' weights by: their sum, or 1 if none has any."""
     total = current_token(weight).sum(weight.double().reshape(1), group)[0]
     return torch.where(total == 0, 1, total)
+
+
+def _weighted(grads: Tensor, weight: Tensor) -> Tensor:
+    """Selection, unlike a product with 0, lets no NaN through."""
+    return torch.where(weight == 0, 0, grads * cast(weight, grads.dtype))
 
 
 def _base(old: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from fstep.core.history import differentiated_loss, keeps_history
 from fstep.core.numerics import can_branch_on, cast, widen, without_history
 from fstep.core.sparse import is_sparse
 from fstep.core.state import TrainState, overlay
-from fstep.core.tracing import update_scope
+from fstep.core.tracing import current_tracer, update_scope
 from fstep.step.exchange import Exchange
 from fstep.step.grad.backward import PROBE, backward, with_autograd, with_differentiable_copies
 from fstep.step.grad.losses import LossFunction, LossOutput
@@ -86,6 +86,8 @@ class Grad:
                 )
             before, after = as_dict(state.buffers), exchange.close(after)
             params = {name: p for name, p in after.items() if name not in before}
+            if strategy.is_collective:
+                params |= _left_alone(params, live, state)
             if not keeps_history():
                 params = {k: p.detach() if p.requires_grad else p for k, p in params.items()}
             buffers = {
@@ -148,6 +150,20 @@ class Grad:
         if new.is_floating_point() == old.is_floating_point():
             new = cast(new, old.dtype)
         return without_history(new)
+
+
+def _left_alone(
+    after: Mapping[str, Tensor], lent: TrainState, state: TrainState
+) -> dict[str, Tensor]:
+    """In a trace, the state's own tensors for the copies that nothing has written into.
+
+    The compiler finds that out by itself only for its inputs, and not for weights that it gathers.
+    """
+    if (tracer := current_tracer()) is None:
+        return {}
+    kept = {name: p for name, p in after.items() if p is lent.params.get(name)}
+    written = tracer.written_among(kept)
+    return {name: state.params[name] for name in kept if name not in written}
 
 
 def _differentiated(loss_fn: LossFunction, model: Any, batch: Any, **keywords: Any) -> Any:
