@@ -74,7 +74,7 @@ class EffectToken:
         return None if self._token is self._start else self._token
 
     def _run(self, kind: str, tensor: Tensor, group: Group, source: int = 0) -> Tensor:
-        self._token, result = _collective(self._token, tensor, kind, *group, source)
+        self._token, result = COLLECTIVE(self._token, tensor, kind, *group, source)
         return result
 
 
@@ -236,13 +236,13 @@ def _token(like: Tensor) -> Tensor:
     return like.new_zeros((), dtype=torch.int64)
 
 
-_collective = define(
+COLLECTIVE = define(
     "collective(Tensor after, Tensor tensor, str kind, str group, int size, int position, "
     "int source) -> (Tensor, Tensor)",
     _real,
     _fake,
 )
-_COLLECTIVES = [_collective]
+_COLLECTIVES = [COLLECTIVE]
 _require = define(
     "require(Tensor after, Tensor condition, str message) -> Tensor",
     _check,

@@ -82,7 +82,7 @@ class Ledger:
         self._gathers: deque[Transfer[list[Tensor]]] = deque()
         self._reductions: deque[tuple[int, Transfer[Tensor]]] = deque()
         self._among_replicas: tuple[int, Transfer[Tensor]] | None = None
-        self._sums: dict[int, Tensor] = {}
+        self._sums: dict[int, list[Tensor]] = {}
 
     def start_gather(self, parts: Sequence[Tensor], lengths: Sequence[int]) -> None:
         self._gathers.append(self._gather(parts, lengths))
@@ -130,14 +130,7 @@ class Ledger:
     def sums(self, route: str) -> list[Tensor]:
         """This rank's rows of each gradient's sum, each in memory of its own."""
         self._finish_among_replicas()
-        results = []
-        for index in sorted(self._sums):
-            members = self._route.trained(index)
-            sizes = [transfers.shard_size(member.shape, self._shards) for member in members]
-            for member, flat in zip(members, self._sums.pop(index).split(sizes), strict=True):
-                rows = flat.view(-1, *member.shape[1:])[: self._route.own_shape(member)[0]]
-                results.append(rows.to(member.gradient_dtype, copy=len(members) > 1))
-        return results
+        return [total for index in sorted(self._sums) for total in self._sums.pop(index)]
 
     def _gather(self, parts: Sequence[Tensor], lengths: Sequence[int]) -> Transfer[list[Tensor]]:
         assert self._route.shards is not None
@@ -159,7 +152,14 @@ class Ledger:
             self._add(index, transfer.wait())
 
     def _add(self, index: int, total: Tensor) -> None:
-        self._sums[index] = self._sums[index].add_(total) if index in self._sums else total
+        members, totals = self._route.trained(index), []
+        sizes = [transfers.shard_size(member.shape, self._shards) for member in members]
+        for member, flat in zip(members, total.split(sizes), strict=True):
+            rows = flat.view(-1, *member.shape[1:])[: self._route.own_shape(member)[0]]
+            totals.append(rows.to(member.gradient_dtype, copy=len(members) > 1))
+        for new, earlier in zip(totals, self._sums.get(index, ()), strict=False):
+            new.add_(earlier)
+        self._sums[index] = totals
 
 
 def _new_ledger(after: Tensor, route: str, device: torch.device) -> list[Tensor]:

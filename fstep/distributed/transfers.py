@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fstep.core.internals import process_group
 from fstep.distributed import watchdog
+from fstep.distributed.buffers import empty_buffer
 from fstep.distributed.collectives import CollectiveCounter, Group, is_simulated
 from fstep.distributed.sharding import padded
 from fstep.distributed.world import among_ranks
@@ -59,7 +60,7 @@ def all_gather(
     rows = [padded(part, -(-n // group.size)) for part, n in zip(parts, lengths, strict=True)]
     pieces = [part.contiguous().view(-1).view(torch.uint8) for part in rows]
     sizes, forms = list(map(len, pieces)), [(part.dtype, part.shape[1:]) for part in parts]
-    buffer = pieces[0].new_empty(group.size, sum(sizes))
+    buffer = empty_buffer(pieces[0], group.size, sum(sizes))
     mine = torch.cat(pieces, out=buffer[group.position])
 
     def start(ranks: Any) -> list[Any]:
@@ -70,7 +71,8 @@ def all_gather(
 
     def result() -> list[Tensor]:
         if is_simulated():
-            buffer.copy_(mine.clone())
+            for row in buffer:
+                row.copy_(mine)
         _watch(buffer)
         return [
             columns.contiguous().view(dtype).view(-1, *shape)[:n]
@@ -85,7 +87,7 @@ def all_gather(
 def reduce_scatter(rows: Tensor, group: Group) -> Transfer[Tensor]:
     """The sum over the ranks of the row at this rank's position."""
     mine, others = rows[group.position], group.size - 1
-    got = [torch.empty_like(mine) for _ in range(others if rows.is_cpu else 1)]
+    got = [empty_buffer(mine, len(mine)) for _ in range(others if rows.is_cpu else 1)]
 
     def start(ranks: Any) -> list[Any]:
         if rows.is_cpu:
@@ -96,7 +98,7 @@ def reduce_scatter(rows: Tensor, group: Group) -> Transfer[Tensor]:
 
     def result() -> Tensor:
         if is_simulated():
-            return mine.clone()
+            return got[0].copy_(mine) if got else mine
         _watch(rows)
         return functools.reduce(Tensor.add_, [*got, mine]) if rows.is_cpu else got[0]
 
@@ -120,7 +122,7 @@ def weighted_rows(
     A 0-d tensor stands for zeros. A factor of 0 gives zeros too, and lets no NaN through.
     """
     sizes = [shard_size(shape, count) for shape in shapes]
-    rows, factor = factor.new_empty(count, sum(sizes)), factor.view(1, 1)
+    rows, factor = empty_buffer(factor, count, sum(sizes)), factor.view(1, 1)
     for tensor, columns in zip(tensors, rows.split(sizes, 1), strict=True):
         if tensor.ndim:
             whole = padded(tensor, len(tensor) + -len(tensor) % count)

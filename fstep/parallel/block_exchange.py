@@ -10,6 +10,7 @@ and serve them.
 """
 
 import logging
+import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ from fstep.core.internals import is_dtensor
 from fstep.core.numerics import cast, laid_out
 from fstep.core.ordering import optimization_barrier
 from fstep.core.state import overlay
-from fstep.distributed import ledger
+from fstep.distributed import buffers, ledger
 from fstep.distributed.collectives import Group, current_token
 from fstep.distributed.lazy_weight import LazyStorage, lazy_weight, with_values
 from fstep.distributed.ledger import Member, Route
@@ -35,6 +36,7 @@ from fstep.step.exchange import Exchange
 from fstep.step.grad.losses import LossOutput
 from fstep.step.model.binding import Binding
 
+_ALL_REDUCES_AT_ONCE = 3
 _FEW_REQUESTS = 2  # A head that reads the embedding's weight makes one, which costs little.
 
 _OUT_OF_ORDER = (
@@ -62,6 +64,9 @@ class BlockPlan:
     blocks: Blocks
     route: Route
     gathers: RowSharding | None
+
+    def __post_init__(self) -> None:
+        weakref.finalize(self, buffers.idle.clear)
 
     @staticmethod
     def of(
@@ -232,10 +237,8 @@ class BlockExchange(Exchange):
             self._call(ledger.start_gather, *self._rows_of(bucket))
             self._gathering.append(bucket)
             return
-        if (
-            self._route.shards is not None
-        ):  # It frees the last one's buffer. An all-reduce has none.
-            self._wait_for_sums()
+        # A reduce-scatter holds a whole gradient that is of no use afterwards.
+        self._wait_for_sums(but=0 if self._route.shards else _ALL_REDUCES_AT_ONCE - 1)
         self._call(ledger.start_reduce, self._taken(bucket), self._factor)
         self._reducing += 1
 
@@ -315,7 +318,7 @@ class BlockExchange(Exchange):
     def _taken(self, bucket: Bucket) -> list[Tensor]:
         return [self._grads.pop(name, self._zero) for name in self._trained[bucket]]
 
-    def _wait_for_sums(self) -> None:
-        for _ in range(self._reducing):
+    def _wait_for_sums(self, but: int = 0) -> None:
+        while self._reducing > but:
             self._call(ledger.wait_reduce)
-        self._reducing = 0
+            self._reducing -= 1
