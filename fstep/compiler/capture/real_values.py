@@ -80,8 +80,8 @@ class RealValues:
             if node.op == "call_function":
                 args: Any = fx.map_arg(node.args, values.__getitem__)
                 kwargs: Any = fx.map_arg(node.kwargs, values.__getitem__)
-                if step is not None and node.target is opaque.seed:
-                    args = [args[0][0], torch.tensor(step, device="cpu"), args[0][2]], args[1]
+                if step is not None and is_draw(node) and _starts_from_key(node):
+                    args = [args[0][0], torch.tensor(step, device="cpu"), args[0][2]], *args[1:]
                 values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
             else:
                 values[node] = given.setdefault(id(self._traced(node)), self._input(node))
@@ -126,6 +126,10 @@ def storages_of(node: fx.Node) -> list[StorageWeakRef]:
     return [StorageWeakRef(value.untyped_storage())] if is_dense else []
 
 
+def _starts_from_key(draw: fx.Node) -> bool:
+    return draw.target is not opaque.draw and len(draw.args[0]) == 3  # type: ignore[arg-type]
+
+
 def is_draw(node: fx.Node) -> bool:
     """Whether the node seeds the generators or draws. Its first argument is a key or a state."""
-    return node.target in (opaque.seed, opaque.draw, mersenne.bernoulli)
+    return node.target in (opaque.seed, opaque.draw, mersenne.sample)
