@@ -145,6 +145,21 @@ def dtensor_shapes_found_within(context: Callable[[], Patch]) -> Patch:
     return _replaced(module.ShardingPropagator, name, propagate)
 
 
+def keep_transformers_from_reading_mapped_tensors() -> None:
+    """Transformers read a mask to see if they can drop it, unless it is fake. Under `vmap` they can
+    neither read one, nor tell that it is fake."""
+    module = sys.modules.get("transformers.utils.import_utils")
+    usual = getattr(module, "is_fake_tensor", None)
+    if usual is None or usual.__module__ == __name__:
+        return
+
+    def is_unreadable(x: Any) -> bool:
+        rows = torch.func.debug_unwrap(x) if isinstance(x, torch.Tensor) else x
+        return usual(rows) or (rows is not x and rows.ndim > x.ndim)
+
+    vars(module)["is_fake_tensor"] = is_unreadable
+
+
 def validation_restored() -> Patch:
     """The first call of `torch.compile` turns off the checks of all distributions, for good."""
     return _replaced(Distribution, "_validate_args", Distribution._validate_args)
