@@ -50,7 +50,9 @@ nav:
       - sweeps.md
       - several-models.md
       - compile.md
+      - memory.md
       - models.md
+      - transformers.md
       - gpu.md
       - distributed.md
   - Around it:
