@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from fstep.core import TrainState, nest, selected
@@ -31,8 +32,8 @@ _TRANSFORMED = (
     "out there, as with step.replace(remat=()), and save memory with microbatches."
 )
 _WRITES = (
-    "remat: {} writes in place into {}, so it cannot be run again. Select a module around it, or "
-    "make the operation out of place, as with inplace=False."
+    "remat: {} writes in place into {}, so it cannot be run again. Select other modules, or make "
+    "the operation out of place, as with inplace=False."
 )
 _NOT_CALLED = (
     "remat={!r} has saved no memory, since the loss called none of its modules. Select those "
@@ -102,6 +103,7 @@ class Remat:
             raise ValueError(_TRANSFORMED)
         tensors: list[Tensor] = []
         saved, start = _copied((args, kwargs), {}, tensors), _Start(module)
+        aliases: list[tuple[int, Tensor | None]] = []
         first = [(args, kwargs)]  # Taken out at once: a cache among them will refer to the graph.
 
         def run(*_: Tensor) -> Any:
@@ -113,15 +115,33 @@ class Remat:
                     stack.enter_context(start.resumed())
                 stack.callback(setattr, self, "_is_inside", self._is_inside)
                 self._is_inside = True
+                stack.enter_context(_DataAliases(aliases))
                 return forward(*args, **kwargs)
 
         read = {"its input": tensors, "its parameters": list(module.parameters())}
         writes = {what: list(map(write_count, group)) for what, group in read.items()}
         # torch rewinds the generators of these tensors' devices, and checks them for later writes.
         result = checkpoint(run, *filter(_is_plain, tensors), use_reentrant=False)
+        unseen = {base for base, alias in aliases if alias is None or write_count(alias)}
+        aliases.clear()
         for what, group in read.items():
-            if list(map(write_count, group)) != writes[what]:
+            if list(map(write_count, group)) != writes[what] or unseen & set(map(id, group)):
                 raise ValueError(_WRITES.format(self._paths[module], what))
+        return result
+
+
+class _DataAliases(TorchFunctionMode):
+    """A context that notes what `.data` gives, by the id of its tensor, or `None` where it is set.
+    A write through such an alias does not count as one of the tensor's."""
+
+    def __init__(self, found: list[tuple[int, Tensor | None]]) -> None:
+        super().__init__()
+        self._found = found
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__self__", None) is Tensor.data:
+            self._found.append((id(args[0]), result))
         return result
 
 

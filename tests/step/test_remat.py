@@ -138,6 +138,18 @@ def test_taps_sam_and_microbatches_give_what_they_give_without():
     assert_close(step.replace(remat="layers.*")(step.init(), batch), step(step.init(), batch))
 
 
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_a_write_through_data_is_refused(route, is_trained):
+    class Decaying(nn.Linear):
+        def forward(self, x):
+            self.weight.data.mul_(0.9)
+            return super().forward(x)
+
+    model = mlp(Decaying(8, 8).requires_grad_(is_trained))
+    with pytest.raises(ValueError, match="1 writes in place into its parameters"):
+        train(route(fstep.make_step(model, classify, fstep.sgd(), remat="1")), batches(1))
+
+
 def test_what_cannot_be_recomputed_is_refused():
     def step(model=None, **options):
         return fstep.make_step(model or mlp(), classify, fstep.sgd(), **{"remat": "0"} | options)
