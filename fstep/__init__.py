@@ -46,6 +46,7 @@ from fstep.loop.meter import Meter as Meter
 from fstep.loop.out_of_memory import RetryOutOfMemory as RetryOutOfMemory
 from fstep.loop.skip_limit import SkipLimit as SkipLimit
 from fstep.loop.vote import Vote as Vote
+from fstep.step.apply import make_apply as make_apply
 from fstep.step.batch_norm import recompute_batch_norm as recompute_batch_norm
 from fstep.step.grad.per_example import clip_per_example as clip_per_example
 from fstep.step.grad.sam import sam as sam
@@ -54,6 +55,7 @@ from fstep.step.grad.tasks import Task as Task, Tasks as Tasks
 from fstep.step.model.weights import bind as bind, state_dict as state_dict
 from fstep.step.pretrained.export import save_safetensors as save_safetensors
 from fstep.step.pretrained.initializers import params_on_meta as params_on_meta
+from fstep.step.scan import scan as scan
 from fstep.step.sweep import member as member, stack as stack, sweep as sweep
 from fstep.step.token_loss import token_loss as token_loss
 from fstep.transforms.accumulation import accumulate as accumulate
