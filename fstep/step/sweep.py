@@ -181,7 +181,9 @@ class Sweep:
                 return run(single, rows)
 
         members = evolve(state, frozen=FrozenDict(unshared))
-        tensors = vmap(at_once, members, rows, in_a_loop=in_turn)
+        # On a GPU, only the fused kernels have the dropout of a member's own run.
+        fuses = state.applied.is_cuda
+        tensors = vmap(at_once, members, rows, in_a_loop=in_turn, fuses_attention=fuses)
         # vmap expands a result that is the same for all, and nothing can be written into that.
         tensors = [without_history(tensor).contiguous() for tensor in tensors]
         return _closed(nest.with_tensors(outline.pop(), tensors), state)

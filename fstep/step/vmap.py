@@ -3,16 +3,23 @@
 import functools
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fstep.core import nest, tree
+from fstep.core import nest, patches, tree
 from fstep.core.internals import in_func_transform
 from fstep.core.tracing import current_tracer
-from fstep.step.grad.operators import FIX, UntransformableError, untransformable_operator
+from fstep.step.grad.operators import (
+    FIX,
+    UntransformableError,
+    around_vmap,
+    untransformable_operator,
+)
 
 Mapped = Callable[..., list[Tensor]]
 
@@ -38,14 +45,20 @@ def with_rows(batch: Any, rows: list[Tensor]) -> Any:
     return nest.map_tensors(lambda leaf: next(remaining) if leaf.ndim else leaf, batch)
 
 
-def vmap(function: Mapped, *args: Any, in_a_loop: Mapped | None = None) -> list[Tensor]:
+def vmap(
+    function: Mapped, *args: Any, in_a_loop: Mapped | None = None, fuses_attention: bool = False
+) -> list[Tensor]:
     """Call `function` on each row of `args`, and stack the results.
 
     If it has an operator that torch cannot map, the rows take turns in a Python loop. That calls
-    `in_a_loop(index, *row)`, if there is one.
+    `in_a_loop(index, *row)`, if there is one. Attention is written out unless it is to be fused,
+    which `vmap` does row by row on a CPU and in any backward pass.
     """
+    patches.keep_transformers_from_reading_mapped_tensors()
+    attention = nullcontext() if fuses_attention else sdpa_kernel(SDPBackend.MATH)
     try:
-        return torch.func.vmap(function, randomness="different")(*args)
+        with around_vmap(), attention:
+            return torch.func.vmap(function, randomness="different")(*args)
     except RuntimeError as error:
         if (operator := untransformable_operator(error)) is None:
             raise

@@ -1,7 +1,14 @@
-"""The operators that `torch.func` cannot transform: custom ones, and some `autograd.Function`s."""
+"""What `torch.func` cannot transform: custom operators, some `autograd.Function`s, and, where a
+gradient is differentiated again, activation checkpointing."""
 
 import re
 import traceback
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
+
+from fstep.core.contexts import set_variable
+from fstep.core.history import keeps_history
+from fstep.core.internals import func_transforms, saved_tensors_hooks_allowed
 
 _SYMPTOMS = re.compile(
     r"must override the setup_context"
@@ -12,6 +19,28 @@ FIX = (
     "Call it through an autograd.Function with `setup_context` and `generate_vmap_rule = True`: "
     "https://pytorch.org/docs/stable/notes/extending.func.html"
 )
+
+
+# How many transforms are running, if all are fstep's own `vmap`s and nothing differentiates them.
+_only_mapped: ContextVar[int | None] = ContextVar("only_mapped", default=None)
+
+
+def around_vmap() -> AbstractContextManager[None]:
+    """The context of a `vmap` over members or examples."""
+    depth = len(func_transforms())
+    is_plain = not keeps_history() or _only_mapped.get() == depth
+    return set_variable(_only_mapped, depth + 1 if is_plain else None)
+
+
+def is_first_order() -> bool:
+    """Inside a step's `torch.func.vjp`: whether nothing differentiates the gradient again."""
+    depth = _only_mapped.get()
+    return depth is not None and len(func_transforms()) == depth + 1
+
+
+def checkpoints_allowed() -> AbstractContextManager[None]:
+    """`torch.func` refuses them as a backward pass may follow its scope. A step's is inside."""
+    return saved_tensors_hooks_allowed() if is_first_order() else nullcontext()
 
 
 class UntransformableError(RuntimeError):
