@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fstep.core import Max, Mean, Min, Output, Sum, TrainState, listing
+from fstep.core import Max, Mean, Min, Output, Sum, TrainState, listing, tree
 from fstep.distributed.collectives import current_token
 from fstep.distributed.world import World
 from fstep.step.grad.losses import LossOutput, merge_outputs
@@ -46,7 +46,7 @@ class MetricRows:
         """This rank's row. It is in float64, which holds every metric and count exactly."""
         spec = _spec_of(output)
         specs = self._of_each_rank(spec)
-        witness = sum((value.sum() for value in state.hypers.values()), state.applied.double())
+        witness = sum((x.sum() for x in tree.leaves(state.hypers)), state.applied.double())
         numbers = [witness, output.examples, weight]
         for entry in sorted(spec):
             metric = output.weighted((output.terms if entry.is_term else output.aux)[entry.name])
