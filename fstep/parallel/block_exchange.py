@@ -36,7 +36,7 @@ from fstep.step.exchange import Exchange
 from fstep.step.grad.losses import LossOutput
 from fstep.step.model.binding import Binding
 
-_ALL_REDUCES_AT_ONCE = 3
+_SUMS_AT_ONCE = 3
 _FEW_REQUESTS = 2  # A head that reads the embedding's weight makes one, which costs little.
 
 _OUT_OF_ORDER = (
@@ -237,8 +237,9 @@ class BlockExchange(Exchange):
             self._call(ledger.start_gather, *self._rows_of(bucket))
             self._gathering.append(bucket)
             return
-        # A reduce-scatter holds a whole gradient that is of no use afterwards.
-        self._wait_for_sums(but=0 if self._route.shards else _ALL_REDUCES_AT_ONCE - 1)
+        # A reduce-scatter holds whole gradients until it ends, so two large ones do not overlap.
+        is_large = self._route.shards is not None and bucket.size >= self._blocks.ahead
+        self._wait_for_sums(but=0 if is_large else _SUMS_AT_ONCE - 1)
         self._call(ledger.start_reduce, self._taken(bucket), self._factor)
         self._reducing += 1
 

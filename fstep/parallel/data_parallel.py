@@ -101,8 +101,10 @@ class DataParallel(MeshStrategy):
     def gather_params(self, state: TrainState) -> TrainState:
         return for_the_model(state, but=self._plan.gathered if self._plan else ())
 
-    def begin_pass(self, state: TrainState, *, is_microbatch: bool = False) -> Exchange:
-        if self._plan is None or (is_microbatch and not self._plan.gathers):
+    def begin_pass(
+        self, state: TrainState, *, is_microbatch: bool = False, may_defer: bool = False
+    ) -> Exchange:
+        if self._plan is None or (may_defer and not self._plan.gathers):
             return Exchange()  # Where the gradients fit, they are sent once for all microbatches.
         return BlockExchange(self._plan, state, None if is_microbatch else self.group)
 
@@ -110,7 +112,7 @@ class DataParallel(MeshStrategy):
         if self._plan is None:
             return result
         if self._plan.gathers:
-            if not result.is_share:
+            if result.reduced and not result.is_share:
                 total = total_weight(weight_of_rank(result.output, is_share=False), self.group)
                 for grad in result.reduced.values():
                     grad.div_(total)

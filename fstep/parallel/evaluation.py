@@ -19,7 +19,7 @@ class MeshEvaluation(MeshStrategy):
     def needs_others(self, state: TrainState) -> bool:
         return self._plan_for(state) is not None
 
-    def begin_pass(self, state: TrainState, *, is_microbatch: bool = False) -> Exchange:
+    def begin_pass(self, state: TrainState, **options: bool) -> Exchange:
         plan = self._plan_for(state)
         return Exchange() if plan is None else BlockExchange(plan, state, None)
 

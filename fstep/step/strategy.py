@@ -96,8 +96,11 @@ class Strategy:
         """The state with the whole parameters, but for those that `begin_pass` lends."""
         return state
 
-    def begin_pass(self, state: TrainState, *, is_microbatch: bool = False) -> Exchange:
-        """The exchange of one forward pass, and of its backward pass if there is one."""
+    def begin_pass(
+        self, state: TrainState, *, is_microbatch: bool = False, may_defer: bool = False
+    ) -> Exchange:
+        """The exchange of one forward pass, and of its backward pass if there is one. With
+        `may_defer`, it leaves to `after_microbatches` all that can wait."""
         return Exchange()
 
     def after_microbatches(self, state: TrainState, result: GradResult) -> GradResult:

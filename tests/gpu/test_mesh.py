@@ -1,20 +1,24 @@
-"""NCCL on one rank, and on the mock a rank that has lost the others."""
+"""NCCL on one rank. On the mock, also one of many ranks, and a rank that has lost the others."""
 
 import gc
 import time
+from contextlib import nullcontext
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import fstep
 from fstep.core.internals import time_limit
+from fstep.distributed import ledger
 from fstep.distributed.collectives import CollectiveCounter
 from fstep.distributed.world import world
 from tests.gpu import mock
-from tests.gpu.common import ROUTES, on_gpu, replays_only, routed, steady
+from tests.gpu.common import ROUTES, no_wait, on_gpu, replays_only, routed, steady
+from tests.parallel.common import small_buckets
 from tests.support import assert_close, batches, classify, full_chain, mlp, train
 
 pytestmark = pytest.mark.gpu
@@ -44,6 +48,41 @@ def test_one_rank_equals_no_mesh(options, route, mesh):
     alone = step.replace(mesh=None, sync_batch_norm=False)
     assert_close(steady(step, route, data), train(alone, data), 1e-7)
     assert CollectiveCounter.calls > before
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_gradients_leave_during_the_backward_pass(route, mesh):
+    model, data = mlp(nn.Tanh(), nn.Linear(8, 8)).cuda(), on_gpu(batches())
+    with small_buckets(512):
+        step = fstep.make_step(model, classify, full_chain(), mesh=mesh)
+    before = CollectiveCounter.calls
+    step(step.init(), data[0])
+    assert CollectiveCounter.calls - before >= 5
+    assert_close(steady(step, route, data), train(step.replace(mesh=None), data), 1e-7)
+
+
+@pytest.mark.mock_gpu
+@pytest.mark.parametrize("route", ROUTES)
+def test_one_of_many_ranks_gathers_by_block_with_no_wait(route, monkeypatch):
+    """The others are torch's fake process group. No CUDA graph may hide the host's requests."""
+    requests = []
+    monkeypatch.setattr(ledger, "each_ranks", lambda wish: requests.append(wish) or [wish])
+    dist.init_process_group("fake", rank=1, world_size=4, store=FakeStore())
+    try:
+        model, data = mlp(nn.Tanh(), nn.Linear(8, 8)).cuda(), on_gpu(batches(3))
+        step = fstep.make_step(model, classify, full_chain())
+        with small_buckets(512):
+            meshed = step.replace(mesh=dist.init_device_mesh("cuda", (2, 2)), shard="params")
+        with fstep.alone():
+            state = meshed.init(state=step.init())
+        meshed, told = routed(meshed, route), pytest.warns(fstep.FallbackWarning, match="the host")
+        with told if route == "graph" else nullcontext():
+            state = train(meshed, data[:2], state)
+        with no_wait():
+            meshed(state, data[2])
+        assert requests == [ledger.DONE] * 6
+    finally:
+        dist.destroy_process_group()
 
 
 def test_an_evaluation_step_is_a_replay(mesh):

@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fstep
+from fstep.compiler.memory.api import planned_peak
 from fstep.distributed import ledger, transfers
 from tests.parallel.common import (
     ROUTES,
@@ -77,7 +78,8 @@ def recorded(*names):
         def call(self, *args):
             if not (name == "request" and args[-1] == ledger.DONE):
                 calls.append(name)
-            return method(self, *args)
+            with torch.profiler.record_function(name):
+                return method(self, *args)
 
         return call
 
@@ -272,3 +274,46 @@ def test_evaluation_gathers_by_block_too(route):
     assert_close(metrics["loss"], expected["loss"])
     assert_same(metrics["head"].tree, expected["head"].tree)
     assert len(gathers) >= DEPTH
+
+
+@pytest.mark.parametrize(("shard", "inductor"), [(None, False), ("params", True)])
+def test_compiled_code_computes_between_a_start_and_its_wait(shard, inductor, ranks):
+    ranks(2).run(check_the_order, shard, inductor=inductor)
+
+
+@small_buckets()
+def check_the_order(shard):
+    model, data = Stack(), shares(batches(2), (3, 3))
+    for layer in model.layers:
+        layer.up.bias = layer.down.bias = None
+    step = fstep.make_step(model, classify, fstep.sgd(**SGD), mesh=mesh_of(), shard=shard)
+    compiled = fstep.compile(step, donate=True, fullgraph=True, without="products")
+    state, _ = compiled(step.init(), data[0])
+    letters = {"start_gather": "G", "wait_gather": "g", "start_reduce": "R", "wait_reduce": "r"}
+    with recorded(*letters), torch.profiler.profile() as profile:
+        state, _ = compiled(state, data[1])
+    assert_matches(model, state, by_hand(model, classify, data))
+
+    letters |= {"aten::mm": ".", "aten::addmm": "."}
+    events = sorted(profile.events(), key=lambda event: event.time_range.start)
+    order = "".join(letters.get(event.name, "") for event in events)
+    for start, wait in ("Gg", "Rr") if shard else ("Rr",):
+        starts, waits = ([at for at, x in enumerate(order) if x == each] for each in (start, wait))
+        idle = [a for a, b in zip(starts, waits, strict=True) if "." not in order[a:b]]
+        assert len(starts) >= 2 * DEPTH, order
+        assert len(idle) <= 3, order  # At the ends of the passes there is nothing to compute.
+        assert all(order[:at].count(start) - order[:at].count(wait) <= 3 for at in starts), order
+
+
+@on_ranks(2)
+def test_the_plan_of_a_step_holds_few_blocks_and_counts_what_is_sent():
+    layers = [nn.Linear(1024, 1024, bias=False) for _ in range(24)]
+    step = fstep.make_step(
+        nn.Sequential(*layers), lambda m, x: m(x).sum(), fstep.sgd(), mesh=mesh_of(), shard="params"
+    )
+    state, x, layer = step.init(donate=True), torch.ones(2, 1024), 4 * 1024**2
+    plan, sent, isend = planned_peak(step, state, x, donate=True), [], dist.isend
+    with mock.patch.object(dist, "isend", lambda x, **to: sent.append(x.nbytes) or isend(x, **to)):
+        step(state, x)
+    assert plan.sent == pytest.approx(sum(sent), rel=1e-3)
+    assert 24 * layer < plan.total < (24 + 5) * layer  # Half of the weights and of the gradients.

@@ -7,7 +7,7 @@ import torch.distributed as dist
 import fstep
 from fstep.distributed.collectives import CollectiveCounter
 from tests.compiler.test_branches import scaled_if, with_corners
-from tests.parallel.common import assert_identical_on_all_ranks
+from tests.parallel.common import assert_identical_on_all_ranks, small_buckets
 from tests.parallel.ranks import mesh_of, on_ranks
 from tests.support import assert_close, batch_of, classify, interpreted, mlp, train
 
@@ -29,6 +29,17 @@ def test_a_rank_that_goes_another_way_repeats_no_collective(shard):
     assert {row.rung for row in step.report().rows} <= {"graph", "stage by stage"}
     assert_close(*map(fstep.unshard, states))
     assert_identical_on_all_ranks(states[0])
+
+
+@on_ranks(2)
+@small_buckets(64)
+def test_a_branch_costs_a_large_replicated_model_only_its_overlap():
+    loss_fn = scaled_if(lambda x: x[0, 0] > 0) if dist.get_rank() else classify
+    eager = fstep.make_step(mlp(), loss_fn, fstep.sgd(0.1), mesh=mesh_of())
+    step, data = fstep.compile(eager, donate=True), with_corners(1, -1, 1)
+    with warnings.catch_warnings(action="ignore", category=fstep.FallbackWarning):
+        assert_close(train(step, data), train(eager, data))
+    assert {row.rung for row in step.report().rows} <= {"graph", "stage by stage"}
 
 
 @pytest.mark.parametrize("is_literal", [False, True])

@@ -47,11 +47,15 @@ class Grad:
         microbatch: Tensor | int | None = None,
         counts: Mapping[str, Tensor] | None = None,
         alone: bool = False,
+        is_fused: bool = False,
     ) -> GradResult:
         """With `counts`, each loss term is divided by its count there and not by its own.
 
         A microbatch that needs them and has none skips its backward pass, and only reports its
         own. One that is `alone` is a batch by itself, and needs none.
+
+        `is_fused` says that the caller is in the same graph. If a graph has this stage alone, it
+        avoids collectives, since those keep a graph from following branches.
         """
         objective, strategy, device = self.objective, self.strategy, state.applied.device
         forward = partial(objective.forward, partial(_differentiated, loss_fn))
@@ -101,7 +105,9 @@ class Grad:
         params = as_dict(state.params)
         stream = stream_of_rank(0 if microbatch is None else microbatch, strategy.rank)
         with update_scope(), seeded(Key(state.rng, state.step, stream), state), with_autograd():
-            exchange = strategy.begin_pass(state, is_microbatch=microbatch is not None)
+            is_part = microbatch is not None
+            may_defer = is_part or (current_tracer() is not None and not is_fused)
+            exchange = strategy.begin_pass(state, is_microbatch=is_part, may_defer=may_defer)
             inputs = {name: params[name] for name in self.trained if name not in exchange.weights}
             if self.taps.need_gradients:
                 inputs[PROBE] = torch.zeros((), device=device)

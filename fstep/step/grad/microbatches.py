@@ -15,7 +15,7 @@ from fstep.core.frozen import as_dict, freeze
 from fstep.core.internals import is_dtensor
 from fstep.core.numerics import cast, wide_dtype, widen
 from fstep.core.state import TrainState, overlay
-from fstep.core.tracing import changes, update_scope
+from fstep.core.tracing import changes, current_tracer, update_scope
 from fstep.distributed.sharding import local_part
 from fstep.step.base import outside_dynamo
 from fstep.step.grad.losses import LossOutput, merge_outputs
@@ -69,8 +69,12 @@ class Accumulate:
 
     def _of_this_rank(self, grad: GradFunction, state: TrainState, batch: Any) -> GradResult:
         if self.microbatches == 1:
-            return self._marked(grad(state, batch, examples=self.count(batch)))
-        result = self._marked(self._over_microbatches(grad, state, batch))
+            options = {} if current_tracer() is None else {"is_fused": True}
+            result = self._marked(grad(state, batch, examples=self.count(batch), **options))
+            if result.reduced:
+                return result
+        else:
+            result = self._marked(self._over_microbatches(grad, state, batch))
         return self.strategy.after_microbatches(state, result)
 
     def _marked(self, result: GradResult) -> GradResult:
