@@ -16,7 +16,12 @@ from fstep.core.internals import in_func_transform, requires_grad_allowed
 from fstep.core.tracing import observed
 from fstep.step.exchange import Exchange
 from fstep.step.grad.hand_over import HandOver
-from fstep.step.grad.operators import UntransformableError, untransformable_operator
+from fstep.step.grad.operators import (
+    UntransformableError,
+    checkpoints_allowed,
+    is_first_order,
+    untransformable_operator,
+)
 from fstep.step.model.binding import Binding
 
 Result = TypeVar("Result")
@@ -82,7 +87,8 @@ def with_differentiable_copies(
     results = []
 
     def scoped(tracked: dict[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
-        with requires_grad_allowed():  # For a loss that takes a gradient by its input.
+        # The first is for a loss that takes a gradient by its input.
+        with requires_grad_allowed(), checkpoints_allowed():
             results.append(function({name: p.clone() for name, p in tracked.items()}))
         return torch.zeros(()), nest.tensors_of(results[0])
 
@@ -117,7 +123,7 @@ def backward(
     if is_reentrant:
         grads = _accumulated(loss, list(params.values()), leaves)
     elif loss.requires_grad and params:
-        nested = keeps_history()
+        nested = keeps_history() and not (in_func_transform() and is_first_order())
         grads = torch.autograd.grad(
             loss, list(params.values()), allow_unused=True, create_graph=nested
         )
