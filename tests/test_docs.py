@@ -14,7 +14,7 @@ from tests.parallel.ranks import linux_only, torchrun
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
-ON_RANKS = "distributed.md"
+ON_RANKS = ["distributed.md", "tensor-parallel.md"]
 
 
 def blocks(language, page):
@@ -23,7 +23,9 @@ def blocks(language, page):
 
 @pytest.mark.usefixtures("no_key_and_no_network")
 @pytest.mark.filterwarnings("ignore:::pytorch_lightning")  # Its advice on workers and devices.
-@pytest.mark.parametrize("page", sorted(p for p in PAGES if blocks("python", p) and p != ON_RANKS))
+@pytest.mark.parametrize(
+    "page", sorted(p for p in PAGES if blocks("python", p) and p not in ON_RANKS)
+)
 def test_the_code_runs(page, tmp_path, monkeypatch, without_inductor):
     monkeypatch.chdir(tmp_path)
     scope = {"__name__": "__main__"}
@@ -32,8 +34,9 @@ def test_the_code_runs(page, tmp_path, monkeypatch, without_inductor):
 
 
 @linux_only
-def test_the_code_for_many_processes_runs_under_torchrun(tmp_path):
-    (tmp_path / "train.py").write_text("\n".join(blocks("python", ON_RANKS)))
+@pytest.mark.parametrize("page", ON_RANKS)
+def test_the_code_for_many_processes_runs_under_torchrun(page, tmp_path):
+    (tmp_path / "train.py").write_text("\n".join(blocks("python", page)))
     torchrun("-m", "tests.parallel.quickly", "train.py", cwd=tmp_path)
     assert fstep.Checkpointer(tmp_path / "runs/a").metrics()["eval/loss"] < 0.3
 

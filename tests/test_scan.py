@@ -197,6 +197,19 @@ def test_members_of_a_sweep_equal_their_solo_runs(route, order):
         assert_close(member, looped(agent(step, plain_scan), state, pushes))
 
 
+@pytest.mark.filterwarnings("ignore:.*returns no later state")
+@pytest.mark.parametrize("wrap", [lambda fn: fn, lambda fn: fstep.scan(fn, length=2)])
+def test_a_member_draws_what_its_solo_run_does(route, wrap):
+    def function(state, _):
+        return state, torch.cat([torch.rand(3), *fstep.scan(noise, length=2)(state, None)[1]])
+
+    states = [make_step().init(seed) for seed in (0, 7)]
+    _, draws = route(fstep.sweep(wrap(function)))(fstep.stack(states), None)
+    solo = fstep.compile(wrap(function))
+    assert_same(draws, torch.stack([solo(state, None)[1] for state in states]))
+    assert len(draws.unique()) == draws.numel()
+
+
 def test_gradients_go_through_it(route):
     step = fstep.make_step(mlp(), classify, fstep.sgd(fstep.hyper("lr", 0.1)))
     state, data = step.init(), stacked(batches(3))

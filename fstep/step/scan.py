@@ -1,29 +1,25 @@
 """Many calls of a function as one: `scan`, and the random draws of its iterations."""
 
-import itertools
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fstep.core import describe
 from fstep.core.calls import Call
 from fstep.core.checks import optional_number
-from fstep.core.contexts import set_variable
 from fstep.core.state import TrainState, evolve, require_state
 from fstep.step.loops import Loop, state_and_outputs
 from fstep.step.pretty import render
-from fstep.step.rng import AROUND_STEPS, Key, seeded
+from fstep.step.rng import Key, seeded
+from fstep.step.scan_streams import around as around, first_stream, within
 from fstep.step.sweep import Sweep
 from fstep.step.train import Step
 
 Function = Callable[..., Any]
 
-_PRIME = 2**31 - 1
+_STRIDE = 64  # From one stream to the next. It passes over those that have names.
 
 
 def scan(fn: Function, *, length: int | None = None) -> Any:
@@ -62,13 +58,13 @@ class Scan:
     """A function that calls another many times. `fstep.scan` makes one.
 
     Attributes:
-        loop: The loop, for a state from `with_streams`.
+        loop: The loop, for a state that `run` has given its streams.
     """
 
     def __init__(self, fn: Function, length: int | None) -> None:
         self.fn, self.length = fn, length
         self.loop = Loop(_iterated(fn), length)
-        self._draws = not isinstance(_innermost(fn, Scan), Step)
+        self._draws = not isinstance(_innermost(fn), Step)
 
     def __call__(self, state: TrainState, batches: Any) -> tuple[TrainState, Any]:
         return self.run(self.loop, state, batches)
@@ -81,7 +77,7 @@ class Scan:
         require_state(state)
         if not self._draws:  # A step has its own, and moves on to the next.
             return loop(state, batches)
-        first = torch.zeros_like(state.step) + _first_stream()
+        first = torch.zeros_like(state.step) + first_stream()
         try:
             state, outputs = loop(evolve(state, carry=(state.carry, first, first.clone())), batches)
         except BaseException as error:
@@ -100,14 +96,11 @@ class Iteration:
 
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Any]:
         carry, stream, first = state.carry
-        with seeded(Key(state.rng, state.step, stream), state), _within(state.step, stream):
+        with seeded(Key(state.rng, state.step, stream), state), within(state.step, stream):
             new, outputs = state_and_outputs(self.fn(evolve(state, carry=carry), batch))
         has_new_key = (new.step != state.step) | (new.rng != state.rng)
         stream = torch.where(has_new_key, first, stream - _STRIDE)
         return evolve(new, carry=(new.carry, stream, first)), outputs
-
-
-_STRIDE = 64  # It passes over the streams that have names.
 
 
 def _iterated(fn: Function) -> Function:
@@ -118,37 +111,7 @@ def _iterated(fn: Function) -> Function:
     return fn if isinstance(fn, Step) else Iteration(fn)
 
 
-def _innermost(fn: Function, *through: type) -> Function:
-    """The function inside sweeps, and inside scans if asked."""
-    while isinstance(fn, (Sweep, *through)):
-        fn = fn.step if isinstance(fn, Sweep) else fn.fn  # type: ignore[attr-defined]
+def _innermost(fn: Function) -> Function:
+    while isinstance(fn, Sweep | Scan):
+        fn = fn.step if isinstance(fn, Sweep) else fn.fn
     return fn
-
-
-@dataclass
-class _Caller:
-    """A function whose own draws are seeded, and the number of scans that it has begun."""
-
-    step: Tensor | int
-    stream: Tensor | int
-    scans: Iterator[int] = field(default_factory=itertools.count)
-
-
-_caller: ContextVar[_Caller | None] = ContextVar("caller", default=None)
-
-
-def _within(step: Tensor | int, stream: Tensor | int) -> AbstractContextManager[None]:
-    return set_variable(_caller, _Caller(step, stream))
-
-
-def around(function: Function) -> AbstractContextManager[None]:
-    """The context of a compiled function, whose scans must not repeat the draws that it makes."""
-    return set_variable(_caller, None) if isinstance(_innermost(function), Scan) else _within(0, 0)
-
-
-def _first_stream() -> Tensor | int:
-    """That of a single compiled call, unless the caller draws from it."""
-    if (caller := _caller.get()) is None:
-        return AROUND_STEPS
-    mixed = caller.stream % _PRIME * 1_000_003 + caller.step % _PRIME * 999_983 + next(caller.scans)
-    return -(mixed % _PRIME + 1) * 2**31
