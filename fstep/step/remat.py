@@ -118,7 +118,10 @@ class Remat:
                 stack.enter_context(_DataAliases(aliases))
                 return forward(*args, **kwargs)
 
-        read = {"its input": tensors, "its parameters": list(module.parameters())}
+        read: dict[str, list[Any]] = {
+            "its input": tensors,
+            "its parameters": list(module.parameters()),
+        }
         writes = {what: list(map(write_count, group)) for what, group in read.items()}
         # torch rewinds the generators of these tensors' devices, and checks them for later writes.
         result = checkpoint(run, *filter(_is_plain, tensors), use_reentrant=False)

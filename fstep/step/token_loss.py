@@ -1,7 +1,8 @@
 """A loss function for models that compute their own cross-entropy, as those of transformers do."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -57,7 +58,8 @@ def token_loss(model: Any, batch: Mapping[str, Any]) -> tuple[Any, dict[str, Sum
     return terms, {"tokens": Sum(count)}
 
 
-class _CrossEntropy(NamedTuple):
+@dataclass
+class _CrossEntropy:
     mean: Tensor
     count: Tensor
 

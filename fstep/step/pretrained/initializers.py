@@ -81,6 +81,7 @@ def _initializers(lineage: list[Any], steps: list[str]) -> list[tuple[Any, ...]]
         if libraries.is_adapter_layer(layer) and steps[depth : depth + 1] != ["base_layer"]:
             return _of_adapters(layer, lineage)
     names = ("reset_parameters", "_reset_parameters")
+    calls: list[tuple[Any, ...]]
     calls = [(getattr(m, k),) for m in reversed(lineage) for k in names if hasattr(type(m), k)]
     if depths := [n for n, module in enumerate(lineage) if libraries.is_pretrained_model(module)]:
         initialize = lineage[depths[-1]]._init_weights
@@ -91,7 +92,7 @@ def _initializers(lineage: list[Any], steps: list[str]) -> list[tuple[Any, ...]]
 
 def _of_adapters(layer: Any, lineage: list[Any]) -> list[tuple[Any, ...]]:
     """peft's other ways to start an adapter, such as PiSSA, need the base's values."""
-    configs = next((m.peft_config for m in lineage if hasattr(m, "peft_config")), {})
+    configs: Any = next((m.peft_config for m in lineage if hasattr(m, "peft_config")), {})
     ways = {name: getattr(config, "init_lora_weights", None) for name, config in configs.items()}
     if not hasattr(layer, "reset_lora_parameters") or getattr(layer, "lora_variant", None):
         return []

@@ -121,7 +121,7 @@ def _require_same_files(strategy: Strategy, sources: Mapping[str, Sequence[Store
         for name in list(sources)[:: -(-len(sources) // _SAMPLES) or 1]:
             source = sources[name][0]
             row = source.read((slice(0, 1),) if source.outline.ndim else ())
-            marks[name] = zlib.crc32(row.cpu().reshape(-1).view(torch.uint8).numpy())
+            marks[name] = zlib.crc32(row.cpu().reshape(-1).view(torch.uint8).numpy().data)
     first, *others = strategy.exchange(marks, "comparing the weights")
     for rank, other in enumerate(others, 1):
         if names := [name for name in first | other if first.get(name) != other.get(name)]:

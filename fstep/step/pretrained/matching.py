@@ -76,7 +76,8 @@ def _aliases(model: Any, own: Mapping[str, Tensor]) -> dict[str, tuple[str, ...]
     """All the names of each weight, with and without the wrappers around its module."""
     if not isinstance(model, nn.Module):
         return {name: (name, *getattr(own, "aliases", {}).get(name, ())) for name in own}
-    first, found = {id(tensor): name for name, tensor in own.items()}, defaultdict(list)
+    first = {id(tensor): name for name, tensor in own.items()}
+    found: dict[str, list[str]] = defaultdict(list)
     for named in (model.named_parameters, model.named_buffers):
         for name, tensor in named(remove_duplicate=False):
             found[first[id(tensor)]] += [name, libraries.unwrapped(name)]
