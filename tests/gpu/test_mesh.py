@@ -13,7 +13,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import fstep
 from fstep.core.internals import time_limit
-from fstep.distributed import ledger
+from fstep.distributed import ledger, watchdog
 from fstep.distributed.collectives import CollectiveCounter
 from fstep.distributed.world import world
 from tests.gpu import mock
@@ -67,6 +67,7 @@ def test_one_of_many_ranks_gathers_by_block_with_no_wait(route, monkeypatch):
     """The others are torch's fake process group. No CUDA graph may hide the host's requests."""
     requests = []
     monkeypatch.setattr(ledger, "each_ranks", lambda wish: requests.append(wish) or [wish])
+    monkeypatch.setattr(watchdog, "time_limit", lambda _: timedelta(seconds=120))  # It has none.
     dist.init_process_group("fake", rank=1, world_size=4, store=FakeStore())
     try:
         model, data = mlp(nn.Tanh(), nn.Linear(8, 8)).cuda(), on_gpu(batches(3))
