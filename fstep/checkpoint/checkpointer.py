@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 from fstep.checkpoint import extras, orbax_io, writer
 from fstep.checkpoint.all_ranks import on_all_ranks
@@ -25,6 +25,7 @@ from fstep.checkpoint.shards import SavePlanner
 from fstep.checkpoint.staging import Staging
 from fstep.checkpoint.tensor_rows import split_by_rows, split_like
 from fstep.core import Selector, listing
+from fstep.core.members import count_members, members_of, with_members
 from fstep.core.shapes import compiled_shapes
 from fstep.core.state import TrainState, require_state
 from fstep.distributed.world import RankError, World, world
@@ -48,7 +49,8 @@ class Checkpointer:
     Args:
         directory: A local or mounted folder. The first save creates it.
         keep: How many of the last checkpoints stay. `None` keeps all.
-        best: The name of a metric given to `save`, by which the best checkpoints stay too.
+        best: The name of a metric given to `save`, by which the best checkpoints stay too. In a
+            sweep, those of each member do.
         mode: Whether the best value is the "min" or the "max".
         keep_best: How many of the best stay.
         save_frozen: If false, only checksums of `state.frozen` are stored, and a restore takes
@@ -82,6 +84,14 @@ class Checkpointer:
     @property
     def directory(self) -> Path:
         return self._directory.path
+
+    @property
+    def best(self) -> str | None:
+        return self._retention.best
+
+    @property
+    def mode(self) -> str:
+        return self._retention.mode
 
     def lock(self) -> None:
         """Keep other processes from saving in the directory, from now until `close`.
@@ -133,7 +143,8 @@ class Checkpointer:
 
         Args:
             state: The state of the run.
-            metrics: Numbers by name, among them the one that `best` names.
+            metrics: Numbers by name, among them the one that `best` names. For a stacked state,
+                each may have an entry for each member, which is kept as "<name>/member_<index>".
             extra: Small data of your own: numbers, strings and tensors in dicts and lists.
 
         Raises:
@@ -146,7 +157,7 @@ class Checkpointer:
         with self._staging.lock, fatal_at_exit():
             by_rows = split_by_rows(state)
             with on_all_ranks(self._world, "a call of `save`") as steps:
-                tensors, scores = named_tensors(by_rows), read_scores(metrics)
+                tensors, scores = named_tensors(by_rows), read_scores(metrics, count_members(state))
                 encoded = extras.encode(extra, "extra")
                 share = self._planner.share(tensors, encoded, compiled_shapes(state))
                 steps.local = step = _step_of(state)
@@ -162,7 +173,7 @@ class Checkpointer:
             self._job, self._resumed = Job(), None
             work = partial(writer.save, snapshot, self._directory, self._retention)
             writer.start_in_order(self._job, self._world, work)
-        if scores and (best := self._retention.best) is not None and best not in scores:
+        if scores and (best := self.best) and not any(map(self._retention.counts, scores)):
             self._warn_once(
                 f"The metrics given to `save` lack {best!r}, so this checkpoint cannot be the "
                 f"best. They are {listing(map(repr, scores))}."
@@ -273,8 +284,11 @@ class Checkpointer:
         self.wait()
         return sorted(entry.step for entry in in_force(self._directory, self._directory.entries()))
 
-    def best_step(self) -> int | None:
+    def best_step(self, *, member: int | None = None) -> int | None:
         """Find the best sound checkpoint.
+
+        Args:
+            member: Whose, in a sweep. By default, that of the member with the best value of all.
 
         Returns:
             Its step, or `None` if none has a finite value of `best`.
@@ -285,7 +299,38 @@ class Checkpointer:
         if self._retention.best is None:
             raise ValueError('best_step needs a metric, as in Checkpointer(..., best="loss").')
         self.wait()
-        return next((entry.step for entry in self._retention.best_of(self._directory)), None)
+        best = self._retention.best_of(self._directory, member=member)
+        return best[0].step if best else None
+
+    def restore_best(self, *, like: TrainState) -> TrainState:
+        """Read the best checkpoint back. In a sweep, each member comes from its own best.
+
+        Args:
+            like: A state of the same step, as for `restore`.
+
+        Returns:
+            The state. A member that has never had a finite value of `best` is as it last was.
+
+        Raises:
+            FileNotFoundError: No checkpoint has a finite value of `best`.
+            ValueError: The checkpointer was made without `best`, or `like` does not fit.
+        """
+        require_state(like)
+        if (best := self.best_step()) is None:
+            raise FileNotFoundError(
+                f"No checkpoint in {self.directory} has a finite {self.best!r}."
+            )
+        if (size := count_members(like)) is None:
+            return self.restore(like=like, step=best)
+        steps = [self.best_step(member=index) for index in range(size)]
+        result: TrainState | None = None
+        for step in dict.fromkeys(steps):
+            states = self.restore(like=like, step=step)
+            rows = [index for index in range(size) if steps[index] == step]
+            result = (
+                states if result is None else with_members(result, rows, members_of(states, rows))
+            )
+        return cast(TrainState, result)
 
     def wait(self) -> None:
         """Return once the last save is safe on the disk.

@@ -11,6 +11,7 @@ from typing import Literal
 from fstep.checkpoint.directory import Directory, Entry
 from fstep.checkpoint.errors import CheckpointError
 from fstep.core.checks import optional_number, require_choice, whole_number
+from fstep.core.members import member_name
 
 
 @dataclass(frozen=True)
@@ -31,18 +32,33 @@ class Retention:
         if self.best is None and (self.mode, self.keep_best) != ("min", 1):
             raise ValueError('mode and keep_best need a metric to go by, as in best="accuracy".')
 
-    def best_of(self, directory: Directory, among: Iterable[Entry] | None = None) -> list[Entry]:
-        """The best sound checkpoints, best first. Of equals the earlier wins."""
+    def counts(self, name: str, member: int | None = None) -> bool:
+        """Whether checkpoints are ranked by this metric: for one member of a sweep, or for any."""
+        if self.best is None or name == self.best:
+            return self.best is not None
+        number = name.rpartition("_")[2] if member is None else str(member)
+        return number.isdigit() and name == member_name(self.best, number)
+
+    def best_of(
+        self, directory: Directory, among: Iterable[Entry] | None = None, member: int | None = None
+    ) -> list[Entry]:
+        """The best sound checkpoints, best first. Of equals the earlier wins.
+
+        In a sweep they are those of one member, or of each.
+        """
         if self.best is None:
             return []
-        scores = {}
+        scores: dict[str, dict[Entry, float]] = {}
         for entry in directory.entries() if among is None else among:
             with suppress(CheckpointError, OSError):
-                score = directory.manifest(entry).metrics.get(self.best, math.nan)
-                if math.isfinite(score):
-                    scores[entry] = score if self.mode == "min" else -score
-        ranked = sorted(scores, key=lambda entry: (scores[entry], entry))
-        return list(islice(in_force(directory, ranked), self.keep_best))
+                for name, score in directory.manifest(entry).metrics.items():
+                    if self.counts(name, member) and math.isfinite(score):
+                        scores.setdefault(name, {})[entry] = score if self.mode == "min" else -score
+        best: list[tuple[float, Entry]] = []
+        for own in scores.values():
+            ranked = [entry for _, entry in sorted((score, entry) for entry, score in own.items())]
+            best += [(own[e], e) for e in islice(in_force(directory, ranked), self.keep_best)]
+        return list(dict.fromkeys(entry for _, entry in sorted(best)))
 
     def prune(self, directory: Directory, step: int) -> None:
         """Delete what need not stay after a save of `step`. Later steps, from before a rollback,

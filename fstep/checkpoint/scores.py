@@ -5,15 +5,25 @@ from collections.abc import Mapping
 from typing import Any
 
 from fstep.core import Mean, Output, describe
+from fstep.core.members import by_member, member_name
 
 
-def read_scores(metrics: Mapping[str, Any] | None) -> dict[str, float]:
-    """The metrics as floats. An `Output` among them is passed over."""
+def read_scores(metrics: Mapping[str, Any] | None, members: int | None) -> dict[str, float]:
+    """The metrics as floats. An `Output` among them is passed over.
+
+    In a sweep of so many `members`, each one's number goes under a name of its own.
+    """
     if metrics is None:
         return {}
     if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
         raise TypeError(f'metrics must be a dict such as {{"loss": 0.3}}, not {describe(metrics)}.')
-    return {k: _score(k, value) for k, value in metrics.items() if not isinstance(value, Output)}
+    scores = {}
+    for name, value in metrics.items():
+        if members and (row := by_member(value, members)):
+            scores |= {member_name(name, i): float(x) for i, x in enumerate(row) if x is not None}
+        elif not isinstance(value, Output):
+            scores[name] = _score(name, value)
+    return scores
 
 
 def _score(name: str, value: Any) -> float:

@@ -7,11 +7,13 @@ import numpy as np
 import torch
 
 from fstep.core import TrainState, describe
+from fstep.core.members import by_member, count_members
 from fstep.core.metrics import Scalar
 from fstep.distributed.world import world
 from fstep.loop.data.generators import seeded_generators
 from fstep.loop.data.prefetch import is_stateful
 from fstep.loop.loggers.values import flattened
+from fstep.loop.members import seed_of
 from fstep.loop.vote import Vote
 
 Callback = Callable[[TrainState, Mapping[str, Any]], Any]
@@ -19,7 +21,11 @@ Evaluator = Callable[[TrainState], Mapping[str, Any]]
 
 
 class Callbacks:
-    """Functions of `(state, values)`. Each may return the next state, or `True` to stop the run."""
+    """Functions of `(state, values)`. Each may return the next state, or `True` to stop the run.
+
+    Attributes:
+        members_to_stop: Those of a sweep for which one has returned `True`, in a tensor.
+    """
 
     def __init__(self, functions: Callback | Iterable[Callback]) -> None:
         self._functions: dict[str, Any] = {}
@@ -32,7 +38,11 @@ class Callbacks:
                 name += "+"
             self._functions[name] = function
         self.want_to_stop = False
+        self.members_to_stop: set[int] = set()
         self._vote = Vote() if any(world().exchange(bool(self._functions), "`fit`")) else None
+
+    def __len__(self) -> int:
+        return len(self._functions)
 
     def all_stop(self, *, wait: bool = False) -> bool:
         """The same answer on every rank. Without `wait`, one rank's wish takes a call to spread."""
@@ -47,6 +57,8 @@ class Callbacks:
             answer = function(state, values)
             if isinstance(answer, TrainState):
                 state = answer
+            elif state.step.ndim and (wishes := _wishes(answer, count_members(state))):
+                self.members_to_stop |= {index for index, wish in enumerate(wishes) if wish}
             elif says_stop(answer):
                 self.want_to_stop = True
         return state
@@ -68,7 +80,7 @@ class Callbacks:
 
 def scores_of(evaluate: Evaluator, state: TrainState) -> dict[str, Any]:
     """What `evaluate` returns, named "eval/...". Its loader draws the same numbers every time."""
-    with seeded_generators("evaluation", int(state.rng)):
+    with seeded_generators("evaluation", seed_of(state)):
         scores = evaluate(state)
     if not isinstance(scores, Mapping):
         raise TypeError(
@@ -77,11 +89,17 @@ def scores_of(evaluate: Evaluator, state: TrainState) -> dict[str, Any]:
     return dict(flattened(scores, "eval/"))
 
 
-def numbers_in(scores: Mapping[str, Any]) -> dict[str, Any]:
+def numbers_in(scores: Mapping[str, Any], members: int | None = None) -> dict[str, Any]:
     """Without the pictures, text and predictions, which a checkpoint is not ranked by."""
     kinds = float | int | Scalar | np.number | np.ndarray | torch.Tensor
     numbers = {k: v for k, v in scores.items() if isinstance(v, kinds)}
-    return {k: v for k, v in numbers.items() if np.prod(getattr(v, "shape", ())) == 1}
+    rows = {k: v for k, v in scores.items() if members and by_member(v, members)}
+    return {k: v for k, v in numbers.items() if np.prod(getattr(v, "shape", ())) == 1} | rows
+
+
+def _wishes(answer: Any, members: int | None) -> list[bool]:
+    row = by_member(answer, members) or []
+    return row if all(isinstance(wish, bool) for wish in row) else []
 
 
 def says_stop(answer: Any) -> bool:

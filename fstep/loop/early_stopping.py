@@ -4,14 +4,19 @@ import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
+import torch
+from torch import Tensor
+
 from fstep.core import TrainState, listing
 from fstep.core.checks import require_choice, whole_number
+from fstep.core.members import by_member
 
 
 class EarlyStopping:
     """A callback that ends a run once a metric has stopped improving.
 
-    An improvement beats the best value by more than `min_delta`. A NaN is never one.
+    An improvement beats the best value by more than `min_delta`. A NaN is never one. In a
+    sweep, each member is counted and stopped by itself, and `best` is a list.
 
     Args:
         metric: The name of the score, such as "eval/loss".
@@ -40,18 +45,18 @@ class EarlyStopping:
             raise ValueError(f"min_delta must be a finite number, 0 or more, not {min_delta!r}.")
         self.metric, self.mode, self.min_delta = metric, mode, min_delta
         self.patience = whole_number("patience", patience, 1)
-        self.best: float | None = None
-        self._waited = 0
+        self.best: Any = None
+        self._waited: Any = 0
 
-    def __call__(self, state: TrainState, scores: Mapping[str, Any]) -> bool:
+    def __call__(self, state: TrainState, scores: Mapping[str, Any]) -> bool | Tensor:
         """Take in one evaluation.
 
         Args:
-            state: It is not used.
+            state: The state that was evaluated, or `None`.
             scores: The evaluation's scores by name.
 
         Returns:
-            Whether to stop.
+            Whether to stop. For a sweep, a tensor that says so for each member.
 
         Raises:
             ValueError: The scores lack the metric.
@@ -61,13 +66,21 @@ class EarlyStopping:
                 f"EarlyStopping watches {self.metric!r}, but the evaluation gave only "
                 f"{listing(map(repr, scores), most=20)}."
             )
-        value, sign = float(scores[self.metric]), 1 if self.mode == "min" else -1
-        to_beat = math.inf if self.best is None else sign * self.best - self.min_delta
-        if sign * value < to_beat:
-            self.best, self._waited = value, 0
-        else:
-            self._waited += 1
-        return self._waited >= self.patience
+        score = scores[self.metric]
+        is_sweep = getattr(getattr(state, "step", None), "ndim", 0) > 0
+        if (values := by_member(score)) is None or not (is_sweep or len(values) > 1):
+            self.best, self._waited = self._counted(float(score), self.best, self._waited)
+            return self._waited >= self.patience
+        if not isinstance(self.best, list):
+            self.best, self._waited = [None] * len(values), [0] * len(values)
+        counts = map(self._counted, values, self.best, self._waited)
+        self.best, self._waited = map(list, zip(*counts, strict=True))
+        return torch.tensor(self._waited, device="cpu") >= self.patience
+
+    def _counted(self, value: float, best: float | None, waited: int) -> tuple[float | None, int]:
+        sign = 1 if self.mode == "min" else -1
+        to_beat = math.inf if best is None else sign * best - self.min_delta
+        return (value, 0) if sign * value < to_beat else (best, waited + 1)
 
     def state_dict(self) -> dict[str, Any]:
         """Describe the count so far, for a checkpoint.

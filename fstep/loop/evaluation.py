@@ -8,10 +8,12 @@ from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fstep.core import Output, describe, listing, nest
 from fstep.core.checks import optional_number, require_choice
+from fstep.core.members import by_member, count_members
 from fstep.core.state import TrainState, require_state
 from fstep.distributed.collectives import CollectiveCounter
 from fstep.distributed.world import RankError, World, world
@@ -24,6 +26,7 @@ from fstep.loop.lockstep import Lockstep
 from fstep.loop.meter import Meter, totals_of, values_of
 from fstep.loop.totals import Totals, joined
 from fstep.step.model.weights import with_whole_weights
+from fstep.step.sweep import member
 
 
 def evaluate(
@@ -44,7 +47,8 @@ def evaluate(
 
     Args:
         eval_step: From `make_eval_step`, compiled or not, which also chooses raw or averaged
-            weights. It is called as `eval_step(state, batch, seed=index)`.
+            weights. It is called as `eval_step(state, batch, seed=index)`. For a stacked state,
+            it is a `sweep` of one.
         state: The state to evaluate. It is neither changed nor donated.
         loader: Any iterable of batches. They may differ in size. An endless `StepLoader` gives one
             epoch. For `Tasks`, it may be a dict of loaders by task.
@@ -53,9 +57,11 @@ def evaluate(
             `Output` by name. It stops the evaluation by returning `True`.
         gather: Also return each `Output`, joined over the batches and ranks, on the CPU.
         nonfinite: Whether a loss that is NaN or infinite warns, or raises `FloatingPointError`.
+            In a sweep, that takes one that is so for every member.
 
     Returns:
-        A float for each metric, and with `gather` each `Output`.
+        A float for each metric, and with `gather` each `Output`. For a sweep, each metric is a
+        tensor with an entry for each member.
 
     Raises:
         ValueError: The loader gives no batch.
@@ -72,6 +78,7 @@ def evaluate(
     require_state(state)
     _check_arguments(eval_step, loader, on_batch, nonfinite)
     max_batches = optional_number("max_batches", max_batches, 1)
+    members = count_members(state)
     has_mesh = getattr(eval_step, "mesh", None) is not None
     ranks, calls = world() if has_mesh else World(), CollectiveCounter.calls
     strategy: Any = eval_step.strategy if has_mesh else None  # type: ignore[attr-defined]
@@ -83,7 +90,7 @@ def evaluate(
         eval_step = _twin(eval_step, "mesh", None)
 
     def evaluate_locally() -> RankResult:
-        meter, kept = Meter(), []
+        meter, kept = Meter(members=members), []
         lockstep = Lockstep(ranks if in_lockstep else World(), state.applied.device)
         for index, batch in enumerate(one_pass(loader, max_batches, is_share=has_mesh)):
             if has_mesh and wants_to_abandon() and not in_lockstep:
@@ -93,7 +100,9 @@ def evaluate(
             if not lockstep.announce(batch, stops=in_lockstep and wants_to_abandon()):
                 break
             seed = index if in_lockstep else index * ranks.size + ranks.rank
-            metrics = eval_step(state, batch, seed=seed)
+            # As a tensor, one graph of a compiled sweep serves all its values.
+            given = seed if members is None else torch.tensor(seed, device="cpu")
+            metrics = eval_step(state, batch, seed=given)
             if index == 0 and not has_mesh and CollectiveCounter.calls == calls:
                 refuse_share(loader, "make_eval_step")
             meter.add(metrics)
@@ -120,7 +129,15 @@ def evaluate(
     for _, outputs in batches:
         for name, tree in outputs.items():
             parts.setdefault(name, []).append(Output(tree))
-    return values | {name: Output.join(pieces) for name, pieces in parts.items()}
+    return values | {name: _joined(pieces, members) for name, pieces in parts.items()}
+
+
+def _joined(pieces: list[Output], members: int | None) -> Output:
+    if members is None:
+        return Output.join(pieces)
+    each = [Output.join([member(piece, index) for piece in pieces]) for index in range(members)]
+    columns = zip(*map(nest.tensors_of, each), strict=True)
+    return nest.with_tensors(each[0], map(torch.stack, columns))
 
 
 class RankResult(NamedTuple):
@@ -184,9 +201,11 @@ def _kept(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", copy=True)
 
 
-def _report_nonfinite(values: Mapping[str, float], action: str) -> None:
+def _report_nonfinite(values: Mapping[str, Any], action: str) -> None:
     losses = {k: value for k, value in values.items() if k.partition("/")[0] == "loss"}
-    bad = [f"{name} is {value}" for name, value in losses.items() if not math.isfinite(value)]
+    rows = {name: by_member(value) or [value] for name, value in losses.items()}
+    # A member that has diverged is a result of the sweep, and no fault.
+    bad = [f"{k} is {row[0]}" for k, row in rows.items() if not any(map(math.isfinite, row))]
     if not bad:
         return
     message = (

@@ -1,9 +1,12 @@
 """A whole training loop, made of the other pieces. Where it does not suit you, copy it."""
 
+import math
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import closing
 from typing import Any
+
+import torch
 
 from fstep.checkpoint.checkpointer import Checkpointer
 from fstep.core import TrainState
@@ -13,10 +16,14 @@ from fstep.loop.callbacks import Callback, Callbacks, Evaluator, numbers_in, sco
 from fstep.loop.data.feed import Feed
 from fstep.loop.interrupts import Interrupts
 from fstep.loop.loggers.base import Logger, Loggers
+from fstep.loop.members import StoppedMembers, step_of
 from fstep.loop.meter import Meter
 from fstep.loop.out_of_memory import RetryOutOfMemory
+from fstep.loop.scanned import ScannedSteps
 from fstep.loop.skip_limit import SkipLimit
 from fstep.loop.vote import require_same
+
+_NO_BATCH = object()
 
 
 @run.alone_without_a_mesh
@@ -38,12 +45,16 @@ def fit(
     max_skip_streak: int | None = 100,
     max_microbatches: int | None = None,
     bad_steps: BadSteps | None = None,
+    steps_per_call: int = 1,
 ) -> TrainState:
     """Train until `state.step` reaches `steps` or the loader has run `epochs` times.
 
     With `checkpoints`, it goes on where the last run stopped. Logging, evaluation and saving
     happen every so many steps, and at the end. SIGTERM and Ctrl-C save before they take effect.
     With a step that has a mesh, every rank calls it, and what ends the run on one ends it on all.
+
+    With a `sweep` and a stacked state, each value has an entry for each member. A member that is
+    stuck, or for which a callback returns `True` in a tensor, stops alone and stays as it is then.
 
     Args:
         train_step: A step, compiled or not, or any function `(state, batch) -> (state, metrics)`.
@@ -63,6 +74,8 @@ def fit(
         max_skip_streak: The number of skipped steps in a row at which to give up, or `None`.
         max_microbatches: The most microbatches to try when memory runs out.
         bad_steps: Saves the state and the batch of skipped steps, for `explain`.
+        steps_per_call: The most steps to run as one `scan`. Nothing else changes: a call ends
+            where something is due. It cannot go with `on_step` or `bad_steps`.
 
     Returns:
         The last state.
@@ -81,14 +94,19 @@ def fit(
     """
     run.check_arguments(state, steps, epochs, checkpoints, evaluate, evaluate_every, on_evaluation)
     check_bad_steps(bad_steps)
+    run.check_calls(state, steps_per_call, on_step, bad_steps)
     require_same(
         "`fit`", steps=steps, epochs=epochs, save_every=checkpoints and save_every,
         evaluate_every=evaluate and (evaluate_every or "the end"), max_skip_streak=max_skip_streak,
+        steps_per_call=steps_per_call, log_every=steps_per_call > 1 and log_every,
     )  # fmt: skip
     state, saved = run.resume(checkpoints, state)
     step = RetryOutOfMemory(train_step, max_microbatches=max_microbatches)
     skips = None if max_skip_streak is None else SkipLimit(max_skip_streak, step=step)
-    feed, meter = Feed(loader, state, epochs=epochs), Meter()
+    stopped, waiting = StoppedMembers(state), ScannedSteps(step)
+    stopped.add(saved.get("stopped", ()), state)
+    stopped.require_same_step(state)
+    feed, meter = Feed(loader, state, epochs=epochs), Meter(members=stopped.size)
     log = Loggers(*loggers) if isinstance(loggers, Iterable) else Loggers(loggers)
     after_step, after_evaluation = Callbacks(on_step), Callbacks(on_evaluation)
     intervals = run.Intervals(state, log=log_every, evaluate=evaluate_every, save=save_every)
@@ -99,32 +117,65 @@ def fit(
     for name in parts.keys() & saved.keys():
         parts[name].load_state_dict(saved[name])
     total = min((end for end in (steps, feed.total) if end is not None), default=None)
-    first, has_stopped = int(state.step), after_evaluation.all_stop(wait=True)
+    first, has_stopped = step_of(state), after_evaluation.all_stop(wait=True)
+    has_stopped |= stopped.are_all
     if not saved:
         run.warn_if_over(state, total)
 
     def save(state: TrainState, scores: Mapping[str, Any]) -> None:
-        intervals.mark_done("save", int(state.step))
+        intervals.mark_done("save", step_of(state))
         if checkpoints is not None:
-            checkpoints.save(state, numbers_in(scores), run.extra_of(parts))
+            extra = run.extra_of(parts)
+            extra["fit"] |= {"stopped": stopped.indices} if stopped.indices else {}
+            checkpoints.save(stopped.put_back(state), numbers_in(scores, stopped.size), extra)
+
+    def write(values: Mapping[str, Any], n: int) -> None:
+        row = {**stopped.left_out_of(values), "epoch": feed.epoch}
+        log.log(
+            row, step=n if stopped.size is None else torch.full((stopped.size,), n, device="cpu")
+        )
+
+    def load_more(n: int, stride: int) -> None:
+        """Batches for the steps before anything is due. Each moves the count on by `stride`."""
+        looks = math.inf if skips is None else skips.next_look(n)
+        end = min(intervals.next_due(n), looks, math.inf if steps is None else steps)
+        while len(waiting) < steps_per_call and n < n + len(waiting) * stride < end:
+            if feed.is_over or interrupts.received or (batch := take()) is _NO_BATCH:
+                return
+            if not waiting.add(batch):
+                return
+
+    def take() -> Any:
+        try:
+            return next(feed)
+        except Exception:
+            if not (feed.is_over or interrupts.received):  # A signal may kill the workers.
+                raise
+            intervals.make_due("save")
+            return _NO_BATCH
+
+    stride, last_scores = 0, None
 
     with Interrupts() as interrupts, log, closing(feed):
         while True:
-            n, scores = int(state.step), None
+            n, scores = step_of(state), None
             is_last = after_step.all_stop() or feed.is_over or (steps is not None and n >= steps)
+            is_last |= stopped.are_all and not has_stopped
             must_evaluate = evaluate is not None and intervals.is_due("evaluate", n, now=is_last)
             if intervals.is_due("log", n, now=is_last or must_evaluate):
-                log.log({**meter.read(), "epoch": feed.epoch}, step=n)
+                write(meter.read(), n)
                 meter.reset()
                 intervals.mark_done("log", n)
             try:
                 with interrupts.abandoning():
                     if evaluate and must_evaluate and not interrupts.received:
-                        scores = scores_of(evaluate, state)
+                        state = stopped.put_back(state)
+                        last_scores = scores = scores_of(evaluate, state)
                 if scores is not None:
-                    log.log({**scores, "epoch": feed.epoch}, step=n)
+                    write(scores, n)
                     state = after_evaluation(state, scores)
-                    has_stopped = after_evaluation.all_stop(wait=True)
+                    stopped.add(after_evaluation.members_to_stop, state)
+                    has_stopped = after_evaluation.all_stop(wait=True) or stopped.are_all
                     intervals.mark_done("evaluate", n)
             except Exception:
                 save(state, {})  # A mistake in the evaluation must cost no training.
@@ -136,24 +187,34 @@ def fit(
                 break
 
             began = time.perf_counter()
-            try:
-                batch = next(feed)
-            except Exception:
-                if not (feed.is_over or interrupts.received):  # A signal may kill the workers.
-                    raise
-                intervals.make_due("save")
+            if (batch := take()) is _NO_BATCH:
                 continue
+            if steps_per_call > 1 and waiting.add(batch):
+                load_more(n, stride)
             loaded = time.perf_counter()
-            state, metrics = step(state, batch)
-            meter.add(metrics, data_time=loaded - began, step_time=time.perf_counter() - loaded)
-            log.progress(int(state.step), total=total)
+            if steps_per_call > 1:
+                state, each, batch = waiting.run(state)
+            else:
+                state, *each = step(state, batch)
+            times = (loaded - began) / len(each), (time.perf_counter() - loaded) / len(each)
+            for metrics in each:
+                meter.add(metrics, data_time=times[0], step_time=times[1])
+            stride = (step_of(state) - n) // len(each)
+            log.progress(step_of(state), total=total)
             if bad_steps is not None:
                 bad_steps.check(state, metrics, batch)
             if skips is not None:
+                skips.stuck.update(stopped.indices)
                 skips.check(state, metrics, batch)
-            state = after_step(state, metrics)
+                stopped.add(skips.stuck, state)
+            if after_step:
+                state = after_step(stopped.put_back(state), metrics)
+                stopped.add(after_step.members_to_stop, state)
             if checkpoints is not None and n == first:
                 run.rehearse_save(checkpoints, state, parts)
+        state = stopped.put_back(state)
+        if last_scores and (ranking := run.ranking_of(state, last_scores, checkpoints)):
+            log.log({"ranking": ranking}, step=n)
         if checkpoints is not None:
             checkpoints.close()
         after_step.close()

@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fstep.core import describe
+from fstep.core.checks import optional_number
 from fstep.core.metrics import Max, Mean, Min, Output, Sum, SumOfMeans
 from fstep.loop.totals import Key, Label, Number, Tables, Totals, fold, key_of, vectors
 
@@ -24,6 +26,14 @@ class Meter:
     `examples`. A skipped step adds to `examples`, `skipped` and the `skipped/<name>` of each
     guard, and to no other metric.
 
+    For the metrics of a sweep it keeps a value for each member.
+
+    Args:
+        members: The size of a sweep. By default it is read off the metric `examples`.
+
+    Raises:
+        ValueError: `members` is below 1.
+
     >>> meter = Meter()
     >>> meter.add({"loss": 1.0, "examples": 3, "skipped": False}, data_time=0.25)
     >>> meter.add({"loss": 5.0, "examples": 1, "skipped": False}, data_time=0.5)
@@ -32,7 +42,8 @@ class Meter:
     {'loss': 2.0, 'examples': 8.0, 'skipped': 1.0, 'data_time': 0.5}
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, members: int | None = None) -> None:
+        self._given = optional_number("members", members, 1)
         self.reset()
 
     def reset(self) -> None:
@@ -40,6 +51,7 @@ class Meter:
         self._totals: Totals = {}
         self._tables: Tables = {}
         self._waiting = 0
+        self._members = self._given
         self._kinds: dict[str, str] = {}
         self._views: set[Label] = set()
 
@@ -62,18 +74,20 @@ class Meter:
                 "pair: state, metrics = step(state, batch)."
             )
         row: dict[Label, Number] = {}
+        if not self._kinds and getattr(metrics.get("examples"), "ndim", 0) == 1:
+            self._members = self._given or len(metrics["examples"])
         for name, metric in metrics.items():
             if type(metric) is Tensor and not (metric.ndim or metric.requires_grad):
                 row[name, None, "scalar", False] = metric
             else:
-                row |= _cells(name, metric, is_host_value=False)
+                row |= _cells(name, metric, self._members, is_host_value=False)
         for name, metric in host_values.items():
             if name in metrics or name == "examples" or name == "skipped":
                 raise ValueError(f"{name!r} is a metric of the step. Give yours another name.")
             if type(metric) is float:
                 row[name, None, "scalar", True] = metric
             else:
-                row |= _cells(name, metric, is_host_value=True)
+                row |= _cells(name, metric, self._members, is_host_value=True)
         if (rows := self._tables.get(labels := tuple(row))) is None:
             self._admit(row)
             rows = self._tables[labels] = []
@@ -86,11 +100,12 @@ class Meter:
             self._totals = fold(self._totals, self._tables, on_host=False)
             self._tables, self._waiting = {}, 0
 
-    def read(self) -> dict[str, float]:
+    def read(self) -> dict[str, Any]:
         """Read the metrics since the last `reset`. It waits for the device.
 
         Returns:
-            A float for each name. A mean, minimum or maximum of nothing is NaN.
+            A float for each name, or for a sweep a tensor on the CPU with an entry for each member.
+            A mean, minimum or maximum of nothing is NaN.
         """
         return values_of(totals_of(self))
 
@@ -108,6 +123,7 @@ class Meter:
             "totals": [[list(key), columns([pair])] for key, pair in self._totals.items()],
             "tables": [[list(map(list, k)), columns(rows)] for k, rows in self._tables.items()],
             "waiting": self._waiting,
+            **({"members": self._members} if self._members else {}),
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
@@ -127,7 +143,7 @@ class Meter:
             tuple(map(tuple, labels)): list(zip(*columns, strict=True))
             for labels, columns in saved["tables"]
         }
-        self._waiting = saved["waiting"]
+        self._waiting, self._members = saved["waiting"], saved.get("members", self._given)
         waiting = [key_of(label) for labels in self._tables for label in labels]
         self._kinds = {name: kind for name, _, kind in [*self._totals, *waiting]}
 
@@ -141,7 +157,7 @@ class Meter:
                     "the two do not combine. Give each a name of its own."
                 )
         for label, number in row.items():
-            _number(label[0], number, copy=False)
+            _number(label[0], number, self._members, copy=False)
             # A number such as `logits[0, 0]` would keep all of `logits` alive while it waits.
             if type(number) is Tensor and number.untyped_storage().nbytes() > 4096:
                 self._views.add(label)
@@ -153,14 +169,28 @@ def totals_of(meter: Meter) -> Totals:
     return fold(meter._totals, meter._tables, on_host=True)
 
 
-def values_of(totals: Totals) -> dict[str, float]:
-    parts: dict[str, dict[Key, tuple[float, float]]] = {}
-    for key, (total, weight) in totals.items():
-        parts.setdefault(key[0], {})[key] = float(total), float(weight)
-    return {name: _value(terms) for name, terms in parts.items()}
+def values_of(totals: Totals) -> dict[str, Any]:
+    parts: dict[str, Totals] = {}
+    for key, pair in totals.items():
+        parts.setdefault(key[0], {})[key] = pair
+    return {name: _values(terms) for name, terms in parts.items()}
 
 
-def _cells(name: str, metric: Any, *, is_host_value: bool) -> dict[Label, Number]:
+def _values(terms: Totals) -> Any:
+    """One metric's value, or that of each member."""
+    arrays = np.array(np.broadcast_arrays(*(x for pair in terms.values() for x in pair)), float)
+
+    def value(numbers: list[float]) -> float:
+        return _value(dict(zip(terms, zip(numbers[::2], numbers[1::2], strict=True), strict=True)))
+
+    if arrays.ndim == 1:
+        return value(arrays.tolist())
+    return torch.tensor(list(map(value, arrays.T.tolist())), dtype=torch.float64, device="cpu")
+
+
+def _cells(
+    name: str, metric: Any, members: int | None, *, is_host_value: bool
+) -> dict[Label, Number]:
     found: dict[tuple[str | None, str], Any] = {}
     if isinstance(metric, Mean):
         terms: Any = metric.terms if isinstance(metric, SumOfMeans) else {None: metric}
@@ -172,19 +202,21 @@ def _cells(name: str, metric: Any, *, is_host_value: bool) -> dict[Label, Number
     elif not isinstance(metric, Output):
         found[None, "scalar"] = metric
     return {
-        (name, *part, is_host_value): _number(name, value, is_host_value)
+        (name, *part, is_host_value): _number(name, value, members, is_host_value)
         for part, value in found.items()
     }
 
 
-def _number(name: str, value: Any, copy: bool) -> Number:
+def _number(name: str, value: Any, members: int | None, copy: bool) -> Number:
     """`copy` is for the loop's own tensors: one may be a state's, which donation overwrites."""
     if isinstance(value, Tensor):
-        if value.numel() == 1 and not value.is_complex():
-            value = value.detach().reshape(()) if value.ndim or value.requires_grad else value
+        shape = () if members is None or not value.ndim else (members,)
+        if value.numel() == math.prod(shape) and not value.is_complex():
+            is_ready = value.shape == shape and not value.requires_grad
+            value = value if is_ready else value.detach().reshape(shape)
             return value.clone() if copy else value
     elif isinstance(value, np.generic | np.ndarray) and value.size == 1:
-        return _number(name, value.item(), copy)
+        return _number(name, value.item(), members, copy)
     elif isinstance(value, int | float | numbers.Real):
         return int(value) if isinstance(value, int) and value.bit_length() < 64 else float(value)
     raise TypeError(

@@ -12,6 +12,7 @@ import torch
 from fstep.core.checks import optional_number
 from fstep.core.state import TrainState, require_state, store_of
 from fstep.distributed.collectives import CollectiveCounter
+from fstep.loop.members import step_of
 from fstep.step.train import unwrap_step
 
 # Only an accelerator's caching allocator has an exception class of its own.
@@ -70,7 +71,7 @@ class RetryOutOfMemory:
             torch.OutOfMemoryError: No try has fitted, or none can be made.
         """
         require_state(state)
-        number = int(state.step)  # It cannot be read once the state is donated.
+        number = step_of(state)  # It cannot be read once the state is donated.
         step, has_retried, calls = self.step, False, CollectiveCounter.calls
         while True:
             try:

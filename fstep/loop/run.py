@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import os
 import warnings
 from collections.abc import Callable, Mapping
@@ -11,10 +12,14 @@ from fstep.checkpoint import extras
 from fstep.checkpoint.checkpointer import Checkpointer
 from fstep.checkpoint.leaf_names import named_tensors
 from fstep.core import TrainState
-from fstep.core.checks import optional_number
+from fstep.core.checks import optional_number, whole_number
+from fstep.core.members import by_member, count_members
+from fstep.core.state import require_state
 from fstep.distributed.world import alone, world
 from fstep.loop.data.one_pass import refuse_share
-from fstep.step.model.checks import require_one_run
+from fstep.loop.members import step_of
+from fstep.loop.ranking import rank_members
+from fstep.step.sweep import member
 from fstep.transforms.accumulation import unfinished_windows
 
 Loop = TypeVar("Loop", bound=Callable[..., Any])
@@ -29,12 +34,16 @@ class Intervals:
 
     def __init__(self, state: TrainState, **every: int | None) -> None:
         self._every = {name: optional_number(f"{name}_every", n, 1) for name, n in every.items()}
-        self._done = dict.fromkeys(every, int(state.step))
+        self._done = dict.fromkeys(every, step_of(state))
 
     def is_due(self, task: str, step: int, *, now: bool = False) -> bool:
         """With `now`, it is due unless it was done at this very step."""
         every, done = self._every[task], self._done[task]
         return step != done and (now or (every is not None and step // every != done // every))
+
+    def next_due(self, step: int) -> float:
+        """The first later step at which a task falls due."""
+        return min(((step // n + 1) * n for n in self._every.values() if n), default=math.inf)
 
     def mark_done(self, task: str, step: int) -> None:
         self._done[task] = step
@@ -90,9 +99,9 @@ def rehearse_save(checkpoints: Checkpointer, state: TrainState, parts: Mapping[s
 
 
 def warn_if_over(state: TrainState, total: int | None) -> None:
-    if total is not None and 0 < total <= int(state.step):
+    if total is not None and 0 < total <= step_of(state):
         warnings.warn(
-            f"There is nothing to train: the state is at step {int(state.step)}, and the run ends "
+            f"There is nothing to train: the state is at step {step_of(state)}, and the run ends "
             f"at step {total}. `steps` and `epochs` count from the start of the run, not of this "
             "call. Raise them to go on.",
             stacklevel=4,
@@ -101,13 +110,39 @@ def warn_if_over(state: TrainState, total: int | None) -> None:
 
 def warn_of_unfinished_windows(state: TrainState) -> None:
     """Applying them would make a run that is extended differ from one that was never stopped."""
+    state = member(state, state.step.argmax()) if state.step.ndim else state
     for name, calls in unfinished_windows(state.opt_state).items():
         warnings.warn(
-            f"The run ends at step {int(state.step)} inside a window of `accumulate`: the "
+            f"The run ends at step {step_of(state)} inside a window of `accumulate`: the "
             f"gradients of the last {calls} accepted call(s) are in state.{name}, and have not "
             "changed the weights. They count if the run goes on. To end on an update, make the "
             "number of steps that are not skipped a multiple of the window's length.",
             stacklevel=4,
+        )
+
+
+def ranking_of(
+    state: TrainState, scores: Mapping[str, Any], checkpoints: Checkpointer | None
+) -> str | None:
+    """The table of a sweep's members, by the score that picks checkpoints or else by the loss."""
+    by, mode = "eval/loss", "min"
+    if checkpoints is not None and checkpoints.best is not None:
+        by, mode = checkpoints.best, checkpoints.mode
+    if not (state.step.ndim and by_member(scores.get(by), count_members(state))):
+        return None
+    return rank_members(state, scores, by=by, mode=mode)  # type: ignore[arg-type]
+
+
+def check_calls(state: TrainState, steps_per_call: int, on_step: Any, bad_steps: Any) -> None:
+    if whole_number("steps_per_call", steps_per_call, 1) > 1 and (on_step or bad_steps):
+        raise ValueError(
+            "on_step and bad_steps need the state after each step, which steps_per_call does not "
+            "give. Leave them out, or use on_evaluation."
+        )
+    if bad_steps is not None and state.step.ndim:
+        raise ValueError(
+            "bad_steps keeps the steps of one run. A member that a sweep gives up stays as it was "
+            "then: take it out with fstep.member(state, index), for fstep.explain."
         )
 
 
@@ -121,7 +156,7 @@ def check_arguments(
     on_evaluation: Any,
 ) -> None:
     """Refuse now what would otherwise fail, or do nothing, hours into the run."""
-    require_one_run(state)
+    require_state(state)
     if optional_number("steps", steps) is None and epochs is None:
         raise ValueError("Say how long to train, with steps=... or epochs=...")
     if not (checkpoints is None or isinstance(checkpoints, Checkpointer)):

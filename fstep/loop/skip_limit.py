@@ -1,6 +1,7 @@
 """Ending a run whose every update is refused."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,8 @@ from fstep.core.metrics import Scalar
 from fstep.core.numerics import is_inexact
 from fstep.core.state import TrainState, fields_of
 from fstep.distributed.sharding import local_part
+from fstep.loop.members import step_of
+from fstep.step.sweep import member
 from fstep.step.train import unwrap_step
 
 
@@ -21,6 +24,12 @@ class SkipLimit:
 
     `check` reads `state.skip_streak` only when the limit could have been reached. So it stops at
     the very step, yet a sound run waits for the device just once in `limit` steps.
+
+    In a sweep, a member that reaches the limit is named in a warning and added to `stuck`. The run
+    ends once all have.
+
+    Attributes:
+        stuck: The members of a sweep that are given up. Add any that have stopped otherwise.
 
     Args:
         limit: The number of skips in a row at which to give up.
@@ -35,6 +44,19 @@ class SkipLimit:
         self.limit = whole_number("The limit on skipped steps", limit, 1)
         self._step = step
         self._safe = range(0)
+        self.stuck: set[int] = set()
+        self._given_up = 0
+
+    def next_look(self, step: int) -> int:
+        """Say how far a loop may go without a `check`.
+
+        Args:
+            step: The step that the run is at.
+
+        Returns:
+            The first step at which the limit could be reached.
+        """
+        return max(self._safe.stop, step + 1)
 
     def check(self, state: TrainState, metrics: Mapping[str, Any], batch: Any = None) -> None:
         """Look at one call of the step.
@@ -47,9 +69,14 @@ class SkipLimit:
         Raises:
             FloatingPointError: The limit is reached. The message names what is not finite.
         """
-        number = int(state.step)
+        number = step_of(state)
         if number in self._safe:
             return
+        if state.step.ndim:
+            if (index := self._worst_member(state)) is None:
+                return
+            state = member(state, index)
+            metrics = nest.map_tensors(lambda x: x[index] if x.ndim else x, metrics)
         streak = int(state.skip_streak)
         if streak < self.limit:
             self._safe = range(number, number + self.limit - streak)
@@ -66,6 +93,22 @@ class SkipLimit:
             f"The last {streak} steps were all skipped, up to step {number}, so the run is stuck. "
             + (f"Not finite:{''.join(lines)}" if lines else _NOTHING_FOUND)
         )
+
+    def _worst_member(self, state: TrainState) -> int | None:
+        """Give up those at the limit, unless that ends the run. Returns the nearest to it."""
+        streaks = {i: n for i, n in enumerate(state.skip_streak.tolist()) if i not in self.stuck}
+        stuck = [index for index, n in streaks.items() if n >= self.limit]
+        if stuck and len(stuck) + self._given_up < len(state.step):
+            self.stuck.update(stuck)
+            self._given_up += len(stuck)
+            streaks = {index: n for index, n in streaks.items() if n < self.limit}
+            warnings.warn(
+                f"Member {listing(map(str, stuck))} of the sweep has skipped the last {self.limit} "
+                f"steps, up to step {step_of(state)}, and is given up.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        return max(streaks, key=streaks.__getitem__, default=None)
 
 
 _NOTHING_FOUND = (

@@ -26,7 +26,7 @@ EXAMPLES: Label = ("examples", None, "scalar", False)
 SKIPPED: Label = ("skipped", None, "scalar", False)
 
 _NEUTRAL = {"min": math.inf, "max": -math.inf}
-_PLAIN = {float, int, bool}
+_PLAIN = {float, int, bool, list}
 _dtype_and_place = operator.attrgetter("dtype", "is_cpu")
 
 
@@ -71,7 +71,7 @@ def joined(parts: Iterable[Totals]) -> Totals:
 def _add(totals: Totals, key: Key, pair: tuple[Any, Any], *, on_host: bool) -> None:
     if key in totals:
         both, weights = vectors([totals[key], pair], on_host=on_host)
-        pair = _combine(key, both), weights.sum()
+        pair = _combine(key, both), weights.sum(0)
     totals[key] = pair
 
 
@@ -84,11 +84,17 @@ def vectors(rows: Iterable[Sequence[Number]], *, on_host: bool) -> list[Any]:
 def _reduce(columns: Mapping[Label, Any], library: Any) -> Iterator[tuple[Key, Any, Any]]:
     if not columns:
         return
-    ones = library.ones_like(next(iter(columns.values())), dtype=library.int64)
-    accepted = columns[SKIPPED] == 0 if SKIPPED in columns else ones == 1
+    # In a sweep, a column of the step's has an entry for each step and member.
+    if wide := next((column.shape for column in columns.values() if column.ndim == 2), None):
+        columns = {
+            label: x if x.ndim == 2 or label[3] else library.broadcast_to(x[:, None], wide)
+            for label, x in columns.items()
+        }
     for label, values in columns.items():
         name, term, role, is_host_value = label
-        key, weights = key_of(label), ones
+        key, ones = key_of(label), library.ones_like(values, dtype=library.int64)
+        weights, accepted = ones, columns[SKIPPED] == 0 if SKIPPED in columns else ones == 1
+        accepted = accepted.all(1) if accepted.ndim > values.ndim else accepted
         if role == "count":
             continue
         if role == "total":
@@ -104,18 +110,18 @@ def _reduce(columns: Mapping[Label, Any], library: Any) -> Iterator[tuple[Key, A
             if role in _NEUTRAL and library is torch:
                 values = cast(values, finest_float(values.device))
             values = library.where(weights == 0, _NEUTRAL.get(role, 0), values)
-        yield key, _combine(key, values), weights.sum()
+        yield key, _combine(key, values), weights.sum(0)
 
 
 def _combine(key: Key, values: Any) -> Any:
-    kind = key[2]
-    return values.min() if kind == "min" else values.max() if kind == "max" else values.sum()
+    library: Any = torch if isinstance(values, Tensor) else np
+    return getattr(library, {"min": "amin", "max": "amax"}.get(key[2], "sum"))(values, 0)
 
 
 def _read(numbers: Sequence[Any]) -> np.ndarray:
     if not getattr(numbers[-1], "is_cpu", True):
         numbers = _stack(numbers).tolist()  # One transfer, not one for each number.
-    return np.array([n if type(n) in _PLAIN else n.item() for n in numbers])
+    return np.array([n if type(n) in _PLAIN else n.tolist() for n in numbers])
 
 
 def _stack(numbers: Sequence[Any]) -> Tensor:

@@ -108,6 +108,20 @@ def test_uniform_normal_and_bernoulli(monkeypatch):
         torch.testing.assert_close(drawn(monkeypatch, op, *args), expected)
 
 
+def test_each_member_draws_from_its_own_seed(monkeypatch):
+    class Generators:
+        def take(self, device, words, members):
+            return torch.tensor([5, SEED]), torch.tensor(OFFSET - 4), 4
+
+    monkeypatch.setattr(philox, "threads_for", lambda size, device: THREADS)
+    source, x = _Philox(Generators(), None, (2,)), torch.ones(2, 8, 5).mT
+    _, mask = distributions.on_cuda(aten.native_dropout.default, (x, 0.5, True), {}, (2,))(source)
+    normal = distributions.on_cuda(aten.randn.default, ([77],), {}, (2,))(source)
+    assert torch.equal(mask[1].t().flatten(), in_turns(40, 4) < 0.5)
+    torch.testing.assert_close(normal[1], in_turns(77, 1, normal_stream_of))
+    assert not torch.isin(normal[0], normal[1]).any()
+
+
 def two_draws(seed, offset):
     uniform = philox.draw(seed, offset, [7, 11], 0, THREADS, 4, False)
     return [uniform, philox.draw(seed, offset, [77], 0, THREADS, 1, True) * 2]

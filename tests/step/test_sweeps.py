@@ -202,7 +202,6 @@ def test_what_takes_one_run_says_so():
     sweep, batch = fstep.sweep(step), poisoned(batch_of(4))
     states, metrics = sweep(fstep.stack([step.init(), step.init()]), batch)
     for call in (
-        lambda: fstep.fit(sweep, states, [batch], epochs=1),
         lambda: fstep.rewind(states, metrics),
         lambda: fstep.explain(sweep, states, batch),
         lambda: fstep.profile(sweep, states, batch),

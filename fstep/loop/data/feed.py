@@ -8,6 +8,7 @@ from fstep.core import TrainState
 from fstep.core.checks import optional_number
 from fstep.distributed.world import world
 from fstep.loop.data.stream import Stream, is_loader, sampler_of
+from fstep.loop.members import step_of
 
 
 class Feed:
@@ -40,7 +41,7 @@ class Feed:
         else:
             self._stream = Stream(loader, state, epochs, ranks)
             if ranks.size > 1:
-                self._stream.end_with_others(int(state.step))
+                self._stream.end_with_others(step_of(state))
 
     @property
     def epoch(self) -> float:
@@ -102,7 +103,7 @@ class _ByTask:
             if sampler is None or sampler.is_for_this_rank
         }
         self._by_step = {name for name, sampler in samplers.items() if sampler}
-        self._step, self._ahead = int(state.step), dict[str, Any]()
+        self._step, self._ahead = step_of(state), dict[str, Any]()
         stops = [sampler.stop for sampler in samplers.values() if sampler]
         stops = [stop for each in ranks.exchange(stops, "a Feed's start") for stop in each]
         self.total = min((stop for stop in stops if stop is not None), default=None)

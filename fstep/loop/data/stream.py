@@ -16,6 +16,7 @@ from fstep.loop.data.devices import to_device
 from fstep.loop.data.generators import seeded_generators
 from fstep.loop.data.prefetch import Prefetch, is_stateful, prefetch
 from fstep.loop.data.step_loader import StepLoader, StepSampler
+from fstep.loop.members import seed_of, step_of
 
 _END = object()
 _NOT_LOADERS = Tensor, np.ndarray, Mapping, str, StepSampler
@@ -40,8 +41,8 @@ class Stream:
         self._loader: Any = prefetch(loader, device) if is_far else loader
         self._epochs = epochs
         self._length = self._sampler.steps_per_epoch if self._sampler else _length_of(source)
-        self._seed, self._ranks = int(state.rng), ranks
-        self._place_at(int(state.step))
+        self._seed, self._ranks = seed_of(state), ranks
+        self._place_at(step_of(state))
         self._asks_others = False
         self._has_run_dry = self._has_workers = False
         self._saved: dict[str, Any] = {}  # What the loader has yet to be given.

@@ -4,14 +4,17 @@ import functools
 import inspect
 import operator
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-from fstep.core import describe
-from fstep.distributed.world import World, initialized_world, world
-from fstep.loop.loggers.values import flattened, readable
+import numpy as np
 
-_METHODS = "write", "log", "progress", "state_dict", "load_state_dict", "close"
+from fstep.core import describe
+from fstep.core.members import by_member, member_name
+from fstep.distributed.world import World, initialized_world, world
+from fstep.loop.loggers.values import columns_of, flattened, readable
+
+_METHODS = "write", "write_members", "log", "progress", "state_dict", "load_state_dict", "close"
 
 
 class Logger:
@@ -54,26 +57,36 @@ class Logger:
 
         Args:
             values: The values by name.
-            step: The step that they belong to.
+            step: The step that they belong to. Given the `step` of a stacked state, a value may
+                have an entry for each member.
 
         Raises:
             TypeError: `values` is not a dict, or `step` is not a whole number.
         """
         if not isinstance(values, Mapping):
             raise TypeError(f"log takes a dict of values by name, not {describe(values)}.")
+        steps = by_member(step) if getattr(step, "ndim", 0) == 1 else None
+        members: list[dict[str, Any]] = [{} for _ in steps or ()]
         try:
-            step = operator.index(step)
+            step = operator.index(max(steps) if steps else step)
         except TypeError:
             raise TypeError(f"step must be a whole number, not {step!r}.") from None
         if self.is_silent:
             return
         row = {}
         for name, value in flattened(values):
+            if members and (numbers := by_member(value, len(members))):
+                for own, number in zip(members, numbers, strict=True):
+                    own |= {} if number is None else {name: number}
+                continue
             if type(value) is not float:
                 value = self._attempt(f"log {name!r}", readable, value)
             if value is not None:
                 row[name] = value
-        self._attempt("write", self.write, row, step)
+        if any(members):
+            self._attempt("write", self.write_members, row, members, step)
+        else:
+            self._attempt("write", self.write, row, step)
 
     def write(self, row: dict[str, Any], step: int) -> None:
         """Store a flat row. Pass over the kinds of value that cannot be shown.
@@ -83,6 +96,19 @@ class Logger:
             step: The step that they belong to.
         """
         raise NotImplementedError("a logger must define write(row, step)")
+
+    def write_members(
+        self, row: dict[str, Any], members: Sequence[dict[str, Any]], step: int
+    ) -> None:
+        """Store a sweep's row. By default it goes to `write`, with names like "loss/member_3".
+
+        Args:
+            row: What the members have in common.
+            members: Each member's numbers by name. One that has stopped has none.
+            step: The step that they belong to.
+        """
+        own = {member_name(k, i): x for i, values in enumerate(members) for k, x in values.items()}
+        self.write(own | row, step)
 
     def progress(self, step: int, *, total: int | None = None) -> None:
         """Say how far the run is. Cheap enough for every step.
@@ -180,6 +206,13 @@ class Loggers(Logger):
     def write(self, row: dict[str, Any], step: int) -> None:
         for logger in self._members.values():
             logger._attempt("write", logger.log, row, step=step)
+
+    def write_members(
+        self, row: dict[str, Any], members: Sequence[dict[str, Any]], step: int
+    ) -> None:
+        values = columns_of(members)
+        for logger in self._members.values():
+            logger._attempt("write", logger.log, values | row, step=np.full(len(members), step))
 
     def progress(self, step: int, *, total: int | None = None) -> None:
         for logger in self._watchers:

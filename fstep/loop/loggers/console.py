@@ -5,12 +5,15 @@ import math
 import os
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
 import torch
 
 from fstep.loop.loggers.base import Logger
+from fstep.loop.loggers.values import columns_of
+from fstep.loop.ranking import Ranking
 
 
 class ConsoleLogger(Logger):
@@ -45,7 +48,14 @@ class ConsoleLogger(Logger):
             self._attempt("show progress", self._draw, int(step), now)
 
     def write(self, row: dict[str, Any], step: int) -> None:
-        row = {name: value for name, value in row.items() if isinstance(value, float | int | str)}
+        for table in (value for value in row.values() if isinstance(value, Ranking)):
+            for line in table.splitlines():
+                self._emit(line)
+        row = {
+            name: value
+            for name, value in row.items()
+            if isinstance(value, float | int | str | list) and not isinstance(value, Ranking)
+        }
         if not row:
             return
         now = time.monotonic()
@@ -56,8 +66,19 @@ class ConsoleLogger(Logger):
             self._bar.set_postfix_str(", ".join(loss + status), refresh=False)
         position = f"step {step}" if self._total is None else f"step {step}/{self._total}"
         values = "  ".join([f"{name} {_shown(value)}" for name, value in row.items()])
-        line = _inert(f"{position} | {values} | {', '.join(self._time_left(step, now) + status)}")
-        self._attempt("print", self._print, line)
+        self._emit(f"{position} | {values} | {', '.join(self._time_left(step, now) + status)}")
+
+    def write_members(
+        self, row: dict[str, Any], members: Sequence[dict[str, Any]], step: int
+    ) -> None:
+        columns = columns_of(members)
+        alike = {name: each[0] for name, each in columns.items() if len(set(each)) == 1}
+        if "examples" in columns:  # The speed is that of one member.
+            alike["examples"] = max(n for n in columns["examples"] if n is not None)
+        self.write(columns | alike | row, step)
+
+    def _emit(self, line: str) -> None:
+        self._attempt("print", self._print, line := _inert(line))
         if self.path is not None:
             self._append(self.path, line)
 
@@ -146,6 +167,8 @@ def _memory() -> str:
 
 
 def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{' '.join('-' if number is None else _shown(number) for number in value)}]"
     if not isinstance(value, float):
         return repr(value)
     return f"{value:.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.4g}"

@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ class TensorBoardLogger(Logger):
 
     A row is one event, and is in the file when `log` returns. (torch's `SummaryWriter` makes an
     event of each number, and holds them back for up to two minutes.) Give a resumed run the same
-    directory.
+    directory. Each member of a sweep gets a folder in it, so one chart shows all their curves.
 
     Args:
         directory: The local folder in which to make the file.
@@ -37,6 +38,19 @@ class TensorBoardLogger(Logger):
             raise ValueError(f"TensorBoardLogger writes to a local folder, not to {directory!r}.")
         self.directory = Path(directory).expanduser().absolute()
         self._records: Any = None
+        self._members: list[TensorBoardLogger] = []
+
+    def write_members(
+        self, row: dict[str, Any], members: Sequence[dict[str, Any]], step: int
+    ) -> None:
+        for index in range(len(self._members), len(members)):
+            self._members.append(TensorBoardLogger(self.directory / f"member_{index}"))
+            self._members[-1]._world = self._world
+        for logger, own in zip(self._members, members, strict=False):
+            if own:
+                logger.write(own, step)
+        if row:
+            self.write(row, step)
 
     def write(self, row: dict[str, Any], step: int) -> None:
         from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
@@ -59,6 +73,8 @@ class TensorBoardLogger(Logger):
             raise
 
     def close(self) -> None:
+        for logger in self._members:
+            logger.close()
         records, self._records = self._records, None
         if records is not None:
             self._attempt("write", records.close)

@@ -4,7 +4,7 @@ import io
 import math
 import numbers
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -92,6 +92,12 @@ def flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
             yield from flattened(value, f"{prefix}{name}/")
         else:
             yield f"{prefix}{name}", value
+
+
+def columns_of(members: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    """For each name, the value of each member, or `None`."""
+    names = dict.fromkeys(name for own in members for name in own)
+    return {name: [own.get(name) for own in members] for name in names}
 
 
 def readable(value: Any) -> Any:

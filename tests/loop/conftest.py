@@ -1,0 +1,1 @@
+from tests.step.conftest import route as route
