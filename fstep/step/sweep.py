@@ -13,6 +13,7 @@ from fstep.core.calls import Call
 from fstep.core.numerics import without_history
 from fstep.core.sparse import is_sparse
 from fstep.core.state import TrainState, evolve, fields_of, require_state
+from fstep.step import scan_streams
 from fstep.step.base import outside_dynamo
 from fstep.step.member_draws import drawing_by_member
 from fstep.step.pretty import render
@@ -160,7 +161,8 @@ class Sweep:
         def run(single: TrainState, rows: list[Tensor]) -> list[Tensor]:
             frozen = FrozenDict({k: (shared | single.frozen)[k] for k in state.frozen})
             member_batch = batch if self.shared_batch else with_rows(batch, rows)
-            result = self.step(evolve(single, frozen=frozen), member_batch, **options)
+            with scan_streams.around(self.step):
+                result = self.step(evolve(single, frozen=frozen), member_batch, **options)
             outline.append(nest.map_leaves(_opened, result))
             return nest.tensors_of(outline[-1])
 
