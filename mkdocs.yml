@@ -48,6 +48,8 @@ nav:
       - gradients.md
       - second-order.md
       - sweeps.md
+      - scan.md
+      - ppo.md
       - several-models.md
       - compile.md
       - memory.md
@@ -55,6 +57,7 @@ nav:
       - transformers.md
       - gpu.md
       - distributed.md
+      - tensor-parallel.md
   - Around it:
       - data.md
       - checkpoints.md

@@ -21,6 +21,7 @@ from fstep.core.internals import hidden_from_dynamo, in_func_transform, tensor_t
 from fstep.core.sparse import is_sparse
 from fstep.core.tracing import watch
 from fstep.step.grad.objective import Objective
+from fstep.step.grad.operators import is_first_order
 from fstep.step.model.binding import ModuleSelector, once_each
 from fstep.step.model.snapshot import ModuleSnapshot
 
@@ -28,8 +29,8 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 _SHARED = (ModuleType, Enum, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 _TRANSFORMED = (
-    "remat= cannot recompute under torch.func, which sweeps and clip_per_example use. Leave it "
-    "out there, as with step.replace(remat=()), and save memory with microbatches."
+    "remat= cannot recompute in a step that torch.func transforms, but for fstep's own sweeps and "
+    "clip_per_example. Leave it out there, as with step.replace(remat=())."
 )
 _WRITES = (
     "remat: {} writes in place into {}, so it cannot be run again. Select other modules, or make "
@@ -99,7 +100,7 @@ class Remat:
             self._inner.add(module)
         if module in self._inner or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        if in_func_transform():
+        if in_func_transform() and not is_first_order():
             raise ValueError(_TRANSFORMED)
         tensors: list[Tensor] = []
         saved, start = _copied((args, kwargs), {}, tensors), _Start(module)

@@ -100,6 +100,17 @@ def config_layers(name):
     return {"Llama": "model.layers.*", "GPT2": "transformer.h.*"}[name]
 
 
+def test_sweeps_and_per_example_clipping_give_what_they_give_without():
+    model = mlp(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Tanh()))
+    batch, step = batch_of(), fstep.make_step(model, classify, fstep.sgd())
+    states = fstep.stack([step.init(0), step.init(1)])
+    recomputed = fstep.sweep(step.replace(remat="1"))(states, batch)
+    assert_close(recomputed, fstep.sweep(step)(states, batch))
+    model = mlp(nn.Sequential(nn.Linear(8, 8), nn.Dropout(), nn.Tanh()))
+    step = fstep.make_step(model, classify, fstep.sgd(), gradients=fstep.clip_per_example(0.1))
+    assert_close(step.replace(remat="1")(step.init(), batch), step(step.init(), batch))
+
+
 def test_a_model_may_checkpoint_the_same_layers_itself():
     class Checkpointed(nn.Sequential):
         def forward(self, x):
@@ -160,10 +171,10 @@ def test_what_cannot_be_recomputed_is_refused():
         step({"w": torch.ones(1)})
     with pytest.raises(ValueError, match="1 writes in place into its input"):
         train(step(mlp(nn.ReLU(inplace=True)), remat="1"), batches(1))
-    with pytest.raises(ValueError, match=r"under torch\.func"):
-        train(step(gradients=fstep.clip_per_example(1.0)), batches(1))
-    with pytest.raises(ValueError, match=r"under torch\.func"):
-        fstep.sweep(step())(fstep.stack([step().init()] * 2), batch_of())
+    inner, batch = step(), batch_of()
+    state = inner.init()
+    with pytest.raises(ValueError, match=r"that torch\.func transforms"):
+        torch.func.grad(lambda b: inner(state, batch | {"x": b})[1]["loss"])(batch["x"])
     model = mlp()
     model[0].unused = nn.Tanh()
     with pytest.warns(UserWarning, match="saved no memory"):
