@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fstep.distributed import transfers
+from fstep.distributed import buffers, transfers
 from fstep.distributed.collectives import Group, define_ordered, each_ranks, is_simulated
 from fstep.distributed.transfers import Transfer
 
@@ -76,6 +76,7 @@ class Ledger:
     """
 
     def __init__(self, route: Route) -> None:
+        buffers.age()
         self._route = route
         self._due = [index for index in range(len(route.buckets)) if route.trained(index)]
         self._shards = route.shards.size if route.shards else 1

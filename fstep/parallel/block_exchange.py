@@ -66,7 +66,7 @@ class BlockPlan:
     gathers: RowSharding | None
 
     def __post_init__(self) -> None:
-        weakref.finalize(self, buffers.idle.clear)
+        weakref.finalize(self, buffers.free)
 
     @staticmethod
     def of(
