@@ -41,7 +41,7 @@ def check_range(owner: str, holds: Callable[[float], bool], rule: str, **values:
                 f"{owner}: {name} must be a number, a fstep.hyper or a schedule, not a "
                 f"{type(value).__name__}. (Parameters are not passed here: make_step finds them.)"
             )
-        if not holds(value):
+        if not holds(float(value)):
             raise ValueError(f"{owner}: {name} must be {rule}, but is {value}.")
 
 
