@@ -2,8 +2,9 @@
 
 import functools
 import logging
-from collections.abc import Callable
-from contextlib import nullcontext
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -55,7 +56,7 @@ def vmap(
     which `vmap` does row by row on a CPU and in any backward pass.
     """
     patches.keep_transformers_from_reading_mapped_tensors()
-    attention = nullcontext() if fuses_attention else sdpa_kernel(SDPBackend.MATH)
+    attention = _attention_by_row() if fuses_attention else sdpa_kernel(SDPBackend.MATH)
     try:
         with around_vmap(), attention:
             return torch.func.vmap(function, randomness="different")(*args)
@@ -66,6 +67,13 @@ def vmap(
         raise UntransformableError(operator)
     _log_loop(operator)
     return loop(in_a_loop or (lambda _, *row: function(*row)), *args, cause=operator)
+
+
+@contextmanager
+def _attention_by_row() -> Iterator[None]:
+    with warnings.catch_warnings():  # Each row has its own seed, so that is as it must be.
+        warnings.filterwarnings("ignore", "There is a performance drop.*_attention_backward")
+        yield
 
 
 def loop(function: Mapped, *args: Any, cause: str) -> list[Tensor]:
