@@ -2,20 +2,21 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fstep.core import Flow, Number, Tensors, Transform, factory, hypers_in
 from fstep.core.checks import check_non_negative, check_range, check_whole
-from fstep.core.internals import assert_on_device
+from fstep.core.internals import assert_on_device, is_differentiated
 from fstep.core.line_search import LineSearch, size_metric
-from fstep.core.numerics import cast, device_of, finest_float, scalar, select
+from fstep.core.numerics import cast, device_of, scalar, select
+from fstep.core.operations import define
 from fstep.transforms.common import report, stored_like, zero_count
 from fstep.transforms.guards import refuse_unless
 
-from . import wolfe
+from . import curvature, wolfe
 from .base import require_real
 
 CHECK_EVERY = 25  # Calls.
@@ -57,8 +58,8 @@ def lbfgs(
 
     Raises:
         ValueError: A number is outside its range. `make_step` refuses complex parameters, a clip
-            and a second optimizer. The step refuses sharded parameters and a loss that keeps
-            changing.
+            and a second optimizer. The step refuses sharded parameters, a loss that keeps
+            changing, and a gradient through it.
         TypeError: An option is not a number, a `hyper` or a schedule.
 
     >>> import fstep
@@ -79,7 +80,7 @@ def lbfgs(
         return {
             "count": zero_count(params),
             **{key: vector() for key in ("grad", "low_grad", "direction")},
-            "history": _empty_history(history_size, vector())._asdict(),
+            "history": curvature.empty(history_size, vector())._asdict(),
             "search": wolfe.begin(*(scalar(0.0, device) for _ in range(3)))._asdict(),
             "first_loss": scalar(0.0, device),
             **{key: scalar(False, device) for key in ("has_changed", "has_converged")},
@@ -98,8 +99,14 @@ def lbfgs(
             )
         state, count, direction = flow.state, opt_state["count"], opt_state["direction"]
         rate, least_grad, least_change = (flow.resolve(number, count) for number in numbers)
-        old, history = wolfe.Bracket(**opt_state["search"]), _History(**opt_state["history"])
+        old = wolfe.Bracket(**opt_state["search"])
+        history = curvature.Pairs(**opt_state["history"])
         loss, grad = cast(flow.loss, old.size.dtype), _flat_grad(flow, direction.dtype)
+        if is_differentiated(grad):
+            raise ValueError(
+                f"No gradient goes through the line search of {name}. Give the inner step another "
+                "optimizer."
+            )
         slope = cast(grad @ direction, loss.dtype)
 
         # A check evaluates the parameters themselves. It leaves a sound search as it is.
@@ -123,8 +130,8 @@ def lbfgs(
 
         # The next search, which counts only if this one is over.
         step, change = cast(taken, direction.dtype) * direction, low_grad - opt_state["grad"]
-        history = history.added(step, change).cleared(has_failed)
-        downhill = -history.times(low_grad)
+        history = curvature.cleared(history, has_failed)
+        history, downhill = curvature.add_and_multiply(history, step, change, -low_grad)
         caution = (1 / low_grad.abs().sum()).clamp_max(1).where(history.count == 0, 1)
         fresh = wolfe.begin(
             loss.where(is_check, search.low[1]),
@@ -156,70 +163,6 @@ def lbfgs(
         return report(flow, name, f"{name}/converged", new["has_converged"]), new
 
     return LineSearch(name, init, update, "optimizer", hypers=hypers_in(numbers), trial=trial)
-
-
-class _History(NamedTuple):
-    """The last changes s of the parameters and y of the gradient, as rows of two ring buffers.
-
-    The usual two loops over them are two triangular solves with R, where `R[i, j] = s[i] @ y[j]`
-    unless i is newer than j (Byrd, Nocedal and Schnabel, 1994). With the inverse of R at hand
-    they are a few products, however long the history is.
-
-    Attributes:
-        inverse: That of R, with a row and a column of zeros for each pair that does not count.
-        curvatures: The diagonal of R.
-        scale: `s @ y / y @ y` of the newest pair.
-    """
-
-    s: Tensor
-    y: Tensor
-    inverse: Tensor
-    curvatures: Tensor
-    scale: Tensor
-    count: Tensor
-
-    def added(self, s: Tensor, y: Tensor) -> "_History":
-        """With this pair in place of the oldest, if it keeps H positive definite."""
-        curvature, square = (cast(x @ y, self.scale.dtype) for x in (s, y))
-        counts = (curvature > 0) & (square > 0)
-        slots = torch.arange(len(self.curvatures), device=s.device)
-        is_new = counts & (slots == self.count % len(slots))
-        # Without its oldest row and column, a triangular inverse is still that of the rest.
-        kept = torch.where(is_new[:, None] | is_new, 0, self.inverse)
-        column = torch.where(is_new, 1, -(kept @ cast(self.s @ y, kept.dtype))) / curvature
-        return _History(
-            s.where(is_new[:, None], self.s),
-            y.where(is_new[:, None], self.y),
-            column[:, None].where(is_new, kept),
-            curvature.where(is_new, self.curvatures),
-            (curvature / square).where(counts, self.scale),
-            self.count + counts,
-        )
-
-    def cleared(self, condition: Tensor) -> "_History":
-        return self._replace(
-            inverse=torch.where(condition, 0, self.inverse),
-            scale=torch.where(condition, 1, self.scale),
-            count=torch.where(condition, 0, self.count),
-        )
-
-    def times(self, g: Tensor) -> Tensor:
-        """`H @ g`."""
-        alpha = self.inverse @ cast(self.s @ g, self.scale.dtype)
-        r = cast(self.scale, g.dtype) * (g - _combined(alpha, self.y))
-        weights = _combined(self.curvatures * alpha - self.y @ r, self.inverse)
-        return r + _combined(weights, self.s)
-
-
-def _empty_history(size: int, vector: Tensor) -> _History:
-    s, y = (vector.new_zeros(size, len(vector)) for _ in range(2))
-    zeros = functools.partial(vector.new_zeros, dtype=finest_float(vector.device))
-    count = zeros((), dtype=torch.int64)
-    return _History(s, y, zeros((size, size)), zeros(size), scalar(1.0, vector.device), count)
-
-
-def _combined(weights: Tensor, rows: Tensor) -> Tensor:
-    return cast(weights, rows.dtype) @ rows
 
 
 def _is_check(opt_state: Any) -> Tensor:
@@ -256,20 +199,23 @@ def _top(vector: Tensor) -> Tensor:
 
 _RESTLESS = (
     " needs the same loss in each call, and this one keeps changing. Give it one fixed batch, "
-    "draw no random numbers in the loss, and turn dropout off. A new batch once in "
+    "no random draws or dropout, and no wrapper that rounds the weights. A new batch once in "
     f"{2 * CHECK_EVERY} calls is fine. For minibatches, use adam or soap."
 )
 
 
-@torch.library.custom_op("fstep_optimizers::forbid", mutates_args=())
-def _forbid(condition: Tensor, message: str) -> Tensor:
-    """Raise if it holds. The commit needs the result, and so overwrites nothing before this."""
+def _raise_if(condition: Tensor, message: str) -> Tensor:
+    """The commit needs the result, and so overwrites nothing before this has run."""
     if not condition.is_cpu:
         assert_on_device(~condition.any(), message)
-    elif condition.any():
+    elif any(condition.reshape(-1).tolist()):
         raise ValueError(message)
     return condition.clone()
 
 
-_forbid.register_fake(lambda condition, message: torch.empty_like(condition))
-_forbid.register_vmap(lambda info, dims, condition, message: (_forbid(condition, message), dims[0]))
+_forbid = define(
+    "forbid(Tensor condition, str message) -> Tensor",
+    _raise_if,
+    lambda condition, message: torch.empty_like(condition),
+)
+torch.library.register_vmap(_forbid, lambda info, dims, *args: (_forbid(*args), dims[0]))

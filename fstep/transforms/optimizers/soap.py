@@ -11,6 +11,7 @@ from fstep.core import Number, Selector, Transform, factory
 from fstep.core.checks import check_fraction, check_non_negative, check_whole
 from fstep.core.internals import is_differentiated
 from fstep.core.numerics import lerp, root
+from fstep.core.operations import define
 from fstep.transforms.common import beta_pair
 
 from .base import Hyperparams, UpdateRule, decay_rule, optimizer, require_real, zeros
@@ -137,8 +138,7 @@ def _rotated(x: Tensor, dims: Sequence[int], bases: Sequence[Tensor]) -> Tensor:
     return x
 
 
-@torch.library.custom_op("fstep_optimizers::refreshed_basis", mutates_args=())
-def _refreshed(
+def _refresh(
     gram: Tensor, basis: Tensor, v: Tensor, is_first: Tensor, is_due: Tensor, dim: int
 ) -> tuple[Tensor, Tensor]:
     """The next basis, and `v` in its order. As one operation, it can branch inside a graph."""
@@ -153,18 +153,25 @@ def _refreshed(
     return _copy(basis), _copy(v)
 
 
-@_refreshed.register_fake
 def _traced(gram: Tensor, basis: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return basis.new_empty(basis.shape), v.new_empty(v.shape)
 
 
-@_refreshed.register_vmap
 def _mapped(info: Any, dims: Any, *args: Any) -> tuple[tuple[Tensor, ...], tuple[int, int]]:
     def member(index: int) -> tuple[Tensor, Tensor]:
         pairs = zip(args, dims, strict=True)
         return _refreshed(*(x if dim is None else x.select(dim, index) for x, dim in pairs))
 
     return tuple(map(torch.stack, zip(*map(member, range(info.batch_size)), strict=True))), (0, 0)
+
+
+_refreshed = define(
+    "refreshed_basis(Tensor gram, Tensor basis, Tensor v, Tensor is_first, Tensor is_due, int dim)"
+    " -> (Tensor, Tensor)",
+    _refresh,
+    _traced,
+)
+torch.library.register_vmap(_refreshed, _mapped)
 
 
 def _copy(x: Tensor) -> Tensor:
