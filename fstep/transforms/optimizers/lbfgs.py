@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fstep.core import Flow, Number, Tensors, Transform, factory, hypers_in
 from fstep.core.checks import check_non_negative, check_range, check_whole
+from fstep.core.history import keeps_history
 from fstep.core.internals import assert_on_device, is_differentiated
 from fstep.core.line_search import LineSearch, size_metric
 from fstep.core.numerics import cast, device_of, scalar, select
@@ -102,7 +103,7 @@ def lbfgs(
         old = wolfe.Bracket(**opt_state["search"])
         history = curvature.Pairs(**opt_state["history"])
         loss, grad = cast(flow.loss, old.size.dtype), _flat_grad(flow, direction.dtype)
-        if is_differentiated(grad):
+        if keeps_history() and is_differentiated(grad):
             raise ValueError(
                 f"No gradient goes through the line search of {name}. Give the inner step another "
                 "optimizer."

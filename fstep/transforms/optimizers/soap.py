@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fstep.core import Number, Selector, Transform, factory
 from fstep.core.checks import check_fraction, check_non_negative, check_whole
+from fstep.core.history import keeps_history
 from fstep.core.internals import is_differentiated
 from fstep.core.numerics import lerp, root
 from fstep.core.operations import define
@@ -99,7 +100,7 @@ def soap(
         def rule(p: Tensor, g: Tensor, old: Sequence[Tensor], *coefficients: Tensor) -> Any:
             size, is_first, is_due = coefficients
             dims, grams, bases = rotated_dims(p), old[2::2], old[3::2]
-            if dims and is_differentiated(g):
+            if dims and keeps_history() and is_differentiated(g):
                 raise ValueError(
                     f"No gradient goes through {name}, whose eigenvectors have none where "
                     "eigenvalues are equal. Give the inner step another optimizer."
