@@ -11,6 +11,7 @@ import fstep
 from examples import pinn
 from fstep.testing import check_transform
 from fstep.testing.trial import default_problem
+from tests.compiler.graphs import interpreted_graphs
 from tests.support import assert_close, assert_same, batch_of, batches, classify, mlp, train
 
 
@@ -115,6 +116,15 @@ def test_a_trial_that_is_not_finite_leaves_no_trace(guards):
     assert any(map(math.isnan, tried))
     assert_close(state.params["w"], torch.tensor(0.1).double(), 1e-7)
     assert step(state, None)[1]["lbfgs/converged"]
+
+
+def test_the_graph_does_not_grow_with_the_history():
+    with interpreted_graphs() as graphs:
+        for size in (2, 50):
+            step = fstep.make_step(valley(), rosenbrock, fstep.lbfgs(history_size=size))
+            train(fstep.compile(step, fullgraph=True, verify=False), [None])
+    short, long = (len(graph.nodes) for graph in graphs)
+    assert short == long
 
 
 def test_a_start_that_is_not_finite_is_refused():

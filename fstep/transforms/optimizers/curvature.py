@@ -22,7 +22,7 @@ class Pairs(NamedTuple):
         inverse: That of R, with a row and a column of zeros for each pair that does not count.
         diagonal: That of R.
         scale: `s @ y / y @ y` of the newest pair.
-        count: The pairs that have been added since the start, or since they were last cleared.
+        added: The number of pairs since the start, or since they were last cleared.
     """
 
     s: Tensor
@@ -30,21 +30,21 @@ class Pairs(NamedTuple):
     inverse: Tensor
     diagonal: Tensor
     scale: Tensor
-    count: Tensor
+    added: Tensor
 
 
 def empty(size: int, vector: Tensor) -> Pairs:
     s, y = (vector.new_zeros(size, len(vector)) for _ in range(2))
     zeros = partial(vector.new_zeros, dtype=finest_float(vector.device))
-    count = zeros((), dtype=torch.int64)
-    return Pairs(s, y, zeros((size, size)), zeros(size), scalar(1.0, vector.device), count)
+    added = zeros((), dtype=torch.int64)
+    return Pairs(s, y, zeros((size, size)), zeros(size), scalar(1.0, vector.device), added)
 
 
 def cleared(pairs: Pairs, condition: Tensor) -> Pairs:
     return pairs._replace(
         inverse=torch.where(condition, 0, pairs.inverse),
         scale=torch.where(condition, 1, pairs.scale),
-        count=torch.where(condition, 0, pairs.count),
+        added=torch.where(condition, 0, pairs.added),
     )
 
 
@@ -54,7 +54,7 @@ def add_and_multiply(pairs: Pairs, s: Tensor, y: Tensor, g: Tensor) -> tuple[Pai
     curvature, square = cast(s @ y, fine), cast(y @ y, fine)
     counts = (curvature > 0) & (square > 0)
     slots = torch.arange(len(pairs.diagonal), device=s.device)
-    is_new = counts & (slots == pairs.count % len(slots))
+    is_new = counts & (slots == pairs.added % len(slots))
     all_s, all_y = _Ring(pairs.s, s, is_new), _Ring(pairs.y, y, is_new)
 
     # Without its oldest row and column, a triangular inverse is still that of the rest.
@@ -67,7 +67,7 @@ def add_and_multiply(pairs: Pairs, s: Tensor, y: Tensor, g: Tensor) -> tuple[Pai
     alpha = inverse @ cast(all_s.dot(g), fine)
     r = cast(scale, g.dtype) * (g - all_y.weighted_sum(alpha))
     product = r + all_s.weighted_sum((diagonal * alpha - all_y.dot(r)) @ inverse)
-    new = Pairs(all_s.rows(), all_y.rows(), inverse, diagonal, scale, pairs.count + counts)
+    new = Pairs(all_s.rows(), all_y.rows(), inverse, diagonal, scale, pairs.added + counts)
     return new, product
 
 

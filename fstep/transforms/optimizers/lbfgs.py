@@ -127,13 +127,13 @@ def lbfgs(
         low_grad = grad.where(is_best | has_changed, opt_state["low_grad"])
         taken = torch.where(ends, search.low[0], 0)
         has_failed = ends & (taken == 0)
-        is_stuck = has_failed & (history.count == 0)
+        is_stuck = has_failed & (history.added == 0)
 
         # The next search, which counts only if this one is over.
         step, change = cast(taken, direction.dtype) * direction, low_grad - opt_state["grad"]
         history = curvature.cleared(history, has_failed)
         history, downhill = curvature.add_and_multiply(history, step, change, -low_grad)
-        caution = (1 / low_grad.abs().sum()).clamp_max(1).where(history.count == 0, 1)
+        caution = (1 / low_grad.abs().sum()).clamp_max(1).where(history.added == 0, 1)
         fresh = wolfe.begin(
             loss.where(is_check, search.low[1]),
             cast(low_grad @ downhill, loss.dtype),
