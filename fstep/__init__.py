@@ -44,6 +44,7 @@ from fstep.loop.loggers.values import Histogram as Histogram, Image as Image
 from fstep.loop.loggers.wandb import WandbLogger as WandbLogger
 from fstep.loop.meter import Meter as Meter
 from fstep.loop.out_of_memory import RetryOutOfMemory as RetryOutOfMemory
+from fstep.loop.ranking import Ranking as Ranking, rank_members as rank_members
 from fstep.loop.skip_limit import SkipLimit as SkipLimit
 from fstep.loop.vote import Vote as Vote
 from fstep.step.apply import make_apply as make_apply
