@@ -1,7 +1,7 @@
 """Compiling a graph together with the plan of its memory, and within a budget if there is one."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
@@ -46,22 +46,23 @@ class Inputs:
         return self._fixed + sum(bytes_at(size, symbols) or 0 for size in self._varying)
 
 
-class MemoryPlan:
-    """The planned memory of a compiled graph, for any values of its symbolic sizes."""
+class MemoryPlan(NamedTuple):
+    """The planned memory of a compiled graph. `varying` takes the values of its symbolic sizes."""
 
-    def __init__(self, inputs: Inputs, estimate: Estimate, lowered: Lowered) -> None:
-        self.inputs, self._counted = inputs, lowered.peak
-        # An estimate holds on to the whole graph, so it is kept only if it is needed.
-        self._estimate = estimate if inputs.hints and lowered.peak is None else None
-        self._rest = estimate.peak() if lowered.peak is None else estimate.scratch
+    inputs: Inputs
+    varying: Callable[[Sequence[int]], int]
+    fixed: int
+
+    @staticmethod
+    def estimated(inputs: Inputs, estimate: Estimate) -> "MemoryPlan":
+        """For a back end that has no count of its own."""
+        if inputs.hints:
+            return MemoryPlan(inputs, lambda sizes: estimate.peak(inputs.symbols(sizes)), 0)
+        return MemoryPlan(inputs, lambda sizes: 0, estimate.peak())  # It would keep the graph.
 
     def peak(self, sizes: Sequence[int]) -> int:
-        """With the inputs. The back end's own count goes before the estimate, if it has one."""
-        if self._estimate is not None:
-            own = self._estimate.peak(self.inputs.symbols(sizes))
-        else:
-            own = self._rest + (self._counted(sizes) if self._counted else 0)
-        return self.inputs.bytes(sizes) + self.inputs.beside + own
+        """With the inputs, and what is beside them."""
+        return self.inputs.bytes(sizes) + self.inputs.beside + self.fixed + self.varying(sizes)
 
 
 def lower_within_budget(
@@ -77,14 +78,16 @@ def lower_within_budget(
     aliases, budget = context.aliases, context.options.memory_budget
     has_arena = inputs.is_on_host and "replay" not in context.options.without
 
-    def estimated(graph: fx.Graph) -> Estimate:
+    def estimated(graph: fx.Graph, *, has_arena: bool = False) -> Estimate:
         return Estimate(operations_of(graph, aliases), has_arena=has_arena)
 
-    estimate = estimated(module.graph)
     if budget is None:
+        early = None if has_arena else estimated(module.graph)  # The CUDA back end rewrites it.
         lowered = lower(module)
-        return lowered, MemoryPlan(inputs, estimate, lowered)
-    if not estimate.is_bounded(inputs.symbols(inputs.hints)):
+        if lowered.peak is None:
+            return lowered, MemoryPlan.estimated(inputs, early or estimated(module.graph))
+        return lowered, MemoryPlan(inputs, lowered.peak, _scratch(module.graph))
+    if not estimated(module.graph).is_bounded(inputs.symbols(inputs.hints)):
         raise MemoryBudgetError(_UNBOUNDED)
     fixed = inputs.bytes(inputs.hints) + inputs.beside
     room = (budget - fixed) / (_GROWTH if inputs.hints else 1)
@@ -93,8 +96,12 @@ def lower_within_budget(
         graph = fx.Graph()
         graph.output(graph.graph_copy(module.graph, {}))
         recompute_to_fit(graph, aliases, int(room), has_arena)
-        estimate, lowered = estimated(graph), lower(lazy_module(module, graph))
-        plan = MemoryPlan(inputs, estimate, lowered)
+        estimate = estimated(graph, has_arena=has_arena)
+        lowered = lower(lazy_module(module, graph))
+        if lowered.peak is None:
+            plan = MemoryPlan.estimated(inputs, estimate)
+        else:
+            plan = MemoryPlan(inputs, lowered.peak, _scratch(graph))
         if (peak := plan.peak(inputs.hints)) <= budget:
             return lowered, plan
         if estimate.peak() > room:
@@ -108,6 +115,11 @@ def lower_within_budget(
         f"The largest tensors at that peak are:{largest}",
         least=peak,
     )
+
+
+def _scratch(graph: fx.Graph) -> int:
+    """The most that a call holds while it runs, which no back end sees."""
+    return max(node.meta.get("scratch", 0) for node in graph.nodes)
 
 
 def with_largest_inputs(error: MemoryBudgetError, state: TrainState, batch: Any) -> Exception:

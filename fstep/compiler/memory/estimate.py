@@ -48,12 +48,11 @@ class Life(NamedTuple):
 class Estimate:
     """The tensors that some operations store, apart from their inputs.
 
+    A node may state in `meta["scratch"]` the bytes that it holds while it runs.
+
     Args:
         has_arena: Whether temporaries are in a block that is kept, so that other tensors come on
             top of its peak.
-
-    Attributes:
-        scratch: The bytes that the greediest call holds while it runs.
     """
 
     def __init__(self, operations: Sequence[Operation], *, has_arena: bool = False) -> None:
@@ -64,7 +63,6 @@ class Estimate:
             for step, operation in enumerate(operations)
             if "scratch" in operation.node.meta
         ]
-        self.scratch: int = max((size for size, *_ in self._scratch), default=0)
 
     def peak(self, symbols: Symbols | None = None) -> int:
         """For these values of the symbolic sizes, or else for those that were traced."""
