@@ -24,7 +24,7 @@ from fstep.core.ordering import OPTIMIZATION_BARRIER
 aten = torch.ops.aten
 
 # Those of fstep's operations that are pure. Each draw is a function of its generator's state.
-_PURE = {f"fstep::{x}" for x in ("bernoulli", "philox", "recurrence", "grouped_mm")}
+_PURE = {f"fstep::{x}" for x in ("sample", "philox", "recurrence", "grouped_mm")}
 # Their results do not depend on the running statistics that they write.
 BATCH_NORMS = {
     aten.native_batch_norm.default: aten.native_batch_norm.default,

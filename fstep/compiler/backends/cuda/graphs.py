@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fstep.compiler import barrier
-from fstep.compiler.rng.opaque import seed_in
+from fstep.compiler.rng.opaque import seeds_in
 from fstep.distributed.collectives import has_collectives, replaying_collectives
 
 from .graph_pool import GraphPool, ReplayFunction
@@ -59,7 +59,7 @@ class Graphed:
         self._captures = 0
 
     def __call__(self, feeds: list[Tensor]) -> Sequence[Tensor]:
-        seeds = [seed_in(feeds[place]) for place in self._split.generators]
+        seeds = [seed for place in self._split.generators for seed in seeds_in(feeds[place])]
         self._note_changes(feeds, seeds)
         inputs = list(feeds)
         for place, buffer in self._staged.items():

@@ -11,7 +11,7 @@ from fstep.compiler.backends.cpu.recording import Recording
 from fstep.compiler.backends.cpu.steps import Invoke, Launch, Step, lifetimes, results_of
 from fstep.compiler.errors import Unsupported
 
-from . import attention, convolutions, custom_ops, functions, products, recurrence
+from . import attention, convolutions, custom_ops, draws, functions, products, recurrence
 from .common import CallSite
 
 Substitute = Callable[[Invoke, CallSite], Sequence[Step] | None]
@@ -28,7 +28,7 @@ _SUBSTITUTES: dict[str, tuple[str, Substitute]] = {
     "torch.ops.fstep.recurrence.default": ("recurrence", recurrence.forward),
     "torch.ops.fstep.recurrence_backward.default": ("recurrence", recurrence.backward),
     "torch.ops.fstep.barrier.default": ("replay", custom_ops.barrier),
-    "torch.ops.fstep.bernoulli.default": ("draws", custom_ops.bernoulli),
+    "torch.ops.fstep.sample.default": ("draws", draws.sample),
     "torch.ops.fstep.norms.default": ("stacks", custom_ops.norms),
     "torch.ops.fstep.stack.default": ("stacks", custom_ops.stack),
     "torch.ops.fstep.embedding_backward.default": ("rows", custom_ops.embedding_backward),

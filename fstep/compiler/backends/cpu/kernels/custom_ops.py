@@ -1,13 +1,12 @@
-"""The kernels for fstep's own operations: the barrier, dropout's masks, norms and embeddings."""
+"""The kernels for fstep's own operations: the barrier, norms and embeddings."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 
 from fstep.compiler.backends.cpu.steps import Invoke, Kernel, Launch, Step, Value
 
-from .common import CallSite, float_dtype, is_contiguous, is_dense, launch, provide, result_at
+from .common import CallSite, float_dtype, is_contiguous, is_dense, launch, provide
 
 _LEAST_TO_SUM, _LEAST_TO_ADD = 2**15, 2**16  # The entries that are worth a thread.
 
@@ -15,15 +14,6 @@ _LEAST_TO_SUM, _LEAST_TO_ADD = 2**15, 2**16  # The entries that are worth a thre
 def barrier(call: Invoke, place: CallSite) -> Sequence[Step] | None:
     provide(call.result, torch.bool)
     return [Invoke("pass_barrier", call.args[:2]), Launch(Kernel("affirm"), [call.result])]
-
-
-def bernoulli(call: Invoke, place: CallSite) -> Sequence[Step] | None:
-    before, size, p = call.args
-    after, mask = result_at(call, 0, before.shape), result_at(call, 1, size)
-    before.root.dtype = torch.uint8
-    provide(after, torch.uint8)
-    provide(mask, torch.bool)
-    return [Launch(Kernel("bernoulli"), [mask.size, math.ceil(p * 2**53), before, after, mask])]
 
 
 def norms(call: Invoke, place: CallSite) -> Sequence[Step] | None:
