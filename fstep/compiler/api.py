@@ -10,7 +10,9 @@ from fstep.compiler.requirements import obstacle
 from fstep.compiler.wrapper import Wrapper
 from fstep.core.checks import whole_number
 from fstep.core.messages import FallbackWarning
+from fstep.step.apply import Apply
 from fstep.step.base import stages_of
+from fstep.step.scan import Scan
 from fstep.step.stages import EvalStages
 
 
@@ -42,7 +44,7 @@ def compile(
         exact_shapes: How many shapes of batch get a graph of their own, before one with symbolic
             sizes serves the rest. By default 1, and 4 with `cuda_graphs`.
         cuda_graphs: On a GPU, replay each call with fixed shapes as one CUDA graph. Any function
-            but an evaluation step must donate.
+            that returns a state must donate.
         without: Optimizations to leave out, by name, such as "attention". The manual lists them.
         verify: Compare each new graph with eager code, on its first batch. One that differs is
             not used, and a warning says where it differs.
@@ -68,7 +70,7 @@ def compile(
             f"fstep.compile takes a function of (state, batch), not a {type(step).__name__}. "
             "Give it the result of fstep.make_step(model, loss_fn, transform)."
         )
-    if cuda_graphs and not donate and not isinstance(stages_of(step), EvalStages):
+    if cuda_graphs and not donate and not isinstance(stages_of(step) or step, EvalStages | Apply):
         raise ValueError(
             "cuda_graphs=True needs donate=True: a CUDA graph writes the new state where the "
             "old one was."
@@ -91,5 +93,6 @@ def compile(
         warnings.warn(f"{problem} Until then, it runs eagerly.", FallbackWarning, stacklevel=2)
         return Wrapper(step, options, problem)
     from fstep.compiler.compiled import Compiled  # Dynamo takes a second to import.
+    from fstep.compiler.scanned import CompiledScan
 
-    return Compiled(step, options)
+    return CompiledScan(step, options) if isinstance(step, Scan) else Compiled(step, options)

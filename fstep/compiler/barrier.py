@@ -44,18 +44,26 @@ class LastGradients:
     """The gradients of the last backward pass in a trace, and the `count` of those passes."""
 
     def __init__(self) -> None:
-        self.count = 0
+        self.count, self.is_taken = 0, False
         self.names: list[str] = []
         self._noted: dict[str, tuple[Tensor, int]] = {}
 
     def note(self, gradients: dict[str, Tensor]) -> dict[str, Tensor]:
-        self.count += 1
+        self.count, self.is_taken = self.count + 1, False
         plain = {name: torch.func.debug_unwrap(grad) for name, grad in gradients.items()}
         self._noted = {name: (grad, write_count(grad)) for name, grad in plain.items()}
         return gradients
 
+    def take(self) -> dict[str, Tensor]:
+        """Hand them to the barrier of the loop that they are computed in."""
+        kept = self.before(())
+        self._noted, self.is_taken = {}, True
+        return dict(zip(self.names, kept, strict=True))
+
     def before(self, others: Sequence[Tensor]) -> list[Tensor]:
         """Those that nothing has written into since, which `names` then lists, and the others."""
+        if self.is_taken:
+            return []
         kept = {k: grad for k, (grad, count) in self._noted.items() if write_count(grad) == count}
         self.names, taken = list(kept), set(map(id, kept.values()))
         return [*kept.values(), *(grad for grad in others if id(grad) not in taken)]
@@ -70,7 +78,7 @@ def mark(gradients: Sequence[Tensor], checks: Sequence[Tensor]) -> None:
 def pass_barrier(gradients: Sequence[Tensor], in_range: Tensor | None) -> None:
     if in_range is not None and not in_range.item():
         raise CheckFailed
-    if progress.observer is not None:
+    if progress.observer is not None and gradients:
         progress.observer(gradients)
     progress.has_passed = True
 

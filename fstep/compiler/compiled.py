@@ -17,9 +17,11 @@ from fstep.compiler.runtime.jit import Jitted
 from fstep.compiler.wrapper import Wrapper
 from fstep.core import Output, TrainState, nest
 from fstep.core.internals import dtensor_parts, is_dtensor
+from fstep.step.apply import Apply
 from fstep.step.base import stages_of
 from fstep.step.grad.result import GradResult
 from fstep.step.model.batches import fresh_copy
+from fstep.step.scan import Iteration
 from fstep.step.stages import EvalStages, TrainStages
 
 Function = Callable[..., Any]
@@ -40,6 +42,8 @@ class Compiled(Wrapper):
         self._policy = Policy(follows="branches" not in options.without)
         stages = stages_of(function)
         self._source = function if stages is None else stages.loss
+        if isinstance(function, Apply | Iteration):
+            self._source = function.fn
         whole = self._ladder("step", function, options)
         self._call = whole
         if isinstance(stages, TrainStages):
@@ -48,10 +52,18 @@ class Compiled(Wrapper):
             dynamo = DynamoRung(stages.evaluate, stages.loss, options, whole.note)
             whole.rungs = self._below_graphs(dynamo, *whole.rungs)
             self._call = partial(_with_tensor, "seed", whole, seed=0)
+        elif isinstance(function, Apply):
+            self._call = partial(_forward, whole)
 
     @property
     def compilations(self) -> int:
         return sum(graph.compilations for graph in self._graphs)
+
+    def repeat(
+        self, state: TrainState, batch: Any, scanned: Any, length: int
+    ) -> tuple[TrainState, Any, int] | None:
+        """`Jitted.repeat` of the whole function, unless some of the calls are to be checked."""
+        return None if self._every else self._graphs[0].repeat(state, batch, scanned, length)
 
     def _for_training(self, whole: Ladder, stages: TrainStages) -> Function:
         donating = replace(self._options, cuda_graphs=False)
@@ -130,6 +142,16 @@ def _beside_gradients(microbatches: int, donate: bool, state: TrainState, batch:
     sums = 2 * size(state.params, 4) if microbatches > 1 else 0
     second = 0 if donate else size((state.params, state.buffers, state.opt_state))
     return (microbatches - 1) * size(batch) + max(sums, second)
+
+
+def _forward(ladder: Ladder, state: TrainState, batch: Any, *, seed: Any = None) -> Any:
+    """A graph keeps no history, so a call that autograd is to follow runs eagerly."""
+    tensors = [batch] if type(batch) is Tensor else nest.tensors_of(batch)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return ladder.graph.function(state, batch, seed=seed)
+    if seed is None:
+        return ladder(state, batch)
+    return _with_tensor("seed", ladder, state, batch, seed=seed)
 
 
 def _with_tensor(name: str, function: Function, /, *args: Any, **options: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from fstep.core.history import keeps_history
 from fstep.core.messages import FallbackWarning
 from fstep.core.state import TrainState, require_state, store_of
 from fstep.core.tracing import gradient_observer
+from fstep.step.scan import Scan
 
 
 class Wrapper:
@@ -88,6 +90,20 @@ class Wrapper:
         """
         changed = self.__wrapped__.replace(**changes)  # type: ignore[attr-defined]
         return type(self)(changed, self._options, self._obstacle)
+
+    def scanned(self, length: int | None) -> "Wrapper":
+        """Do the work of `fstep.scan` for a compiled function.
+
+        Args:
+            length: As there.
+
+        Returns:
+            The scan, compiled in the same way.
+        """
+        scan = Scan(self.__wrapped__, length)
+        if self._obstacle:
+            return Wrapper(scan, self._options, self._obstacle)
+        return import_module("fstep.compiler.scanned").CompiledScan(scan, self._options, self)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

@@ -4,7 +4,7 @@ import logging
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import fx
 
@@ -39,11 +39,14 @@ class Lowered(NamedTuple):
     Attributes:
         peak: If the back end has placed the tensors itself: the bytes of all but the inputs, from
             the values of the symbolic sizes.
+        repeat: If the back end can loop: `(inputs, steps, length) -> (stacked outputs, count)`.
+            Each run moves each input on by its step in bytes. It stops before a failed check.
     """
 
     backend: str
     run: Kernels
     peak: Callable[[Sequence[int]], int] | None = None
+    repeat: Callable[[list[Any], Sequence[int], int], tuple[list[Any], int]] | None = None
 
 
 class Backend(Protocol):

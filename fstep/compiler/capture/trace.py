@@ -27,6 +27,7 @@ from fstep.compiler.capture.bounds import Bounds
 from fstep.compiler.capture.branches import AskingShapeEnv, Branches, Path, Policy
 from fstep.compiler.capture.changes import as_outputs
 from fstep.compiler.capture.closures import ClosureGuards
+from fstep.compiler.capture.loops import Loops, Region
 from fstep.compiler.capture.modes import ClosedOver, Functions, Operations, fake_like
 from fstep.compiler.capture.packed import Packing
 from fstep.compiler.capture.placeholders import ArrayPlaceholder, Placeholder, position_of
@@ -48,6 +49,7 @@ from fstep.core.layout import Layout, Structures, flatten_fields, spans_of
 from fstep.core.state import Store, TrainState, fields_of, store_of
 from fstep.distributed.collectives import EffectToken, ordered_collectives
 from fstep.step.rng import AROUND_STEPS, Key, generator_devices, traced_seeding
+from fstep.step.scan import around
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,7 @@ class Trace:
         has_rnn_dropout: Whether it has dropout between recurrent layers, which cuDNN would draw in
             another way.
         has_control_flow: Whether the function calls `torch.cond` or the like.
+        regions: The bodies of its scans.
         written: The Python containers that the function writes into.
         warnings: What the user must be told, since the graph does not do it.
     """
@@ -112,6 +115,7 @@ class Trace:
     repeats_draws: bool
     has_rnn_dropout: bool
     has_control_flow: bool
+    regions: Sequence[Region]
     written: Sequence[Any] = ()
     warnings: Sequence[str] = ()
 
@@ -148,6 +152,7 @@ def trace_once(
     results: list[Any] = []
     tracers: list[FxTracer] = []
     gradients = LastGradients()
+    loops = Loops(bounds, gradients)
     reachable = ReachableObjects(function)
     reads = Reads(reachable)
 
@@ -156,12 +161,13 @@ def trace_once(
         batch, options = _traced_arguments(call, plan, fakes, symbols, looked_at)
         key = Key(state.rng, state.step, AROUND_STEPS)
         token = EffectToken(state.applied)
-        tracers.append(tracer := FxTracer(reads))
+        tracers.append(tracer := FxTracer(reads, loops))
         with (
             set_variable(tracing.tracer, tracer),
             set_variable(tracing.gradient_observer, gradients.note),
             set_variable(traced_seeding, rng.seeded),
             rng.seeded(key),
+            around(function),
             ordered_collectives(token),
             known_graph_counts(batch, bounds),
             branches.followed(),
@@ -177,7 +183,7 @@ def trace_once(
             outputs.append(end)  # Other ranks may need a collective that this one has no use for.
         with tracer.scope(is_update=True):
             bounds.assert_on_devices()
-            awaited = gradients.before(functions.gradients)
+            awaited = gradients.before([] if loops.regions else functions.gradients)
             barrier.mark(awaited, [c.all() if c.ndim else c for c in bounds.checks])
         return outputs
 
@@ -225,6 +231,7 @@ def trace_once(
         repeats_draws=rng.has_drawn_outside_steps and not moves_on,
         has_rnn_dropout=functions.has_rnn_dropout or packing.has_dropout,
         has_control_flow=functions.has_control_flow,
+        regions=loops.finish(),
     )
 
 

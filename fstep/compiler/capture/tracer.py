@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental import proxy_tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from fstep.compiler.capture.loops import Loops
 from fstep.compiler.capture.reads import Reads
 from fstep.compiler.passes.alias_analysis import AliasAnalysis
 from fstep.core.history import keeps_history
@@ -25,8 +26,8 @@ class FxTracer:
     Each node gets `meta["is_update"]`, which is false outside of all scopes.
     """
 
-    def __init__(self, reads: Reads) -> None:
-        self.watch = reads.watch
+    def __init__(self, reads: Reads, loops: Loops) -> None:
+        self.watch, self.loop = reads.watch, loops.record
         mode: Any = proxy_tensor.get_proxy_mode()
         self._tracer = mode.tracer
         self._graph: fx.Graph = mode.tracer.graph

@@ -1,7 +1,8 @@
 """One compiled graph, and the work of a call around it."""
 
+import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from fstep.compiler.passes import chosen
 from fstep.compiler.passes.alias_analysis import AliasAnalysis
 from fstep.compiler.runtime.aliasing import alias_outputs
 from fstep.compiler.runtime.donation import claim, void
+from fstep.compiler.runtime.loop_bodies import compile_bodies
 from fstep.compiler.runtime.paths import revocable
 from fstep.compiler.size_guards import SizeGuards
 from fstep.compiler.verification.properties import Properties
@@ -67,6 +69,10 @@ class Executable:
         aliases, inputs = AliasAnalysis(graph), Inputs(graph, beside)
         self.properties = Properties.of(trace, aliases)
         self.checks = CheckSchedule(verify=options.verify)
+        compile = functools.partial(Executable, beside=0, lend=False, graph_pool=graph_pool)
+        if bodies := compile_bodies(trace, options, compile):
+            aliases = AliasAnalysis(graph)
+        self._bodies = bodies
         backends = rewrite(graph, aliases, options)
         result = without_unchanged(trace.result, graph)
         outputs = list(graph.find_nodes(op="output")[0].args[0])
@@ -90,6 +96,7 @@ class Executable:
         self._donates = donate and bool(trace.states)
         self._shares_leaves = lend or bool(trace.states)
         self._build = self._builder(result, outputs)
+        self._repeat = lowered.repeat if self._is_in_place(result, trace) else None
         # Compiling adds guards of its own, so these are taken last.
         self._size_guards = SizeGuards.of(trace.symbols)
 
@@ -98,6 +105,14 @@ class Executable:
         first = len(trace.layout.metadata)
         batch = range(first, first + len(plan.positions(Kind.TENSOR, Kind.ARRAY, Kind.FLOAT)))
         return frozenset(i for i, read in enumerate(self._aliasing.reads) if read not in batch)
+
+    def _is_in_place(self, result: Any, trace: Trace) -> bool:
+        """Whether a run leaves the inputs of the next where its own were."""
+        if not (type(result) is tuple and trace.states == list(result[:1]) and self._donates):
+            return False
+        state, leaves = result[0], range(len(trace.layout.metadata))
+        is_same = [self._aliasing.sources[position] for position in state.positions] == [*leaves]
+        return is_same and state.structures == trace.layout.structures and not trace.path
 
     def admits(self, sizes: Sequence[int]) -> bool:
         """Whether all that the trace assumed about its symbolic sizes holds for these, and the
@@ -133,6 +148,45 @@ class Executable:
         if self._shares_leaves:
             store.unseen = frozenset()
         return self._build(inputs, leaves)
+
+    def repeat(
+        self,
+        store: Store,
+        leaves: list[Any],
+        extra: Sequence[Any],
+        scanned: Mapping[int, Tensor],
+        length: int,
+    ) -> tuple[TrainState, Any, int] | None:
+        """Many calls, with no Python between them. `None` if the back end cannot do that.
+
+        Args:
+            scanned: For some positions among the leaves, a tensor of which that is the first entry.
+
+        Returns:
+            The state, the stacked outputs and the number of calls. It stops before one that raises.
+        """
+        if self._repeat is None:
+            return None
+        state = store.flat()[0]
+        inputs, steps = self.inputs(state, leaves, extra), {}
+        for place, position in enumerate(self._tensors, len(state)):
+            if (whole := scanned.get(position)) is not None:
+                if inputs[place].data_ptr() != whole.data_ptr():
+                    return None
+                steps[place] = whole.stride(0) * whole.itemsize
+        claimed = claim(inputs, self.writes - store.unseen)
+        strides = [steps.get(place, 0) for place in self._aliasing.reads]
+        done = None
+        try:
+            outputs, done = self._repeat(list(self._read(inputs)), strides, length)
+        finally:
+            if done != 0:
+                store.give_up()
+                void(claimed)
+        if not done:
+            return None
+        new, stacked = self._build([*inputs, *outputs], leaves)
+        return new, nest.map_leaves(functools.partial(_for_each, done), stacked), done
 
     def _builder(self, result: Any, outputs: Sequence[Any]) -> Builder:
         """A function that makes `result` from a run's inputs and outputs, and the call's leaves."""
@@ -175,6 +229,12 @@ class Executable:
             return TrainState(Store({}, (tensors, layout), unseen))
 
         return build
+
+
+def _for_each(count: int, output: Any) -> Any:
+    """A number among a loop's outputs is the same in each iteration."""
+    is_number = isinstance(output, bool | int | float)
+    return torch.as_tensor(output, device="cpu").repeat(count) if is_number else output
 
 
 def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:

@@ -39,6 +39,7 @@ from fstep.compiler.verification.graphs import GraphCheck
 from fstep.core import listing
 from fstep.core.contexts import exclusive
 from fstep.core.state import DonatedError, TrainState, store_of
+from fstep.step.loops import is_scanned
 
 MORE_GRAPHS = 7
 
@@ -134,6 +135,28 @@ class Jitted:
                 cache.put_last(leaves, executable)
             except CheckFailed:
                 raise _failed_check(executable) from None
+
+    def repeat(
+        self, state: TrainState, batch: Any, scanned: Any, length: int
+    ) -> tuple[TrainState, Any, int] | None:
+        """`Executable.repeat`, if this call has a graph that needs no check.
+
+        Args:
+            scanned: The batches, of which `batch` is the first, or `None` if all calls get that.
+        """
+        store, leaves, wholes = store_of(state), list[Any](), list[Any]()
+        structure = [store.flat()[1], torch._C._is_any_autocast_enabled(), *_settings()]
+        scan(batch, leaves, structure, False)
+        cache = self._caches.get(tuple(structure))
+        if cache is None or DonatedTensor in map(type, store.flat()[0]):
+            return None
+        if (ready := cache.find(leaves)) is None or ready[0].checks.is_due():
+            return None
+        scan(scanned, wholes, [], False)
+        by_position = {position: x for position, x in enumerate(wholes) if is_scanned(x)}
+        if any(cache.plan.kinds[position] is not Kind.TENSOR for position in by_position):
+            return None
+        return ready[0].repeat(store, leaves, ready[1], by_position, length)
 
     def forget_failure(self) -> None:
         """The last failure was the caller's mistake, and says nothing about later calls."""

@@ -30,6 +30,7 @@ from fstep.core.state import Store, TrainState, fields_of, store_of
 from fstep.core.wrapper_tensors import map_parts
 from fstep.distributed.collectives import simulated_collectives
 from fstep.step.rng import AROUND_STEPS, Key, seeded
+from fstep.step.scan import around
 
 
 class GraphCheck:
@@ -87,7 +88,11 @@ class GraphCheck:
         mutated = [self.inputs[position].detach() for position in self._properties.mutated]
         copies = [tensor.clone() for tensor in mutated]
         try:
-            with restored(self._properties.written), simulated_collectives():
+            with (
+                restored(self._properties.written),
+                simulated_collectives(),
+                set_variable(tracing.loops_cut_short, True),
+            ):
                 yield
         finally:
             for tensor, copy in zip(mutated, copies, strict=True):
@@ -151,6 +156,7 @@ class GraphCheck:
             torch.compiler.set_stance(stance),
             _without_cudnn() if self._properties.has_rnn_dropout else nullcontext(),
             seeded(Key(state.rng, state.step, AROUND_STEPS), state),
+            around(self._function),
         ):
             results = self._own(self._function(state, batch, **options))
         before = _named(state)

@@ -52,7 +52,9 @@ class ReplayBackend:
         def peak(sizes: Sequence[int]) -> int:
             return replay.peak(dict(zip(places, sizes, strict=True)))
 
-        return Lowered("CPU replay", run, None if linked.script.allocations is None else peak)
+        script = linked.script
+        repeat = None if script.loop is None else replay.repeat
+        return Lowered("CPU replay", run, None if script.allocations is None else peak, repeat)
 
 
 _FAILED = (

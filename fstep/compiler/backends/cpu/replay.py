@@ -46,7 +46,7 @@ class Replay:
         runner, *kernels = (libraries[p][name] for p, name in [linked.runner, *linked.kernels])
         runner.restype = None
         runner.argtypes = [ctypes.c_void_p, ctypes.py_object, *[ctypes.c_void_p] * 3]
-        self._tables = [(ctypes.c_int64 * len(table))(*table) for table in script.tables]
+        self._tables = list(map(_words, script.tables))
         self._kernels = (ctypes.c_void_p * len(kernels))(
             *(ctypes.cast(kernel, ctypes.c_void_p) for kernel in kernels)
         )
@@ -67,6 +67,11 @@ class Replay:
         }
         exec(compile(script.source, "<fstep replay>", "exec"), scope)
         self._call = scope["call"]
+        self._repeat = libraries[linked.runner[0]]["repeat"]
+        self._repeat.argtypes = [ctypes.c_void_p] * 5 + [ctypes.c_int64] * 2
+        self._repeat.restype, self._script = ctypes.c_int64, script
+        if script.loop is not None:
+            self._loop_tables = _words(script.loop.table), _words(script.loop.barrier)
         self.calls_products = "mm(" in script.source
         self._views, self._size = script.views, scope["arena_size"]
         self._allocations = compile(script.allocations or "[]", "<fstep allocations>", "eval")
@@ -85,6 +90,33 @@ class Replay:
             return self._call(values, views, block.address)
         finally:
             arena.idle.append(block)
+
+    def repeat(
+        self, values: list[Any], steps: Sequence[int], length: int
+    ) -> tuple[list[Tensor], int]:
+        """See `Lowered.repeat`. The tensor of an output has room for all the runs."""
+        loop: Any = self._script.loop
+        kept = {slot for slot, *_ in loop.outputs}
+        made = [
+            torch.empty(size * (length if slot in kept else 1), dtype=dtype, device="cpu")
+            for slot, (size, dtype) in enumerate(loop.made)
+        ]
+        moves = [loop.made[i][0] * x.itemsize * (i in kept) for i, x in enumerate(made)]
+        constants, block = self._script.constants, arena.take(self._size(values))
+        try:
+            bases = [0, block.address, *(x.data_ptr() for x in (*values, *constants, *made))]
+            moving = _words(bases), _words([0, 0, *steps, *[0] * len(constants), *moves])
+            done = self._repeat(*self._loop_tables, self._kernels, *moving, len(bases), length)
+        finally:
+            arena.idle.append(block)
+        return [
+            made[slot].as_strided((done, *shape), (loop.made[slot][0], *stride), offset)
+            for slot, shape, stride, offset in loop.outputs
+        ], done
+
+
+def _words(numbers: Sequence[int]) -> Any:
+    return (ctypes.c_int64 * len(numbers))(*numbers)
 
 
 def _tensor(block: arena.Arena, view: View) -> Tensor:

@@ -17,10 +17,28 @@ from .steps import Invoke, Kernel, Launch, Step, Value, lifetimes, results_of, r
 
 _LARGE = 2**16  # Entries. A stretch of kernels on a larger tensor lets other threads run Python.
 _LITERALS = (int, sizes.Size, str, type(None), torch.dtype, torch.layout, torch.memory_format)
+_BARRIER = ["pass_barrier"]
 _ZERO, _ARENA = -2, -1  # The two bases that come before those in slots.
 
 # In the arena: the first and last byte of the root, then the dtype, offset, shape and strides.
 View = tuple[int, int, torch.dtype, int, tuple[int, ...], tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class LoopScript:
+    """What it takes to run a script many times without Python. See `kernels/replay.h`.
+
+    Attributes:
+        table: All launches. Its bases are all the slots, in their order.
+        barrier: The number of launches before the barrier, and the base and offset of its check.
+        made: The entries and the dtype of the tensor in each slot after the inputs and constants.
+        outputs: The slot of each, counted among `made`, and its shape, strides and offset there.
+    """
+
+    table: Sequence[int]
+    barrier: tuple[int, int, int]
+    made: Sequence[tuple[int, Any]]
+    outputs: Sequence[tuple[int, tuple[int, ...], tuple[int, ...], int]]
 
 
 @dataclass(frozen=True)
@@ -33,6 +51,7 @@ class Script:
         views: The tensors in the arena that Python passes to torch's operations.
         allocations: An expression for the size and life of each tensor outside the arena, unless a
             size depends on data.
+        loop: `None` unless it is nothing but launches, with fixed sizes.
     """
 
     source: str
@@ -40,6 +59,7 @@ class Script:
     views: Sequence[View]
     constants: Sequence[Tensor]
     allocations: str | None
+    loop: LoopScript | None
 
 
 def write_script(recording: Recording) -> tuple[Script, list[Kernel]]:
@@ -48,7 +68,8 @@ def write_script(recording: Recording) -> tuple[Script, list[Kernel]]:
     source = "\n    ".join(["def call(values, views, arena):", *writer.lines()])
     source += f"\ndef arena_size(values): return {writer.arena_size}"
     constants = list(recording.constants.values())
-    script = Script(source, writer.tables, list(writer.views), constants, writer.allocations())
+    views = list(writer.views)
+    script = Script(source, writer.tables, views, constants, writer.allocations(), writer.loop())
     return script, list(writer.kernels)
 
 
@@ -91,6 +112,32 @@ class _Writer:
                 if not root.may_view
             ]
         )
+
+    def loop(self) -> LoopScript | None:
+        steps: Any = self._recording.steps
+        launches = [step for step in steps if type(step) is Launch]
+        stops = [time for time, step in enumerate(steps) if type(step) is not Launch]
+        is_fixed = not self._numbers and isinstance(self.arena_size, int)
+        if not is_fixed or [getattr(steps[t], "function", "") for t in stops] not in ([], _BARRIER):
+            return None
+        made, outputs = self._made, self._recording.outputs
+        if not all(isinstance(x, Value) and x.root in made and _is_fixed(x) for x in outputs):
+            return None
+        words = [len(launches)]
+        for launch in launches:
+            words += [self.kernels[launch.kernel], len(launch.args)]
+            words += itertools.chain.from_iterable(map(self._in_loop, launch.args))
+        check = self._in_loop(steps[stops[0]].args[1] if stops else None)
+        return LoopScript(
+            words,
+            (stops[0] if stops else 0, *check),
+            [(root.extent, root.dtype) for root in made],
+            [(made.index(x.root), x.shape, x.stride, x.offset) for x in outputs],
+        )
+
+    def _in_loop(self, value: Any) -> tuple[int, int]:
+        base, offset = self._argument(value)
+        return int(base) + 2, offset
 
     def _body(self) -> Iterator[str]:
         births: dict[int, list[Value]] = {}

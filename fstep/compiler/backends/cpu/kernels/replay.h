@@ -14,15 +14,18 @@
 using Kernel = void (*)(const int64_t*);
 using AddressOf = void* (*)(PyObject*);
 
-static void launch_all(const int64_t* table, const Kernel* kernels, const int64_t* bases) {
-  std::vector<int64_t> arguments(64);
-  for (int64_t launches = *table++; launches > 0; launches--) {
+// Returns where the table goes on.
+static const int64_t* launch(
+    int64_t launches, const int64_t* table, const Kernel* kernels, const int64_t* bases) {
+  static thread_local std::vector<int64_t> arguments(64);
+  for (; launches > 0; launches--) {
     Kernel kernel = kernels[*table++];
     size_t count = *table++;
     if (count > arguments.size()) arguments.resize(count);
     for (size_t i = 0; i < count; i++, table += 2) arguments[i] = bases[table[0]] + table[1];
     kernel(arguments.data());
   }
+  return table;
 }
 
 extern "C" void replay(
@@ -38,12 +41,36 @@ extern "C" void replay(
       bases[i] = PyLong_Check(value) ? PyLong_AsLongLong(value) : reinterpret_cast<int64_t>(address(value));
     }
     if (releases) released = PyEval_SaveThread();
-    launch_all(table, kernels, bases.data());
+    launch(*table, table + 1, kernels, bases.data());
   } catch (const std::exception& error) {
     failure = std::string("A compiled kernel failed: ") + error.what();
   }
   if (released) PyEval_RestoreThread(released);
   if (!failure.empty()) PyErr_SetString(PyExc_RuntimeError, failure.c_str());
+}
+
+// Runs all of a table's launches `length` times, and moves each of the `count` bases on by its step
+// in between. `barrier` is the number of launches before it, and the base and offset of a bool that
+// must then be true. Returns the number of whole runs.
+extern "C" int64_t repeat(const int64_t* table, const int64_t* barrier, const Kernel* kernels,
+                          int64_t* bases, const int64_t* steps, int64_t count, int64_t length) {
+  int64_t done = 0;
+  std::string failure;
+  PyThreadState* released = PyEval_SaveThread();
+  try {
+    for (; done < length; done++) {
+      const int64_t* rest = launch(barrier[0], table + 1, kernels, bases);
+      const bool* is_sound = reinterpret_cast<const bool*>(bases[barrier[1]] + barrier[2]);
+      if (is_sound && !*is_sound) break;
+      launch(*table - barrier[0], rest, kernels, bases);
+      for (int64_t i = 0; i < count; i++) bases[i] += steps[i];
+    }
+  } catch (const std::exception& error) {
+    failure = std::string("A compiled kernel failed: ") + error.what();
+  }
+  PyEval_RestoreThread(released);
+  if (!failure.empty()) PyErr_SetString(PyExc_RuntimeError, failure.c_str());
+  return done;
 }
 
 extern "C" void affirm(const int64_t* words) { *reinterpret_cast<bool*>(words[0]) = true; }
