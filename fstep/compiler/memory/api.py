@@ -11,6 +11,7 @@ from fstep.compiler.capture.trace import Arguments
 from fstep.compiler.memory.budget import Inputs
 from fstep.compiler.memory.dataflow import operations_of
 from fstep.compiler.memory.estimate import Estimate
+from fstep.compiler.memory.transfers import in_flight
 from fstep.compiler.passes import PASSES, chosen
 from fstep.compiler.passes.alias_analysis import AliasAnalysis
 from fstep.compiler.runtime.aliasing import alias_outputs
@@ -25,11 +26,13 @@ class PlannedPeak:
         total: With the inputs.
         inputs: The state, the batch and the closed-over tensors.
         largest: The other tensors at the peak, in words and the largest first.
+        sent: The bytes that it sends to other ranks.
     """
 
     total: int
     inputs: int
     largest: Sequence[str]
+    sent: int
 
 
 def planned_peak(
@@ -48,4 +51,5 @@ def planned_peak(
         rewrite(graph, aliases)
     alias_outputs(trace, aliases, donate=donate, lend=False)
     estimate = Estimate(operations_of(graph, aliases))
-    return PlannedPeak(inputs + estimate.peak(), inputs, estimate.largest())
+    sent = sum(transfers.sent for transfers in in_flight(graph.nodes))
+    return PlannedPeak(inputs + estimate.peak(), inputs, estimate.largest(), sent)

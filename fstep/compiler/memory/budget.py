@@ -11,6 +11,7 @@ from fstep.compiler.memory.dataflow import bytes_at, operations_of
 from fstep.compiler.memory.estimate import Estimate
 from fstep.compiler.memory.lives import in_units
 from fstep.compiler.memory.recomputation import recompute_to_fit
+from fstep.compiler.memory.transfers import in_flight
 from fstep.compiler.passes.nodes import lazy_module, symbols_of, tensors_of
 from fstep.core import describe, nest
 from fstep.core.state import TrainState, fields_of
@@ -118,8 +119,9 @@ def lower_within_budget(
 
 
 def _scratch(graph: fx.Graph) -> int:
-    """The most that a call holds while it runs, which no back end sees."""
-    return max(node.meta.get("scratch", 0) for node in graph.nodes)
+    """The most that a call and the transfers under way hold, which no back end sees."""
+    pairs = zip(graph.nodes, in_flight(graph.nodes), strict=True)
+    return max(node.meta.get("scratch", 0) + transfers.buffers for node, transfers in pairs)
 
 
 def with_largest_inputs(error: MemoryBudgetError, state: TrainState, batch: Any) -> Exception:

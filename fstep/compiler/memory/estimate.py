@@ -13,6 +13,7 @@ import torch
 
 from fstep.compiler.memory.dataflow import Buffer, Fusion, Operation, Symbols, bytes_at
 from fstep.compiler.memory.lives import in_units, usage
+from fstep.compiler.memory.transfers import in_flight
 from fstep.compiler.passes.nodes import PRODUCTS, hint_of
 
 _MOST_INLINED_READS = 4
@@ -33,7 +34,7 @@ _COSTLY = frozenset(
     }
 )
 # The replay has kernels for these. Other calls allocate their own results.
-_IN_ARENA = ("fstep::bernoulli", "fstep::embedding", "fstep::add_rows", "attention_for_cpu")
+_IN_ARENA = ("fstep::sample", "fstep::embedding", "fstep::add_rows", "attention_for_cpu")
 
 
 class Life(NamedTuple):
@@ -58,11 +59,12 @@ class Estimate:
     def __init__(self, operations: Sequence[Operation], *, has_arena: bool = False) -> None:
         self._steps = len(operations)
         self._lives = _lives(operations, has_arena)
-        self._scratch = [
-            (operation.node.meta["scratch"], step, step + 1)
-            for step, operation in enumerate(operations)
-            if "scratch" in operation.node.meta
-        ]
+        nodes = [operation.node for operation in operations]
+        unseen = (
+            node.meta.get("scratch", 0) + transfers.buffers + transfers.sums
+            for node, transfers in zip(nodes, in_flight(nodes), strict=True)
+        )
+        self._scratch = [(size, step, step + 1) for step, size in enumerate(unseen) if size]
 
     def peak(self, symbols: Symbols | None = None) -> int:
         """For these values of the symbolic sizes, or else for those that were traced."""

@@ -4,6 +4,7 @@ A step stacks a scalar of each leaf, such as its norm. Inductor would write code
 """
 
 import functools
+import operator
 from typing import Any
 
 import torch
@@ -30,6 +31,20 @@ def gather_stacks(graph: fx.Graph, aliases: AliasAnalysis) -> None:
             _mask_afterwards(node, aliases)
         elif all(scalar.op == "placeholder" for scalar in scalars):
             node.target, node.args, node.kwargs = _stack, (scalars,), {}
+        elif (vector := _unbound(scalars, aliases)) is not None:
+            node.target, node.args, node.kwargs = aten.clone.default, (vector,), {}
+
+
+def _unbound(scalars: Any, aliases: AliasAnalysis) -> fx.Node | None:
+    """The vector whose entries these are copies of, as the norms of split leaves are."""
+    items = [x.args[0] if x.target is aten.clone.default else x for x in scalars]
+    source = items[0].args[0] if items[0].target is operator.getitem else None
+    if source is None or source.target is not aten.unbind.int:
+        return None
+    in_order = [(source, index) for index in range(len(source.meta["val"]))]
+    is_whole = [x.args for x in items if x.target is operator.getitem] == in_order
+    is_sound = len(items) == len(in_order) and all(map(aliases.is_constant, [source, *scalars]))
+    return source.args[0] if is_whole and is_sound else None
 
 
 def _mask_afterwards(norms: Any, aliases: AliasAnalysis) -> None:
