@@ -90,7 +90,7 @@ def entry_of(scalar: fx.Node) -> tuple[fx.Node, int]:
 def _would_fuse(operand: fx.Node, members: set[fx.Node]) -> bool:
     """Whether the chain is only the end of a loop, which cutting would turn into two."""
     is_loop = is_pointwise(operand)
-    if operand.target in (aten.view.default, aten.reshape.default):  # A loop over blocks.
+    if operand.target in (aten.view.default, aten.reshape.default, aten.as_strided.default):
         base = operand.all_input_nodes[0]
         is_loop = len(base.users) == 1 and (
             is_pointwise(base) or base.target is aten._to_copy.default
