@@ -338,6 +338,11 @@ def running_node() -> AutogradNode | None:
     return None if node is None else AutogradNode(node.name(), node._sequence_nr())
 
 
+def running_backward() -> int:
+    """The number of the innermost backward pass that is running now."""
+    return torch._C._current_graph_task_id()
+
+
 def latest_node_number() -> int:
     """Inside a dispatch mode, that of the operation at hand, if it has a node."""
     return torch.autograd._get_sequence_nr() - 1
