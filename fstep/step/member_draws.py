@@ -36,9 +36,13 @@ _DRAWS = (
     "native_dropout", "multinomial", "binomial", "poisson", "cauchy_", "exponential_",
     "geometric_", "log_normal_", "_standard_gamma", "_sample_dirichlet",
 )  # fmt: skip
-# With a generator of `None`, which is how Python's functions call some of them.
+# Given `generator=None`, Python's functions call these.
 _WITH_GENERATOR = "rand.generator", "randn.generator", "randint.generator", "randperm.generator"
-_ATTENTIONS = [f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")]
+_WITHOUT_RULES = (
+    "randint.low_generator", "rand_like.generator", "randn_like.generator",
+    "randint_like.generator", "randint_like.low_generator_dtype",
+    *(f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")),
+)  # fmt: skip
 _DROPOUTS = "dropout", "dropout_", "alpha_dropout", "alpha_dropout_"
 
 _sweep: ContextVar[tuple[int, int] | None] = ContextVar("sweep", default=None)  # Level and size.
@@ -93,10 +97,15 @@ def _draw(op: Any, usual: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
 
 def _dropout(op: Any, usual: Callable[..., Any], /, x: Tensor, p: float, train: bool) -> Tensor:
     """A CPU's mask follows the input's order in memory, but not under `torch.func`."""
-    if not (train and x.is_cpu and _members()) or x.is_contiguous():
+    if not (train and 0 < p < 1 and x.is_cpu and _members()):
         return usual(x, p, train)
     order = memory_order(x)
-    result = usual(x.permute(order), p, train)
+    ordered = x.permute(order)
+    if op is torch.ops.aten.dropout.default:  # torch's would also fix a symbolic size.
+        like = torch.empty((), dtype=x.dtype, device=x.device).expand(ordered.shape)
+        result = ordered * (torch.bernoulli(like, 1 - p) / (1 - p))
+    else:
+        result = usual(ordered, p, train)
     return x if mutates(op) else result.permute([order.index(dim) for dim in range(x.ndim)])
 
 
@@ -122,7 +131,7 @@ def _install_rules() -> torch.library.Library:
     def install(name: str, key: str, rule: Callable[..., Any]) -> None:
         packet, _, overload = name.partition(".")
         op = getattr(getattr(torch.ops.aten, packet), overload or "default")
-        torchs = None if name in _ATTENTIONS else torch.library.get_kernel(op, key)
+        torchs = None if name in _WITHOUT_RULES else torch.library.get_kernel(op, key)
 
         def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
             if torchs is not None:
@@ -132,7 +141,7 @@ def _install_rules() -> torch.library.Library:
         library.impl(op, kernel, key, with_keyset=True)
 
     with warnings.catch_warnings(action="ignore"):  # That a kernel is overridden.
-        for name in (*_DRAWS, *_WITH_GENERATOR, *_ATTENTIONS):
+        for name in (*_DRAWS, *_WITH_GENERATOR, *_WITHOUT_RULES):
             install(name, "FuncTorchVmapMode", _draw)
         for name in _DROPOUTS:
             install(name, "FuncTorchDynamicLayerFrontMode", _dropout)

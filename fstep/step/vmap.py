@@ -90,6 +90,7 @@ def loop(function: Mapped, *args: Any, cause: str) -> list[Tensor]:
 
 @functools.cache
 def _log_loop(operator: str) -> None:
+    fix = "" if "aten::" in operator else FIX
     logging.getLogger("fstep").warning(
-        "%s cannot run under vmap, so fstep runs a slower loop in its place. %s", operator, FIX
+        "%s cannot run under vmap, so fstep runs a slower loop in its place. %s", operator, fix
     )

@@ -49,12 +49,13 @@ def rare(w):
         F.dropout1d(w[None], 0.5),
         torch.randn_like(w.t()),
         torch.rand(3, dtype=torch.bfloat16),
+        torch.randint(2, 9, (3,), generator=None),
         torch.randn(3),
     ]
 
 
 def into_a_shared_tensor(w):
-    return [torch.rand(2), torch.empty(3).normal_() * w[0, 0]]
+    return [torch.rand(2), torch.empty(3).normal_() * w[0, 0], F.rrelu(w, training=True)]
 
 
 def stacked(step, seeds=SEEDS):
@@ -88,21 +89,34 @@ def test_a_function_around_steps_draws_torchs_numbers(route, draw):
     assert torch.equal(torch.get_rng_state(), before)
 
 
-@pytest.mark.parametrize("seeds", [None, range(18)], ids=["alone", "sweep"])
-def test_the_replay_seeds_and_draws_without_python(monkeypatch, seeds):
+def test_the_replay_seeds_and_draws_without_python(monkeypatch):
     kinds = {"exponential": "float32", "bernoulli": "bool", "choice": "float32"}
     if not (processor().has_builtin_kernels and all(map(draws._is_torchs, kinds, kinds.values()))):
         pytest.skip("this build of torch, or this processor, keeps torch's own draws")
     for name in ("sample", "seed", "draw"):
         monkeypatch.delitem(IMPLEMENTATIONS, name)
-    function, step = around_a_step(common), plain_step()
-    state = stacked(step, seeds) if seeds else step.init(5)
-    _, drawn = fstep.compile(fstep.sweep(function) if seeds else function, fullgraph=True)(
-        state, None
-    )
-    for seed in seeds or [5]:
-        own = fstep.member(drawn, seed) if seeds else drawn
+    sweep = fstep.compile(fstep.sweep(around_a_step(common)), fullgraph=True)
+    _, drawn = sweep(stacked(plain_step(), range(34)), None)  # The kernel seeds 32 at a time.
+    for seed in range(34):
+        own = fstep.member(drawn, seed)
         torch.testing.assert_close(own, by_torch(common, seed), rtol=1e-6, atol=1e-6)
+
+
+def test_the_replay_draws_for_any_batch_size_and_refuses_bad_weights():
+    def draw(state, weights):
+        noise = F.dropout(torch.randn(len(weights), 3).t())
+        return state.replace(step=state.step + 1), [noise, torch.multinomial(weights, 1)]
+
+    compiled = fstep.compile(fstep.sweep(draw), dynamic=True, fullgraph=True)
+    states = stacked(plain_step())
+    for size in (5, 2, 90):
+        weights = torch.rand(size, 4)
+        torch.testing.assert_close(
+            compiled(states, weights)[1], fstep.sweep(draw)(states, weights)[1]
+        )
+    assert compiled.compilations == 1
+    with pytest.raises(RuntimeError, match="nan"):
+        compiled(states, weights * torch.nan)
 
 
 def test_two_sweeps_under_one_seeding_draw_on_and_apart_from_what_all_share():

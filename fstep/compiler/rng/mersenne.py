@@ -215,4 +215,3 @@ sample = define(
     _real,
     _fake,
 )
-bernoulli = sample

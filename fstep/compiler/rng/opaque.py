@@ -68,10 +68,6 @@ def seeds_in(state: Tensor) -> list[int]:
     return state.view(torch.int64).flatten().tolist()[::2]
 
 
-def seed_in(state: Tensor) -> int:
-    return seeds_in(state)[0]
-
-
 @contextmanager
 def drawing_from(generators: Mapping[int, torch.Generator]) -> Iterator[None]:
     """Inside a CUDA graph's capture: a draw uses the one of these that has its seed.
@@ -172,7 +168,7 @@ def _real_draw(
 
 @contextmanager
 def _in_place_of_default(generators: Mapping[int, Any], state: Tensor) -> Iterator[None]:
-    captured = generators[seed_in(state)]
+    captured = generators[seeds_in(state)[0]]
     default = torch.cuda.default_generators[captured.device.index]
     before = default.graphsafe_get_state()
     default.graphsafe_set_state(captured)

@@ -13,6 +13,7 @@ from fstep.core.internals import func_transforms, saved_tensors_hooks_allowed
 _SYMPTOMS = re.compile(
     r"must override the setup_context"
     r"|You tried to vmap over (?P<function>\w+), but it does not have vmap support"
+    r"|vmap: we do not yet support (?P<random>aten::rrelu)"
     r"|Batching rule not implemented for (?P<operator>(?!aten::)\w+::\w+)"
 )
 FIX = (
@@ -57,7 +58,7 @@ def untransformable_operator(error: RuntimeError) -> str | None:
         return error.operator
     if (match := _SYMPTOMS.search(str(error))) is None:
         return None
-    if name := match["function"] or match["operator"]:
+    if name := match["function"] or match["operator"] or match["random"]:
         return name
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     name = getattr(frame.f_locals.get("cls"), "__name__", "An autograd.Function")

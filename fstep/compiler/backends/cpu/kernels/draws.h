@@ -18,16 +18,19 @@ struct State {
   int64_t has_normal, for_single_precision;
 };
 
-// Eight words, and a word of sixteen members. The templates serve for these and for a single one.
+// Eight words. The functions below serve for these and for a single one.
 using Words = uint32_t __attribute__((vector_size(32)));
-using Lanes = uint32_t __attribute__((vector_size(64)));
-constexpr int MEMBERS = 16;
+
+template <typename Word>
+Word twisted(Word word, Word neighbour, Word far) {
+  return far ^ (((word & 0x80000000u) | (neighbour & 0x7FFFFFFFu)) >> 1) ^ (-(neighbour & 1u) & 0x9908B0DFu);
+}
 
 template <typename Word>
 void twist(uint32_t* word, const uint32_t* neighbour, const uint32_t* far) {
   Word a, b, c;
   std::memcpy(&a, word, sizeof a), std::memcpy(&b, neighbour, sizeof a), std::memcpy(&c, far, sizeof a);
-  a = c ^ (((a & 0x80000000u) | (b & 0x7FFFFFFFu)) >> 1) ^ (-(b & 1u) & 0x9908B0DFu);
+  a = twisted(a, b, c);
   std::memcpy(word, &a, sizeof a);
 }
 
@@ -40,8 +43,7 @@ inline void renew(uint32_t* w) {
 }
 
 template <typename Word>
-Word tempered(const Word& word) {
-  Word y = word;
+Word tempered(Word y) {
   y ^= y >> 11;
   y ^= (y << 7) & 0x9D2C5680u;
   y ^= (y << 15) & 0xEFC60000u;
@@ -73,16 +75,24 @@ inline uint64_t seed_for(uint64_t rng, uint64_t step, uint64_t stream) {
   return scramble(scramble(rng) + stream) + step * 0x9E3779B97F4A7C15;
 }
 
+constexpr int MEMBERS = 32;
+using Lanes = Words[MEMBERS / 8];  // A word of each member.
+
 // The first `count` words after seeding, which need only a part of the state. At most N - M.
-inline void first_words(const Lanes& seeds, int count, Lanes* words) {
-  Lanes x = seeds, low[N - M + 1];
-  for (int i = 0; i < M + count; i++) {
-    if (i <= count) low[i] = x;
-    if (i >= M) {
-      const Lanes &a = low[i - M], &b = low[i - M + 1];
-      words[i - M] = x ^ (((a & 0x80000000u) | (b & 0x7FFFFFFFu)) >> 1) ^ (-(b & 1u) & 0x9908B0DFu);
-    }
-    x = 1812433253u * (x ^ (x >> 30)) + uint32_t(i + 1);
+// Seeding is one long chain of products, and those of several members run side by side.
+template <int VECTORS>
+void first_words(const Lanes& seeds, int count, Lanes* words) {
+  Words x[VECTORS], low[N - M + 1][VECTORS];
+  std::copy_n(seeds, VECTORS, x);
+  const auto advance = [&](uint32_t i) {
+#pragma GCC unroll 4
+    for (int v = 0; v < VECTORS; v++) x[v] = 1812433253u * (x[v] ^ (x[v] >> 30)) + (i + 1);
+  };
+  int i = 0;
+  for (; i <= count; advance(i++)) std::copy_n(x, VECTORS, low[i]);
+  for (; i < M; i++) advance(i);
+  for (int k = 0; k < count; k++, advance(i++)) {
+    for (int v = 0; v < VECTORS; v++) words[k][v] = tempered(twisted(low[k][v], low[k + 1][v], x[v]));
   }
 }
 
@@ -95,8 +105,8 @@ struct Waiting {
 struct Lane : Waiting {
   const uint32_t* next;
 
-  uint32_t word() { return next += MEMBERS, tempered(next[-MEMBERS]); }
-  bool eight(uint32_t, uint8_t*) { return false; }
+  uint32_t word() { return next += MEMBERS, next[-MEMBERS]; }
+  int64_t by_eights(uint32_t, uint8_t*, int64_t) { return 0; }
 };
 
 // A generator with all its state.
@@ -122,9 +132,14 @@ struct Whole : Waiting {
     if (--left == 0) renew(words), left = N, next = 0;
     return tempered(words[next++]);
   }
-  bool eight(uint32_t limit, uint8_t* mask) {
-    if (left <= 16 || !draw_eight(words + next, limit, mask)) return false;
-    return left -= 16, next += 16, true;
+  // As many entries of a mask as are quick to draw.
+  int64_t by_eights(uint32_t limit, uint8_t* mask, int64_t count) {
+    const uint32_t* from = words + next;
+    const int64_t most = std::min(count, (left - 1) / 2);
+    int64_t done = 0;
+    while (done + 8 <= most && draw_eight(from + 2 * done, limit, mask + done)) done += 8;
+    left -= 2 * done, next += 2 * done;
+    return done;
   }
 };
 
@@ -207,8 +222,8 @@ void fill(Generator& g, const Draw& d, int64_t width, const void* weights, void*
     uint8_t* mask = static_cast<uint8_t*>(out);
     const int64_t limit = std::ceil(d.first * 0x1p53);
     for (int64_t done = 0; done < d.count;) {
-      if (done + 8 <= d.count && g.eight(limit >> 32, mask + done)) done += 8;
-      else mask[done++] = bits53(g) < limit;
+      done += g.by_eights(limit >> 32, mask + done, d.count - done);
+      if (done < d.count) mask[done++] = bits53(g) < limit;
     }
   } else if (d.kind == UNIFORM) {
     const T low = d.first, high = d.second;
@@ -284,8 +299,8 @@ extern "C" void sample(const int64_t* arguments) {
   for (int64_t first = 0; first < a.members; first += MEMBERS) {
     const int lanes = std::min<int64_t>(MEMBERS, a.members - first);
     Lanes seeds{}, table[N - M];
-    for (int lane = 0; lane < lanes; lane++) seeds[lane] = seed_of(first + lane);
-    first_words(seeds, words, table);
+    for (int lane = 0; lane < lanes; lane++) seeds[lane / 8][lane % 8] = seed_of(first + lane);
+    (lanes > 8 ? first_words<MEMBERS / 8> : first_words<1>)(seeds, words, table);
     for (int lane = 0; lane < lanes; lane++) {
       Lane generator{{}, reinterpret_cast<const uint32_t*>(table) + lane};
       run(generator, first + lane);
