@@ -12,11 +12,10 @@ from fstep.core.checks import check_non_negative
 from fstep.core.foreach import foreach
 from fstep.core.frozen import as_dict
 from fstep.core.numerics import cast, device_of, finest_float, is_inexact, scalar, widen
-from fstep.core.tracing import current_tracer
 from fstep.transforms.common import report, stored_like, zero_count
 from fstep.transforms.optimizers.layerwise_decay import LayerwiseRate, Rate
 from fstep.transforms.optimizers.rates import check_rates, current_rates, declared_rates
-from fstep.transforms.quantized import Quantized, blockwise, dequantize, dither, quantize, scales_of
+from fstep.transforms.quantized import Quantized, dither, in_8_bits
 
 Hyperparams = Mapping[str, Any]
 
@@ -139,7 +138,7 @@ def optimizer(
             if quantized := [k for k, row in rows.items() if Quantized in map(type, row)]:
                 offset = dither(flow)
                 results = {
-                    key: _in_8_bits(of_row, rows.pop(key), offset, prepared.is_elementwise)
+                    key: in_8_bits(of_row, rows.pop(key), offset, prepared.is_elementwise)
                     for key in quantized
                 }
             if prepared.is_elementwise:
@@ -175,29 +174,6 @@ def _for_one(owner: str, prepared: UpdateRule) -> UpdateRule:
 def takes_quantized(update: Callable[..., Any]) -> bool:
     """Whether it is the `update` of an `optimizer`, whose moments may be `Quantized`."""
     return getattr(update, "__module__", None) == __name__
-
-
-def _in_8_bits(
-    of_row: Callable[..., Any], row: Sequence[Any], offset: Tensor, is_elementwise: bool
-) -> list[Any]:
-    """One parameter's update, so that no two have their moments in full precision at once.
-
-    A graph would store those between finding their scales and rounding them. So it applies the
-    rule twice, and each time is one loop that stores none.
-    """
-
-    def updated(row: Sequence[Any]) -> list[Any]:
-        return list(of_row(*(dequantize(x) if type(x) is Quantized else x for x in row)))
-
-    new = updated(row)
-    scales = {i: scales_of(new[i]) for i, old in enumerate(row) if type(old) is Quantized}
-    if is_elementwise and current_tracer() is not None:
-        again = list(row)
-        for i, scale in scales.items():  # With other operands, the two are not merged again.
-            again[i] = Quantized(row[i].codes, scale.where(scale.isnan(), row[i].scales))
-        new = updated(again)
-        new[0] = blockwise(new[0], scale)
-    return [quantize(x, offset, scales[i]) if i in scales else x for i, x in enumerate(new)]
 
 
 def _updated(
