@@ -64,6 +64,13 @@ def test_the_contract(without_inductor):
     check_transform(fstep.reduce_on_plateau(optimizer, metric="loss", every=1, patience=0))
 
 
+def test_a_rate_for_each_row_with_moments_in_8_bits(without_inductor):
+    model, rates = {"w": torch.randn(64, 64).double()}, {"w": torch.rand(64, 1).double() / 10}
+    optimizer = fstep.quantize_state(fstep.adamw(rates))
+    step, data = fstep.make_step(model, lambda m, _: m["w"].square().sum(), optimizer), [None] * 2
+    assert_close(train(fstep.compile(step, fullgraph=True), data), train(step, data))
+
+
 @pytest.mark.parametrize("make", [fstep.sgd, fstep.adamw, fstep.lamb])
 def test_gradients_reach_the_rates(make):
     model, data = mlp(), batches(3)

@@ -127,7 +127,7 @@ def optimizer(
                 prepared = prepare(hp, t)
             else:
                 hp |= {"lr": own_rates[alone], **{key: hp[key][0] for key in starts}}
-                prepared = _for_one(name, prepare(hp, t[0]))
+                prepared = _for_one(name, prepare(hp, t[0]), hp["lr"])
             vectors = [cast(c, dtype) if is_inexact(c) else c for c in prepared.coefficients]
             rows, tables = {}, {}
             for key, *entries in zip(keys, *[vector.unbind() for vector in vectors], strict=True):
@@ -161,13 +161,15 @@ def optimizer(
     return Transform(name, init, update, "optimizer", hypers=hypers)
 
 
-def _for_one(owner: str, prepared: UpdateRule) -> UpdateRule:
+def _for_one(owner: str, prepared: UpdateRule, rate: Any) -> UpdateRule:
     """The rule of one parameter, with its coefficients and scalars as vectors of one entry."""
     if any(value.ndim for value in prepared.scalars):
         raise ValueError(f"{owner} takes a rate for each parameter, but not for each entry.")
     return prepared._replace(
         coefficients=[value[None] for value in prepared.coefficients],
         scalars=[value[None] for value in prepared.scalars],
+        # A rule that holds a rate for each entry fits the parameter's own shape only.
+        is_elementwise=prepared.is_elementwise and not getattr(rate, "ndim", 0),
     )
 
 
