@@ -94,6 +94,9 @@ class LazyWeight(Tensor):
         self.lazy_storage.keep()
         return with_values(self).data_ptr()
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return memo.setdefault(id(self), self.detach().clone().requires_grad_(self.requires_grad))
+
     def numpy(self, *, force: bool = False) -> Any:
         return with_values(self).numpy(force=force)
 

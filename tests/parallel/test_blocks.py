@@ -145,9 +145,29 @@ def reading_outside(model, batch):
 
 
 def with_a_teacher(model, batch):
+    head = copy.deepcopy(model.layers[0].up)
     with torch.inference_mode():
-        target = model(batch["x"] + 1)
+        target = model(batch["x"] + 1) + head.weight.mean()
     return (model(batch["x"]) - target.clone()).square().mean()
+
+
+class Adjoint(torch.autograd.Function):
+    """Its backward takes gradients by the weights, and changes them."""
+
+    @staticmethod
+    def forward(ctx, layer, x, *weights):
+        ctx.layer, ctx.x, ctx.weights = layer, x.detach(), weights
+        return layer(x)
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        with torch.enable_grad():
+            y = ctx.layer(x := ctx.x.requires_grad_())
+        return None, *(0.5 * g for g in torch.autograd.grad(y, [x, *ctx.weights], cotangent))
+
+
+def adjoint(layer, x):
+    return Adjoint.apply(layer, x, *(p for p in layer.parameters() if p.requires_grad))
 
 
 def writing(model, batch):
@@ -160,6 +180,7 @@ def writing(model, batch):
 
 ON_SCHEDULE = {
     "layer drop": by_rank(with_options(order=[0, 3]), with_options(order=[1, 2])),
+    "gradients inside the backward pass": with_options(call=adjoint),
     "checkpoints": checkpointed(use_reentrant=False),
     "reentrant checkpoints": checkpointed(use_reentrant=True),
 }

@@ -116,7 +116,7 @@ def backward(
     params = {name: p for name, p in params.items() if p.requires_grad}
     leaves, is_reentrant = _survey([loss], params.values() if in_differentiated_loss() else ())
     _refuse_original_weights(leaves, binding.weights.params)
-    hand_over = HandOver(exchange, params, binding.hooks, None if is_reentrant else leaves)
+    hand_over = HandOver(loss, exchange, params, binding.hooks, None if is_reentrant else leaves)
     grads: Any = [None] * len(params)
     if is_reentrant and in_differentiated_loss():
         raise RuntimeError(_RECOMPUTES)

@@ -6,6 +6,7 @@ from functools import partial
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from fstep.core.internals import running_backward
 from fstep.step.exchange import Exchange
 from fstep.step.model.hooks import ParameterHooks
 
@@ -19,6 +20,7 @@ class HandOver:
 
     def __init__(
         self,
+        loss: Tensor,
         exchange: Exchange,
         params: Mapping[str, Tensor],
         hooks: ParameterHooks,
@@ -32,9 +34,12 @@ class HandOver:
         self._handles = [
             self._nodes[name].register_hook(partial(self._give_accumulated, name))
             if leaves is None
-            else p.register_hook(partial(self._give, name))
+            else p.register_hook(partial(self._give_if_outermost, name))
             for name, p in taken.items()
         ]
+        self._outermost: int | None = None
+        if taken and loss.requires_grad:
+            self._handles.append(loss.register_hook(self._note_outermost))
         reached = set(map(id, leaves)) if taken and leaves else set()
         names = [name for name, p in taken.items() if id(p) in reached]
         exchange.begin_backward(None if leaves is None else names)
@@ -44,6 +49,13 @@ class HandOver:
         for handle in self._handles:
             handle.remove()
         return self._exchange.end_backward()
+
+    def _note_outermost(self, _: Tensor) -> None:
+        self._outermost = running_backward()
+
+    def _give_if_outermost(self, name: str, grad: Tensor | None) -> Tensor | None:
+        """A backward function may take gradients of its own, as an adjoint method does."""
+        return self._give(name, grad) if running_backward() == self._outermost else None
 
     def _give(self, name: str, grad: Tensor | None) -> Tensor | None:
         """Returns what autograd gets to keep, which takes no memory."""
