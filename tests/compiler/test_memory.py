@@ -85,7 +85,7 @@ def compiled(model, loss=squares, microbatches=1, **options):
 def trained_as_in_torch(model, data, loss=squares, **options):
     """The compiled step, after it has given the weights and buffers of a plain loop."""
     reference = torch_train(model, loss, data, lambda m: torch.optim.SGD(m.parameters(), 0.1))
-    step = compiled(model, loss, **options)
+    step = compiled(model, loss, fullgraph=True, **options)
     assert_matches(model, train(step, data), reference)
     return step
 
@@ -115,7 +115,7 @@ class TestCheckpointing:
     @pytest.mark.parametrize("run", [again, reentrant, nested])
     def test_it_holds_with_dropout(self, run):
         with interpreted_graphs() as graphs:
-            step = trained_as_in_torch(Residual(run), [rows()] * 2, fullgraph=True)
+            step = trained_as_in_torch(Residual(run), [rows()] * 2)
             usual = trained_as_in_torch(Residual(), [rows()])
         assert count(graphs[0], "gelu") >= 2 * DEPTH
         assert count(graphs[1], "gelu", "optimization_barrier") == DEPTH
@@ -123,7 +123,7 @@ class TestCheckpointing:
 
     def test_selective_checkpointing_recomputes_only_what_it_does_not_save(self):
         with interpreted_graphs() as graphs:
-            trained_as_in_torch(Residual(selective), [rows()], fullgraph=True)
+            trained_as_in_torch(Residual(selective), [rows()])
         assert (count(graphs[0], "gelu"), count(graphs[0], "addmm")) == (2 * DEPTH, 2 * DEPTH)
 
     @pytest.mark.parametrize("options", [{"dynamic": True}, {"microbatches": 2}])
@@ -143,7 +143,7 @@ class TestCheckpointing:
             return run(block, x).square().mean()
 
         with interpreted_graphs() as graphs:
-            trained_as_in_torch(nn.GRU(WIDTH, 4).double(), [rows(5)], loss, fullgraph=True)
+            trained_as_in_torch(nn.GRU(WIDTH, 4).double(), [rows(5)], loss)
         assert count(graphs[0], "recurrence") == 2
 
     def test_transformers_own_switch(self):
