@@ -131,7 +131,7 @@ def trace_once(
 ) -> Trace:
     """Trace `function`, or raise. `report` is told of its side effects in either case."""
     state_leaves, layout = store_of(call.state).flat()
-    for kind in set(map(type, state_leaves)) - {Tensor, FakeTensor}:
+    for kind in {type(leaf) for leaf in state_leaves} - {Tensor, FakeTensor}:
         if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
             raise Untraceable(f"the state holds a {kind.__name__}, which has no __tensor_flatten__")
     fake_mode = FakeTensorMode(shape_env=(env := AskingShapeEnv()), allow_non_fake_inputs=True)

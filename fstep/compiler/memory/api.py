@@ -8,7 +8,7 @@ from fstep.compiler.capture.api import capture
 from fstep.compiler.capture.arguments import Plan, kind_of, scan
 from fstep.compiler.capture.branches import Policy
 from fstep.compiler.capture.trace import Arguments
-from fstep.compiler.memory.budget import Inputs
+from fstep.compiler.memory.budget import GraphInputs
 from fstep.compiler.memory.dataflow import operations_of
 from fstep.compiler.memory.estimate import Estimate
 from fstep.compiler.memory.transfers import in_flight
@@ -46,7 +46,7 @@ def planned_peak(
     call, plan = Arguments(state, batch, {}, leaves), Plan([kind_of(leaf) for leaf in leaves])
     trace = capture(function, call, plan, set(), True, Policy(follows=True))
     graph = trace.module.graph
-    aliases, inputs = AliasAnalysis(graph), Inputs(graph).bytes([])
+    aliases, inputs = AliasAnalysis(graph), GraphInputs(graph).bytes([])
     for rewrite in chosen(PASSES, frozenset()):
         rewrite(graph, aliases)
     alias_outputs(trace, aliases, donate=donate, lend=False)

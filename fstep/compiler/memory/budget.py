@@ -20,7 +20,7 @@ _ATTEMPTS = 3  # To meet the budget with less than all the recomputation that he
 _GROWTH = 1.5  # A graph with symbolic sizes is planned for batches so much larger than its first.
 
 
-class Inputs:
+class GraphInputs:
     """The memory that a call takes before its graph runs. Make it before unused inputs are erased.
 
     Args:
@@ -50,12 +50,12 @@ class Inputs:
 class MemoryPlan(NamedTuple):
     """The planned memory of a compiled graph. `varying` takes the values of its symbolic sizes."""
 
-    inputs: Inputs
+    inputs: GraphInputs
     varying: Callable[[Sequence[int]], int]
     fixed: int
 
     @staticmethod
-    def estimated(inputs: Inputs, estimate: Estimate) -> "MemoryPlan":
+    def estimated(inputs: GraphInputs, estimate: Estimate) -> "MemoryPlan":
         """For a back end that has no count of its own."""
         if inputs.hints:
             return MemoryPlan(inputs, lambda sizes: estimate.peak(inputs.symbols(sizes)), 0)
@@ -70,7 +70,7 @@ def lower_within_budget(
     lower: Callable[[fx.GraphModule], Lowered],
     module: fx.GraphModule,
     context: Context,
-    inputs: Inputs,
+    inputs: GraphInputs,
 ) -> tuple[Lowered, MemoryPlan]:
     """Compile a graph, with the least recomputation that `memory_budget` allows.
 

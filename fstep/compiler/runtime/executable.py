@@ -17,7 +17,7 @@ from fstep.compiler.backends.inductor.backend import InductorBackend
 from fstep.compiler.capture.arguments import Kind, Plan, as_input
 from fstep.compiler.capture.changes import without_unchanged
 from fstep.compiler.capture.trace import FromArgument, FromOutput, StateFromOutputs, Trace
-from fstep.compiler.memory.budget import Inputs, lower_within_budget
+from fstep.compiler.memory.budget import GraphInputs, lower_within_budget
 from fstep.compiler.options import Options
 from fstep.compiler.passes import chosen
 from fstep.compiler.passes.alias_analysis import AliasAnalysis
@@ -52,7 +52,7 @@ class Executable:
 
     Args:
         lend: Whether a result may be one of the inputs themselves, and not a copy.
-        beside: See `Inputs`.
+        beside: See `GraphInputs`.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class Executable:
         graph_pool: GraphPool,
     ) -> None:
         graph, donate = trace.module.graph, options.donate
-        aliases, inputs = AliasAnalysis(graph), Inputs(graph, beside)
+        aliases, inputs = AliasAnalysis(graph), GraphInputs(graph, beside)
         self.properties = Properties.of(trace, aliases)
         self.checks = CheckSchedule(verify=options.verify)
         compile = functools.partial(Executable, beside=0, lend=False, graph_pool=graph_pool)

@@ -20,8 +20,8 @@ from fstep.compiler.passes.logits.loop import BODIES, LoopBody, LoopResult, by_c
 from fstep.compiler.passes.logits.region import (
     SAME_VALUES,
     SOFTMAXES,
+    LogitsRegion,
     NeedsAllLogits,
-    Region,
     RowSlice,
     projection_before,
 )
@@ -43,7 +43,7 @@ def chunk_logits(graph: fx.Graph, aliases: AliasAnalysis) -> None:
         is_wanted = logs.ndim > 1 and is_large(logs.shape[-1], logs.numel()) and not softmax._erased
         if is_wanted and (projection := projection_before(softmax)):
             with contextlib.suppress(NeedsAllLogits):  # Whatever came before keeps the meaning.
-                _rewrite(Region(projection, softmax, aliases), aliases)
+                _rewrite(LogitsRegion(projection, softmax, aliases), aliases)
 
 
 def is_large(classes: Any, entries: Any) -> bool:
@@ -52,7 +52,7 @@ def is_large(classes: Any, entries: Any) -> bool:
     return has_many_classes and (type(entries) is not int or entries >= FEWEST_ENTRIES)
 
 
-def _rewrite(region: Region, aliases: AliasAnalysis) -> None:
+def _rewrite(region: LogitsRegion, aliases: AliasAnalysis) -> None:
     graph = region.projection.graph
     for node in region.sizes:
         with graph.inserting_before(node):
@@ -120,7 +120,7 @@ def _replace_loss(loss: Any, rows: fx.Node, weight: fx.Node, aliases: AliasAnaly
     loss.graph.erase_node(loss)
 
 
-def _work(region: Region, sinks: Sequence[fx.Node]) -> list[fx.Node]:
+def _work(region: LogitsRegion, sinks: Sequence[fx.Node]) -> list[fx.Node]:
     """The wide nodes that lead to these sinks, in their order."""
     needed = {x for sink in sinks for x in sink.all_input_nodes}
     for node in reversed(region.wide):
@@ -128,7 +128,7 @@ def _work(region: Region, sinks: Sequence[fx.Node]) -> list[fx.Node]:
     return [node for node in region.wide if node in needed]
 
 
-def _operands(region: Region, sinks: Sequence[fx.Node]) -> list[tuple[fx.Node, fx.Node]]:
+def _operands(region: LogitsRegion, sinks: Sequence[fx.Node]) -> list[tuple[fx.Node, fx.Node]]:
     """What a loop for these sinks takes from the rest of the graph, each with its reader."""
     readers = [x for x in [*_work(region, sinks), *sinks] if x.target not in SAME_VALUES]
     return [
@@ -137,7 +137,10 @@ def _operands(region: Region, sinks: Sequence[fx.Node]) -> list[tuple[fx.Node, f
 
 
 def _hoist(
-    operands: Sequence[tuple[fx.Node, fx.Node]], anchor: Any, region: Region, aliases: AliasAnalysis
+    operands: Sequence[tuple[fx.Node, fx.Node]],
+    anchor: Any,
+    region: LogitsRegion,
+    aliases: AliasAnalysis,
 ) -> bool:
     """Have these computed before `anchor`, if that takes only views and a few numbers a row."""
     order = {node: time for time, node in enumerate(anchor.graph.nodes)}
@@ -176,7 +179,7 @@ def _is_movable(node: Any, most: int) -> bool:
 class _Loop:
     """The builder of one loop: its body, and the nodes around its call."""
 
-    def __init__(self, region: Region, sinks: Sequence[fx.Node]) -> None:
+    def __init__(self, region: LogitsRegion, sinks: Sequence[fx.Node]) -> None:
         self._region, self._sinks, self._graph = region, sinks, region.projection.graph
         self._body = fx.Graph()
         self._rows: dict[Any, tuple[fx.Node, fx.Node]] = {}  # An operand, and its placeholder.

@@ -57,7 +57,7 @@ class Wide(NamedTuple):
     is_transposed: bool = False
 
 
-class Region:
+class LogitsRegion:
     """The nodes that follow from a projection. Raises `NeedsAllLogits`.
 
     Attributes:
@@ -134,8 +134,9 @@ class Region:
             _require(node.args[SOFTMAXES[op]] in (-1, value.ndim - 1))
         elif op is not aten.nll_loss_backward.default:
             is_cast = (
-                op is aten._to_copy.default and value.device == node.args[0].meta["val"].device
-            )  # type: ignore[union-attr]
+                op is aten._to_copy.default
+                and value.device == node.all_input_nodes[0].meta["val"].device
+            )
             _require((is_pointwise(node) or is_cast) and not op._schema.is_mutable)
         padded = [
             x for x in node.args if isinstance(x, fx.Node) and self.wide.get(x, Wide()).is_padded
