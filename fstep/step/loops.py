@@ -18,7 +18,7 @@ from fstep.step.base import outside_dynamo
 
 
 @dataclass(frozen=True)
-class Loop:
+class ScanLoop:
     """A function that calls `body` for each entry of the batches, or `length` times for all."""
 
     body: Callable[..., Any]

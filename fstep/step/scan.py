@@ -10,7 +10,7 @@ from fstep.core import describe
 from fstep.core.calls import Call
 from fstep.core.checks import optional_number
 from fstep.core.state import TrainState, evolve, require_state
-from fstep.step.loops import Loop, state_and_outputs
+from fstep.step.loops import ScanLoop, state_and_outputs
 from fstep.step.pretty import render
 from fstep.step.rng import Key, seeded
 from fstep.step.scan_streams import around as around, first_stream, within
@@ -63,7 +63,7 @@ class Scan:
 
     def __init__(self, fn: Function, length: int | None) -> None:
         self.fn, self.length = fn, length
-        self.loop = Loop(_iterated(fn), length)
+        self.loop = ScanLoop(_iterated(fn), length)
         self._draws = not isinstance(_innermost(fn), Step)
 
     def __call__(self, state: TrainState, batches: Any) -> tuple[TrainState, Any]:

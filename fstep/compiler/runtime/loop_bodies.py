@@ -21,7 +21,7 @@ from fstep.core.state import FIELDS, Store, store_of
 from fstep.core.tracing import loops_cut_short
 
 
-class Body:
+class LoopRunner:
     """The runner of a `loop` operation. The state of its executable is the carried tensors."""
 
     def __init__(self, executable: Any, trace: Trace) -> None:
@@ -53,7 +53,7 @@ class Body:
         return [*store.flat()[0], *(stack.contiguous() for stack in stacks)]
 
 
-def compile_bodies(trace: Trace, options: Options, compile: Callable[..., Any]) -> list[Body]:
+def compile_bodies(trace: Trace, options: Options, compile: Callable[..., Any]) -> list[LoopRunner]:
     """Leave only its `loop` operation of each scan. The graph needs the result to stay alive.
 
     Args:
@@ -67,7 +67,7 @@ def compile_bodies(trace: Trace, options: Options, compile: Callable[..., Any]) 
         region.call.update_arg(4, name)
         if (body := loops.runners.get(name)) is None:
             plan = Plan([Kind.TENSOR] * (len(region.entries) + len(constants)))
-            body = loops.runners[name] = Body(compile(inner, plan, options=options), inner)
+            body = loops.runners[name] = LoopRunner(compile(inner, plan, options=options), inner)
         bodies.append(body)
     return bodies
 
