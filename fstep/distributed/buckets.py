@@ -85,7 +85,7 @@ def _cat(pieces: list[Tensor]) -> Tensor:
 
 
 def _copies(bucket: Tensor, sizes: list[int]) -> list[Tensor]:
-    return list(torch.split_with_sizes_copy(bucket, sizes, -1))
+    return torch.ops.aten.split_with_sizes_copy.default(bucket, sizes, -1)
 
 
 def _empty_copies(bucket: Tensor, sizes: list[int]) -> list[Tensor]:

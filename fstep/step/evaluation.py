@@ -110,8 +110,8 @@ class EvalStep(BaseStep):
         is_split = any(map(is_dtensor, state.params.values()))
         exchange = self.strategy.begin_pass(chosen if is_split else state)
         lent = exchange.lend(chosen)
-        params, frozen = unshard((lent.params, lent.frozen))
-        own = {k: cast(p, state.params[k].dtype) for k, p in params.items()}
+        wholes, frozen = unshard((lent.params, lent.frozen))
+        own = {k: cast(p, state.params[k].dtype) for k, p in wholes.items()}
         params = own | copies({k: p for k, p in own.items() if k not in exchange.weights})
         buffers = copies({k: cast(b, state.buffers[k].dtype) for k, b in buffers.items()})
         live = evolve(state, params=FrozenDict(params), frozen=frozen, buffers=FrozenDict(buffers))

@@ -165,7 +165,7 @@ def _left_alone(
 
     The compiler finds that out by itself only for its inputs, and not for weights that it gathers.
     """
-    if (tracer := current_tracer()) is None:
+    if (tracer := current_tracer()) is None or keeps_history():
         return {}
     kept = {name: p for name, p in after.items() if p is lent.params.get(name)}
     written = tracer.written_among(kept)
