@@ -37,9 +37,9 @@ class MeshStrategy(Strategy):
 
     def device(self) -> torch.device:
         kind = self.mesh.device_type
-        return torch.device(
-            kind, None if kind == "cpu" else torch.accelerator.current_device_index()
-        )
+        if kind == "cpu":
+            return torch.device(kind)
+        return torch.device(kind, torch.accelerator.current_device_index())
 
     def check(self, state: TrainState, needed: Any) -> None:
         if keeps_history():

@@ -87,7 +87,7 @@ def joined(join: Callable[[list[Tensor]], Tensor], parts: Sequence[Any]) -> Any:
             "The outputs of a scan's function must have the same structure each time, but "
             f"{listing(sorted(other.keys() ^ named[0].keys()))} comes and goes."
         )
-    columns = ([_as_tensor(each[name]) for each in named] for name in named[0])
+    columns: Any = ([_as_tensor(each[name]) for each in named] for name in named[0])
     return nest.with_leaves(parts[0], (None if c[0] is None else join(c) for c in columns))
 
 

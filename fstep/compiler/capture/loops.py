@@ -99,8 +99,10 @@ class Loops:
         call = _node(is_done).args[0]
         call.meta["is_looped"] = True
         self._bounds.check(is_done)  # Nothing is written into the caller's state before the loop.
-        ends = [list(map(_node, each)) for each in (carried, results, entries, rows)]
-        region = Region(call, *ends, None if in_range is None else _node(in_range))
+        check = None if in_range is None else _node(in_range)
+        region = Region(
+            call, _nodes(carried), _nodes(results), _nodes(entries), _nodes(rows), check
+        )
         if self._gradients.count != passes and not self._gradients.is_taken:
             self._forget_gradients()
             region.gradients = {k: _node(x) for k, x in self._gradients.take().items()}
@@ -199,6 +201,10 @@ def _tracer() -> Any:
 
 def _node(tensor: Tensor) -> Any:
     return proxy_tensor.get_proxy_slot(_unwrap(tensor), _tracer()).proxy.node
+
+
+def _nodes(tensors: Sequence[Tensor]) -> list[fx.Node]:
+    return list(map(_node, tensors))
 
 
 def _newest_first() -> Any:

@@ -78,10 +78,9 @@ class GuardCache:
         sizes, self.changed = sizes_of(leaves, self.plan.kinds), None
         for position, symbols, hints, lists in self.history.candidates(sizes):
             plan = replace(self.plan, symbols=symbols, hints=hints, lists=lists)
-            if (executable := self._compiled(position, leaves, missed)) is None:
-                self.is_too_ragged = self.history.is_too_ragged(position)
-                with ragged_sizes() if lists else nullcontext():
-                    executable = self._add(position, leaves, compile(plan))
+            executable = self._compiled(position, leaves, missed) or self._add(
+                position, leaves, self._compile(position, plan, compile)
+            )
             values = executable.plan.symbolic_sizes(sizes)
             if executable.admits(values):
                 break
@@ -123,6 +122,13 @@ class GuardCache:
                 for found in self._found.values():
                     found[:] = [ready for ready in found if ready[0] is not executable]
         return None
+
+    def _compile(
+        self, position: int, plan: Plan, compile: Callable[[Plan], Executable]
+    ) -> Executable:
+        self.is_too_ragged = self.history.is_too_ragged(position)
+        with ragged_sizes() if plan.lists else nullcontext():
+            return compile(plan)
 
     def _add(self, position: int, leaves: Sequence[Any], executable: Executable) -> Executable:
         plan = executable.plan

@@ -121,7 +121,7 @@ class _Nodes:
 
 def _mark_barrier(graph: fx.Graph, count: int, *, has_check: bool) -> None:
     """Give the barrier what comes after the first `count` outputs: the gradients, and the check."""
-    end = graph.output_node()
+    end: Any = graph.output_node()
     outputs, gradients = list(end.args[0][:count]), list(end.args[0][count:])
     in_range = gradients.pop() if has_check else None
     with graph.inserting_before(end):
