@@ -26,6 +26,7 @@ from fstep.step.model.binding import ModuleSelector, once_each
 from fstep.step.model.snapshot import ModuleSnapshot
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _SHARED = (ModuleType, Enum, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 _TRANSFORMED = (
@@ -102,8 +103,9 @@ class Remat:
             return forward(*args, **kwargs)
         if in_func_transform() and not is_first_order():
             raise ValueError(_TRANSFORMED)
-        tensors: list[Tensor] = []
-        saved, start = _copied((args, kwargs), {}, tensors), _Start(module)
+        shared: list[Any] = []
+        saved, start = _copied((args, kwargs), {}, shared), _Start(module, shared)
+        tensors = [x for x in shared if isinstance(x, Tensor)]
         aliases: list[tuple[int, Tensor | None]] = []
         first = [(args, kwargs)]  # Taken out at once: a cache among them will refer to the graph.
 
@@ -153,13 +155,13 @@ class _Start:
     """What a module's forward pass began with: its attributes, weights and buffers, and the states
     of the generators that torch's checkpointing does not rewind."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, arguments: list[Any]) -> None:
         self._modules = dict(module.named_modules())
         self._snapshot = ModuleSnapshot(self._modules)
         # BatchNorm's writes do not count as such, so there is no telling which need no copy.
         self._buffers = {b: b.clone() for b in module.buffers() if not is_sparse(b)}
         values = [x for m in self._modules.values() for x in vars(m).values()]
-        self._generators = [x for x in values if type(x) is torch.Generator]
+        self._generators = [random, np.random, *(x for x in values + arguments if _is_generator(x))]
         self._states = self._random_states()
 
     @contextmanager
@@ -179,17 +181,25 @@ class _Start:
             self._set_random_states(states)
 
     def _random_states(self) -> list[Any]:
-        return [
-            random.getstate(),
-            np.random.get_state(),
-            *(g.get_state() for g in self._generators),
-        ]
+        return [_accessors(generator)[0]() for generator in self._generators]
 
     def _set_random_states(self, states: list[Any]) -> None:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        for generator, state in zip(self._generators, states[2:], strict=True):
-            generator.set_state(state)
+        for generator, state in zip(self._generators, states, strict=True):
+            _accessors(generator)[1](state)
+
+
+def _is_generator(value: Any) -> bool:
+    return issubclass(type(value), _GENERATORS) and type(value) is not random.SystemRandom
+
+
+def _accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    """The functions that get and set a generator's state."""
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        return lambda: bits.state, functools.partial(setattr, bits, "state")
+    if hasattr(generator, "getstate"):
+        return generator.getstate, generator.setstate
+    return generator.get_state, generator.set_state
 
 
 def _callable_parts(module: nn.Module) -> list[nn.Module]:
@@ -202,17 +212,17 @@ def _is_plain(tensor: Tensor) -> bool:
     return not (is_sparse(tensor) or tensor.is_inference())
 
 
-def _copied(value: Any, memo: dict[int, Any], tensors: list[Tensor]) -> Any:
-    """A deep copy that shares its tensors and modules, and adds the former to `tensors`.
+def _copied(value: Any, memo: dict[int, Any], shared: list[Any]) -> Any:
+    """A deep copy that shares modules, and the tensors and generators that it adds to `shared`.
 
     A layer may add to an object that it is given, such as a key-value cache.
     """
     if id(value) in memo:
         return memo[id(value)]
     memo[id(value)] = value
-    copied: Callable[[Any], Any] = functools.partial(_copied, memo=memo, tensors=tensors)
-    if isinstance(value, Tensor):
-        tensors.append(value)
+    copied: Callable[[Any], Any] = functools.partial(_copied, memo=memo, shared=shared)
+    if isinstance(value, Tensor) or _is_generator(value):
+        shared.append(value)
     elif (items := nest.children(value)) is not None:
         memo[id(value)] = nest.rebuild(value, {key: copied(x) for key, x in items.items()})
     elif _is_record(value):

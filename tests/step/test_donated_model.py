@@ -56,6 +56,14 @@ def test_a_model_is_donated_once():
         step.init()
 
 
+def test_a_weight_that_a_teacher_shares_is_not_taken_from_it():
+    model, teacher = mlp(), mlp()
+    teacher[0].weight = model[0].weight
+    with pytest.raises(ValueError, match=r"0\.weight cannot be donated, since a module outside"):
+        fstep.make_step(model, classify, fstep.sgd(0.1)).init(donate=True)
+    assert not teacher[0].weight.is_meta
+
+
 def test_a_model_in_use_is_left_whole():
     model = mlp()
     view = model[2].weight[0]

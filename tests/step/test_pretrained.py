@@ -86,6 +86,11 @@ def test_the_model_decides_on_dtype_and_layout(dtype, tmp_path):
         ("Mixtral", "CausalLM", {}),
         ("Bert", "MaskedLM", {}),
         ("T5", "Seq2SeqLM", {}),
+        (
+            "Marian",
+            "Seq2SeqLM",
+            {"decoder_layers": 1, "pad_token_id": 0, "decoder_start_token_id": 0},
+        ),
     ],
 )
 def test_weights_come_from_transformers_and_go_back(family, head, options, tmp_path):
@@ -150,8 +155,12 @@ def test_adapters_start_as_peft_starts_them(tmp_path):
         assert param.std() == pytest.approx(expected[name].std(), rel=0.5)
     fstep.save_safetensors(model, state, tmp_path / "both")
     assert_same(held(step_of(model).init(1, weights=tmp_path / "both")), held(state))
-    with pytest.raises(ValueError, match=r"no values for .*lora_magnitude_vector"):
+    with pytest.raises(ValueError, match=r"lora_magnitude_vector.* from the base"):
         step_of(with_lora(on_meta(language_model), use_dora=True)).init(weights=tmp_path / "base")
+    with pytest.raises(ValueError, match=r"lora_A.* from the base"):
+        step_of(with_lora(language_model(), init_lora_weights="pissa")).init(
+            weights=tmp_path / "base"
+        )
 
 
 class Frequencies(nn.Module):

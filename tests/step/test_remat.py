@@ -1,5 +1,6 @@
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -139,6 +140,20 @@ def test_other_weights_modes_and_generators_are_those_of_the_forward_pass():
 
     model, data = mlp(nn.Dropout(), Noisy()), batches(2)
     step = fstep.make_step(model, loss_fn, fstep.sgd(0.1), remat=[""])
+    assert_matches(model, train(step, data), torch_train(model, loss_fn, data, sgd))
+
+
+def test_a_generator_among_the_arguments_is_rewound():
+    class Noisy(nn.Linear):
+        def forward(self, x, own, numpys):
+            return (super().forward(x) * torch.rand(3, generator=own) * numpys.random()).sin()
+
+    def loss_fn(model, batch):
+        generators = torch.Generator().manual_seed(1), np.random.default_rng(1)
+        return sum(model(batch["x"], *generators).sum() for _ in range(2))
+
+    model, data = Noisy(4, 3).double(), batches(2)
+    step = fstep.make_step(model, loss_fn, fstep.sgd(0.1), remat="*")
     assert_matches(model, train(step, data), torch_train(model, loss_fn, data, sgd))
 
 

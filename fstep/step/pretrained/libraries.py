@@ -39,14 +39,33 @@ def is_adapter_layer(module: Any) -> bool:
     return library is not None and isinstance(module, library.BaseTunerLayer)
 
 
-def adapter_weights(model: Any) -> set[str]:
-    """The names of the parameters that peft has added to the model."""
-    names = set()
-    for path, module in model.named_modules() if isinstance(model, nn.Module) else ():
-        if is_adapter_layer(module):
-            own = {name for name, _ in module.named_parameters()}
-            names |= {f"{path}.{name}" for name in own if not name.startswith("base_layer.")}
-    return names
+def adapter_weights(model: Any) -> dict[str, bool]:
+    """For each parameter that peft has added, whether it was made from the base's values. PiSSA
+    has even taken it out of them."""
+    modules = dict(model.named_modules()) if isinstance(model, nn.Module) else {}
+    ways = [
+        getattr(config, "init_lora_weights", True)
+        for module in modules.values()
+        for config in vars(module).get("peft_config", {}).values()
+    ]
+    reads_base = any(way not in (True, False, "gaussian", "orthogonal") for way in ways)
+    return {
+        f"{path}.{name}": reads_base or "lora_magnitude_vector" in name
+        for path, module in modules.items()
+        if is_adapter_layer(module)
+        for name, _ in module.named_parameters()
+        if not name.startswith("base_layer.")
+    }
+
+
+def unsaved_weights(model: Any) -> set[str]:
+    """Those that `save_pretrained` leaves out, such as a table of sinusoids."""
+    return {
+        f"{path}.{name}".lstrip(".")
+        for path, module in (model.named_modules() if isinstance(model, nn.Module) else ())
+        if is_pretrained_model(module)
+        for name in getattr(module, "_keys_to_ignore_on_save", None) or ()
+    }
 
 
 def in_names_of(

@@ -42,7 +42,15 @@ def match(
         for name in owners[alias]:
             if name not in fresh and name not in binding.transient:
                 sources[name].append(source)
-    optional = fresh | binding.transient | libraries.adapter_weights(model)
+    adapters = libraries.adapter_weights(model)
+    if derived := [
+        name for name, reads_base in adapters.items() if reads_base and name not in sources
+    ]:
+        raise ValueError(
+            f"peft makes {listing(derived, 2)} from the base's values, so weights= cannot replace "
+            "those. Load the base with from_pretrained, add the adapter, and call init() alone."
+        )
+    optional = fresh | binding.transient | adapters.keys() | libraries.unsaved_weights(model)
     missing = [name for name in own if name not in sources and name not in optional]
     missing = [name for name in missing if not name.endswith("num_batches_tracked")]
     unlike = [
