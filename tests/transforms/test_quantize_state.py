@@ -141,6 +141,18 @@ def test_gradients_through_it_are_refused():
         torch.func.grad(lambda x: step(state, batch | {"x": x})[1]["loss"])(batch["x"])
 
 
+def test_a_compiled_update_stores_nothing_beside_the_gradients():
+    model = {str(n): torch.ones(64, 1024) for n in range(3)}
+    transform = fstep.quantize_state(fstep.adam())
+    step = fstep.make_step(
+        model, lambda m, x: sum((x @ w).sin().sum() for w in m.values()), transform
+    )
+    compiled = fstep.compile(step, donate=True, fullgraph=True)
+    compiled(step.init(), torch.randn(2, 64))
+    (row,) = compiled.report().rows
+    assert row.peak - row.inputs < 1.2 * 3 * model["0"].nbytes
+
+
 class PeakBytes(TorchDispatchMode):
     """The most that the tensors made inside have held at once."""
 
