@@ -122,7 +122,10 @@ def weighted_rows(
     A 0-d tensor stands for zeros. A factor of 0 gives zeros too, and lets no NaN through.
     """
     sizes = [shard_size(shape, count) for shape in shapes]
-    rows, factor = empty_buffer(factor, count, sum(sizes)), factor.view(1, 1)
+    # Those that are all-reduced together are parted at the end, and no second set should stay.
+    is_parted = count == 1 and len(sizes) > 1
+    rows = (Tensor.new_empty if is_parted else empty_buffer)(factor, count, sum(sizes))
+    factor = factor.view(1, 1)
     for tensor, columns in zip(tensors, rows.split(sizes, 1), strict=True):
         if tensor.ndim:
             whole = padded(tensor, len(tensor) + -len(tensor) % count)

@@ -123,7 +123,7 @@ class BlockExchange(Exchange):
 
     def __init__(self, plan: BlockPlan, state: TrainState, ranks: Group | None) -> None:
         self._ranks = ranks
-        blocks, route, leaves = plan.blocks, plan.route, state.params | state.frozen
+        blocks, route, leaves = plan.blocks, plan.route, state.frozen | state.params
         parts, token, device = (
             plan.parts(leaves),
             current_token(state.applied),
@@ -238,8 +238,9 @@ class BlockExchange(Exchange):
             self._gathering.append(bucket)
             return
         # A reduce-scatter holds whole gradients until it ends, so two large ones do not overlap.
-        is_large = self._route.shards is not None and bucket.size >= self._blocks.ahead
-        self._wait_for_sums(but=0 if is_large else _SUMS_AT_ONCE - 1)
+        # An all-reduce need not be waited for, so replicated ranks never hold each other up here.
+        if self._route.shards is not None:
+            self._wait_for_sums(but=0 if bucket.size >= self._blocks.ahead else _SUMS_AT_ONCE - 1)
         self._call(ledger.start_reduce, self._taken(bucket), self._factor)
         self._reducing += 1
 

@@ -10,9 +10,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fstep.core import Flow, TrainState, evolve
+from fstep.core.internals import time_limit
 from fstep.distributed.collectives import Group, current_token
 from fstep.distributed.sharded_tensor import deferred_reductions, full_tensors
-from fstep.distributed.sharding import RowSharding, Sharding, SubmeshSharding, ranks_of
+from fstep.distributed.sharding import (
+    RowSharding,
+    Sharding,
+    SubmeshSharding,
+    default_group,
+    ranks_of,
+)
 from fstep.parallel import agreement
 from fstep.parallel.block_exchange import BlockExchange, BlockPlan
 from fstep.parallel.mesh import MeshStrategy
@@ -32,7 +39,7 @@ from fstep.step.train import Step
 class DataParallel(MeshStrategy):
     """The strategy in which each rank takes the gradients of its own batch, and all apply the mean.
 
-    If tasks have ranks of their own, every rank must construct it, since it makes process groups.
+    Every rank must construct it, since it may make process groups.
     """
 
     def __init__(self, step: Step) -> None:
@@ -65,7 +72,10 @@ class DataParallel(MeshStrategy):
             names = names if gathers else names & set(step.trained)
             return BlockPlan.of(self.binding, names, set(step.trained), rows, gathers=gathers)
         names = set(step.trained) - shardings.keys()
-        return BlockPlan.of(self.binding, names, names, self.group, gathers=False)
+        plan = BlockPlan.of(self.binding, names, names, self.group, gathers=False)
+        if plan is None or self.group != default_group():
+            return plan
+        return replace(plan, route=plan.route._replace(replicas=_second_group(self.mesh)))
 
     def _divide(self, tasks: Tasks) -> dict[str, Any]:
         """Take this rank's tasks. Returns the mesh of the ranks that use each weight of a head."""
@@ -192,6 +202,13 @@ def _submesh(mesh: Any, ranks: tuple[int, ...]) -> Any:
         known[ranks] = dist.device_mesh.DeviceMesh(mesh.device_type, list(ranks))
         ranks_of(known[ranks])
     return known.get(ranks, mesh)
+
+
+def _second_group(mesh: Any) -> Group:
+    """All ranks again, for gradients that must not meet the loss's own collectives."""
+    if "fstep_second_group" not in vars(mesh):
+        mesh.fstep_second_group = Group.of(dist.new_group(timeout=time_limit(dist.group.WORLD)))
+    return mesh.fstep_second_group
 
 
 def _refuse_max_norm(model: Any) -> None:

@@ -269,6 +269,44 @@ def test_a_loss_scale_and_hooks_reach_gradients_that_leave_early():
 
 @on_ranks(2)
 @small_buckets()
+def test_writes_into_a_frozen_weight_last_from_one_microbatch_to_the_next():
+    def loss_fn(model, batch):
+        model.layers[0].up.weight.data.mul_(0.5)
+        return classify(model, batch)
+
+    model = Stack()
+    frozen = model.layers[0].up.weight.requires_grad_(False)
+    options = {"mesh": mesh_of(), "shard": "params", "microbatches": 3}
+    state = train(fstep.make_step(model, loss_fn, fstep.sgd(), **options), batches(1))
+    assert_same(fstep.unshard(state.frozen)["layers.0.up.weight"], frozen.detach() / 8)
+
+
+class Summed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        dist.all_reduce(x := x.clone())
+        return x
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return Summed.forward(ctx, cotangent.contiguous())
+
+
+@on_ranks(2)
+@small_buckets()
+def test_gradients_do_not_meet_a_collective_of_the_loss():
+    def loss_fn(model, batch):
+        x = model.layers[1](model.first(batch["x"]))
+        x = model.layers[0](Summed.apply(x)) if dist.get_rank() else Summed.apply(x)
+        return model.last(model.layers[2 + dist.get_rank()](x)).square().mean()
+
+    model, data = Stack(), shares(batches(2), (3, 3))
+    state = train(fstep.make_step(model, loss_fn, fstep.sgd(**SGD), mesh=mesh_of()), data)
+    assert_matches(model, state, by_hand(model, loss_fn, data))
+
+
+@on_ranks(2)
+@small_buckets()
 def test_replicated_ranks_may_differ_in_their_microbatches():
     step, data = fstep.make_step(Stack(), masked, full_chain()), batches(2)
     meshed = step.replace(mesh=mesh_of())
@@ -323,7 +361,8 @@ def check_the_order(shard):
         idle = [a for a, b in zip(starts, waits, strict=True) if "." not in order[a:b]]
         assert len(starts) >= 2 * DEPTH, order
         assert len(idle) <= 3, order  # At the ends of the passes there is nothing to compute.
-        assert all(order[:at].count(start) - order[:at].count(wait) <= 3 for at in starts), order
+        in_flight = max(order[:at].count(start) - order[:at].count(wait) for at in starts)
+        assert in_flight <= 3 or not shard, order
 
 
 @on_ranks(2)
