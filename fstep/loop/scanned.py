@@ -34,7 +34,8 @@ class ScannedSteps:
 
     def run(self, state: TrainState) -> tuple[TrainState, list[Any], Any]:
         """Use up the batches. Returns the state, each step's metrics, and the last batch."""
-        waiting, self._batches, metrics = self._batches, [], []
+        waiting, self._batches = self._batches, []
+        metrics: list[Any] = []
         for form, group in itertools.groupby(waiting, lambda pair: pair[0]):
             batches = [batch for _, batch in group]
             if form is not None and (result := self._scanned(state, batches)):
