@@ -179,6 +179,18 @@ def test_unedited_transformers(name, options):
 
 
 @pytest.mark.usefixtures("small_chunks")
+def test_with_token_loss_and_remat():
+    options = {"remat": "model.layers.*", "microbatches": 2}
+    model, data = transformer("LlamaForCausalLM"), [batch_of(6)]
+    step = fstep.make_step(model, fstep.token_loss, fstep.sgd(0.5), **options)
+    with interpreted_graphs() as graphs:
+        state = train(fstep.compile(step, fullgraph=True, verify=False), data)
+    assert_close(state.params, train(step, data).params, 1e-5)
+    assert [count(graphs[0], name) for name in ("by_chunks", "silu")] == [1, 2]
+    assert not holds_logits(graphs[0])
+
+
+@pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_under_autocast(precision):
     def loss(model, batch):
