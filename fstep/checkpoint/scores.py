@@ -17,7 +17,7 @@ def read_scores(metrics: Mapping[str, Any] | None, members: int | None) -> dict[
         return {}
     if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
         raise TypeError(f'metrics must be a dict such as {{"loss": 0.3}}, not {describe(metrics)}.')
-    scores = {}
+    scores: dict[str, float] = {}
     for name, value in metrics.items():
         if members and (row := by_member(value, members)):
             scores |= {member_name(name, i): float(x) for i, x in enumerate(row) if x is not None}

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from fstep.compiler.ops import argument
-from fstep.core.internals import is_dense
 from fstep.core.numerics import wide_dtype, widen
 
 aten = torch.ops.aten
@@ -69,6 +68,11 @@ def on_cuda(op: Any, args: Any, kwargs: Any, members: tuple[int, ...] = ()) -> R
             _between(source.uniform(one), get("from"), get("to"), x.dtype)
         )
     return None
+
+
+def is_dense(x: Tensor) -> bool:
+    """torch 2.11's own test makes a class, which a sweep's trace would take for a side effect."""
+    return x.is_contiguous() or torch.empty_like(x).stride() == x.stride()
 
 
 def _dropout(x: Tensor, one: Tensor, kept: float) -> Rule | None:

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from fstep.compiler.ops import argument
-from fstep.core.internals import is_dense
+from fstep.compiler.rng.distributions import is_dense
 from fstep.core.operations import define
 from fstep.step.member_draws import memory_order
 from fstep.step.rng import Key, states_for
@@ -41,13 +41,13 @@ _FACTORIES = {aten.rand: "uniform", aten.randn: "normal", aten.randint: "integer
 
 
 class Draw(NamedTuple):
-    """A distribution, with up to two parameters. `count` is known once it has been drawn."""
+    """A distribution, with up to two parameters. `size` is known once it has been drawn."""
 
     kind: str
     dtype: str
     first: float = 0.0
     second: float = 1.0
-    count: int = 0
+    size: int = 0
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,8 @@ class Twister:
         text = json.dumps([*self.earlier, draw])
         state, values = sample(list(self.origin), weights, list(size), text)
         count = math.prod(size)
-        earlier = (*self.earlier, draw._replace(count=count))
-        is_small = type(count) is int and sum(each.count for each in earlier) <= _MOST_PASSED_OVER
+        earlier = (*self.earlier, draw._replace(size=count))
+        is_small = type(count) is int and sum(each.size for each in earlier) <= _MOST_PASSED_OVER
         if is_small and len(self.origin) > 1:
             return Twister(self.origin, earlier, state), values
         return Twister([state], (), state), values
@@ -118,10 +118,10 @@ def _filled(
         return None
     if op is aten.native_dropout.default:
         p = get("p")
-        draw = _checked(kind, x.dtype, {"p": 1 - p}.get) if get("train") is not False else None
+        draw = _checked(kind, x.dtype, lambda _: 1 - p) if get("train") is not False else None
     elif op is aten.normal.Tensor_Tensor:
         is_alike = (x.shape, x.dtype) == (args[1].shape, args[1].dtype)
-        draw = _checked(kind, x.dtype, {}.get) if is_alike else None
+        draw = _checked(kind, x.dtype, lambda _: None) if is_alike else None
     else:
         draw = _checked(kind, like.dtype, get)
     if draw is None:
@@ -191,7 +191,7 @@ def _real(origin: list[Tensor], weights: Any, size: list[int], text: str) -> tup
     generator, (*earlier, last) = torch.Generator(), draws_in(text)
     generator.set_state(states)
     for draw in earlier:
-        _by_torch(draw, [draw.count], None, generator)
+        _by_torch(draw, [draw.size], None, generator)
     values = _by_torch(last, size, weights, generator)
     return generator.get_state(), values
 

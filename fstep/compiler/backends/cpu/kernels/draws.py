@@ -68,7 +68,7 @@ def _is_torchs(kind: str, dtype: str) -> bool:
     draw = draw._replace(first=draw.second) if kind == "exponential" else draw
 
     def agrees(count: int) -> bool:
-        key, draws = list(torch.tensor([5, 7, -4], device="cpu")), [draw._replace(count=3), draw]
+        key, draws = list(torch.tensor([5, 7, -4], device="cpu")), [draw._replace(size=3), draw]
         weights = torch.ones(count, dtype=getattr(torch, dtype), device="cpu")
         operands = key, weights if kind == "choice" else None, [count]
         state, expected = mersenne.sample(*operands, json.dumps(draws))
