@@ -71,6 +71,7 @@ LOSSES = {
     "weighted": (lambda x, y: entropy(x, y, weight=WEIGHTS), 1),
     "other_ignored": (lambda x, y: entropy(x, y.clamp_min(0), ignore_index=0), 1),
     "shifted": (lambda x, y: entropy(x[..., :-1, :].contiguous(), y[..., 1:]), 1),
+    "sliced": (lambda x, y: entropy(x[:, :-1], y[:, 1:]), 1),
     "capped_and_shifted": (lambda x, y: entropy(((x / 3).tanh() * 3)[1:, :-1], y[1:, 1:]), 1),
     "transposed": (lambda x, y: F.cross_entropy(x[:, :-1].transpose(1, 2), y[:, 1:]), 1),
     "permuted": (lambda x, y: F.cross_entropy(x.permute(0, 2, 1), y, reduction="none")[1].sum(), 1),
@@ -115,7 +116,7 @@ def test_a_loss_equals_plain_torch(name):
 
 
 @pytest.mark.usefixtures("small_chunks")
-@pytest.mark.parametrize("name", ["smoothed", "shifted"])
+@pytest.mark.parametrize("name", ["smoothed", "shifted", "sliced", "transposed"])
 def test_one_graph_serves_all_shapes(name):
     def loss(model, batch):
         return LOSSES[name][0](model(batch["input_ids"]), batch["labels"])

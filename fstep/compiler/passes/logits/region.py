@@ -86,7 +86,7 @@ class LogitsRegion:
         _require(is_operation(node) and node.target.namespace == "aten")  # type: ignore[union-attr]
         if _is_unused(node, aliases):
             self.unused.append(node)
-        elif node.target is aten.sym_size.int:
+        elif node.target in (aten.sym_size.int, aten.sym_numel.default):
             self.sizes.append(node)
         elif join := self._join_of(node):
             self.sinks[node] = join
