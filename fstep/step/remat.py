@@ -152,7 +152,7 @@ class _DataAliases(TorchFunctionMode):
 
 
 class _Start:
-    """What a module's forward pass began with: its attributes, weights and buffers, and the states
+    """What a module's forward pass began with: its attributes, hooks and tensors, and the states
     of the generators that torch's checkpointing does not rewind."""
 
     def __init__(self, module: nn.Module, arguments: list[Any]) -> None:
@@ -160,6 +160,10 @@ class _Start:
         self._snapshot = ModuleSnapshot(self._modules)
         # BatchNorm's writes do not count as such, so there is no telling which need no copy.
         self._buffers = {b: b.clone() for b in module.buffers() if not is_sparse(b)}
+        self._hooks = [
+            (vars(m), {key: copy.copy(x) for key, x in vars(m).items() if _is_hook_table(key, x)})
+            for m in self._modules.values()
+        ]
         values = [x for m in self._modules.values() for x in vars(m).values()]
         self._generators = [random, np.random, *(x for x in values + arguments if _is_generator(x))]
         self._states = self._random_states()
@@ -170,6 +174,8 @@ class _Start:
         now, states = ModuleSnapshot(self._modules), self._random_states()
         try:
             self._snapshot.restore()
+            for attributes, tables in self._hooks:
+                attributes.update(tables)
             self._set_random_states(self._states)
             fresh = {buffer: value.clone() for buffer, value in self._buffers.items()}
             for _, table in map(tensor_tables, self._modules.values()):
@@ -186,6 +192,10 @@ class _Start:
     def _set_random_states(self, states: list[Any]) -> None:
         for generator, state in zip(self._generators, states, strict=True):
             _accessors(generator)[1](state)
+
+
+def _is_hook_table(key: str, value: Any) -> bool:
+    return key.startswith("_forward_") and isinstance(value, dict)
 
 
 def _is_generator(value: Any) -> bool:

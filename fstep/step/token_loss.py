@@ -53,6 +53,11 @@ def token_loss(model: Any, batch: Mapping[str, Any]) -> tuple[Any, dict[str, Sum
             "none. Leave `num_items_in_batch` out of the batch. For another kind of loss, return "
             "`model(**batch).loss`, or a fstep.Mean with the count that it is a mean over."
         )
+    if seen.has_others:
+        raise ValueError(
+            "The model reduces a cross-entropy by itself, so token_loss cannot tell its count. "
+            "Write a loss function that returns a fstep.Mean for each term."
+        )
     count = seen.found[0].count
     terms = Mean(loss * count, count) if len(seen.found) == 1 else _terms(loss, seen.found)
     return terms, {"tokens": Sum(count)}
@@ -71,12 +76,14 @@ class _CrossEntropies(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.found: list[_CrossEntropy] = []
+        self.has_others = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if (func is not F.cross_entropy and func is not F.nll_loss) or kwargs[
-            "reduction"
-        ] != "mean":
+        if func is not F.cross_entropy and func is not F.nll_loss:
+            return result
+        if kwargs["reduction"] != "mean":
+            self.has_others |= result.requires_grad
             return result
         target, weight = args[1], kwargs["weight"]
         if target.is_floating_point():

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fstep.core import Flow, factory, listing, nest
+from fstep.core import Flow, factory, listing, nest, tree
 from fstep.core.transform import Tensors, Transform, require_transform, update_function, walk
 from fstep.transforms.combinators import Entries, chain
 from fstep.transforms.optimizers import base
@@ -17,7 +17,14 @@ Path = tuple[Any, ...]
 # What torch, Optax and fstep call the averages of gradients. Optimizers also keep copies of the
 # weights, which 8 bits would ruin, so nothing else is touched unasked.
 _MOMENTS = (
-    *("*exp_avg*", "exp_inf", "momentum*", "velocity", "trace", "square_avg", "grad_avg"),
+    *(
+        "*exp_avg*",
+        "exp_inf",
+        "momentum*",
+        "velocity",
+        "trace",
+        "square_avg",
+    ),
     *("sum", "acc_delta", "m", "v", "mu", "nu"),
 )
 
@@ -31,7 +38,7 @@ def quantize_state(inner: Transform, *, moments: str | Sequence[str] = _MOMENTS)
 
     Each update works on full-precision moments and rounds them afterwards, up or down so as to be
     right on average. Moments of vectors, and those of under 4096 entries, stay as they are. So do
-    averages and copies of the weights.
+    averages, copies of the weights, and the two whose difference centered RMSprop takes.
 
     fstep's own optimizers expand one parameter's moments at a time. Any other gets all at once.
 
@@ -69,7 +76,9 @@ def quantize_state(inner: Transform, *, moments: str | Sequence[str] = _MOMENTS)
 
     def init(params: Tensors, buffers: Tensors) -> Entries:
         passed_over: dict[str, set[str]] = {}
-        served = set()
+        served, entries = set(), wrapped.init(params, buffers)
+        # Centered RMSprop divides by the difference of two moments, which rounding can take to 0.
+        centered = {key for path in tree.paths(entries) if "grad_avg" in path for key in path}
 
         def quantized(path: Path, leaf: Any) -> Any:
             owner = next((key for key in path if key in owners), None)
@@ -80,13 +89,15 @@ def quantize_state(inner: Transform, *, moments: str | Sequence[str] = _MOMENTS)
                 return leaf
             keys = list(path[path.index(owner) :])
             keys.remove(name)
+            if owner in centered and {"square_avg", "grad_avg"} & set(keys):
+                return leaf
             if not any(fnmatchcase(str(key), glob) for key in keys for glob in globs):
                 passed_over.setdefault(owner, set()).add(str(keys[-1]))
                 return leaf
             served.add(owner)
             return quantize(leaf)
 
-        entries = _map(quantized, wrapped.init(params, buffers))
+        entries = _map(quantized, entries)
         for owner in passed_over.keys() - served:
             raise ValueError(
                 f"quantize_state: {owner} keeps {listing(map(repr, sorted(passed_over[owner])))}, "

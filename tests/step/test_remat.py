@@ -157,6 +157,16 @@ def test_a_generator_among_the_arguments_is_rewound():
     assert_matches(model, train(step, data), torch_train(model, loss_fn, data, sgd))
 
 
+def test_a_hook_that_the_loss_has_removed_runs_again():
+    def loss_fn(model, batch):
+        with model[1][0].register_forward_hook(lambda module, args, y: y + 1):
+            return classify(model, batch)
+
+    model, data = mlp(nn.Sequential(nn.Linear(8, 8), nn.Tanh())), batches(2)
+    step = fstep.make_step(model, loss_fn, fstep.sgd(0.1), remat="1")
+    assert_matches(model, train(step, data), torch_train(model, loss_fn, data, sgd))
+
+
 def test_taps_sam_and_microbatches_give_what_they_give_without():
     taps = [fstep.tap("layers.*.norm"), fstep.tap("layers.0", of="grads")]
     options = {"taps": taps, "microbatches": 2, "gradients": fstep.sam()}

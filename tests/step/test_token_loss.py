@@ -76,6 +76,16 @@ def test_each_cross_entropy_has_its_own_count(route):
     assert_like_the_whole_batch(TwoHeads(), padded(), route)
 
 
+def test_a_cross_entropy_that_the_model_reduces_is_refused():
+    class Summing(TwoHeads):
+        def forward(self, input_ids, labels):
+            total = F.cross_entropy(self.words(input_ids).mT, labels, reduction="sum")
+            return {"loss": super().forward(input_ids, labels).loss + total}
+
+    with pytest.raises(ValueError, match="cannot tell its count"):
+        train(fstep.make_step(Summing().double(), fstep.token_loss, fstep.sgd()), [padded()])
+
+
 def test_a_routers_loss_is_kept():
     options = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
     model, batch = language_model("Mixtral", **options), padded((7, 7, 3, 2))

@@ -98,6 +98,13 @@ def test_every_optimizer_goes_nearly_where_it_would(inner):
             assert leaf.dtype == torch.float64
 
 
+def test_centered_rmsprop_keeps_the_moments_that_cancel():
+    model, data = wide(), batches(1) * 5
+    inner = fstep.rmsprop(0.001, alpha=0.5, centered=True)
+    exact = train(fstep.make_step(model, classify, inner), data)
+    assert_same(train(step_of(model, inner), data), exact)
+
+
 def test_unknown_moments_must_be_named():
     model, data = wide(), batches()
     with pytest.raises(ValueError, match="keeps 'prev', 'step_size', and none is known"):
