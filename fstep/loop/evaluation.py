@@ -92,7 +92,8 @@ def evaluate(
     def evaluate_locally() -> RankResult:
         meter, kept = Meter(members=members), []
         lockstep = Lockstep(ranks if in_lockstep else World(), state.applied.device)
-        for index, batch in enumerate(one_pass(loader, max_batches, is_share=has_mesh)):
+        batches = lockstep.told(one_pass(loader, max_batches, is_share=has_mesh))
+        for index, batch in enumerate(batches):
             if has_mesh and wants_to_abandon() and not in_lockstep:
                 break
             if has_mesh and is_empty(batch):
@@ -108,7 +109,10 @@ def evaluate(
             meter.add(metrics)
             outputs = {name: m.tree for name, m in metrics.items() if isinstance(m, Output)}
             kept.append((index, nest.map_tensors(_kept, outputs) if gather else {}))
-            if on_batch is not None and says_stop(on_batch(batch, outputs)):
+            with lockstep.telling_errors():
+                must_stop = on_batch is not None and says_stop(on_batch(batch, outputs))
+            if must_stop:
+                lockstep.stop()
                 break
         for spare in lockstep.spare_batches():
             eval_step(state, spare)

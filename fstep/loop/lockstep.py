@@ -1,11 +1,12 @@
 """Making equally many calls on all ranks, whose loaders may differ in length."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 
-from fstep.distributed.world import World
+from fstep.distributed.world import RankError, World
 from fstep.loop.data.devices import to_device
 
 _OCCASION = "a batch of `evaluate`"
@@ -29,9 +30,32 @@ class Lockstep:
         while not self._is_over and self._agree(has_batch=False, stops=False):
             yield self._last[0]
 
-    def _agree(self, *, has_batch: bool, stops: bool) -> bool:
-        heard = self._ranks.exchange((has_batch, stops, bool(self._last)), _OCCASION)
-        have_batch, stop, have_any = zip(*heard, strict=True)
+    def stop(self) -> None:
+        """End the evaluation on all ranks, before their next call."""
+        self._agree(has_batch=False, stops=True)
+
+    @contextmanager
+    def telling_errors(self) -> Iterator[None]:
+        """A context for work between two calls, whose failure the other ranks must hear of."""
+        try:
+            yield
+        except Exception as error:
+            with suppress(RankError):
+                self._agree(has_batch=False, stops=True, error=f"{type(error).__name__}: {error}")
+            raise
+
+    def told(self, batches: Iterable[Any]) -> Iterator[Any]:
+        """The batches, loaded within `telling_errors`."""
+        with self.telling_errors():
+            yield from batches
+
+    def _agree(self, *, has_batch: bool, stops: bool, error: str = "") -> bool:
+        heard = self._ranks.exchange((has_batch, stops, bool(self._last), error), _OCCASION)
+        have_batch, stop, have_any, errors = zip(*heard, strict=True)
+        if failure := next(filter(None, errors), None):
+            raise RankError(
+                f"The evaluation failed on rank {errors.index(failure)}, with {failure}"
+            )
         self._is_over = any(stop) or not any(have_batch)
         if not (self._is_over or all(have_any)):
             lender = have_batch.index(True)
