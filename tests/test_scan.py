@@ -1,6 +1,7 @@
 """`scan`, against the Python loop that it stands for."""
 
 import gc
+import signal
 
 import pytest
 import torch
@@ -255,6 +256,60 @@ def test_what_a_loop_cannot_hold_runs_eagerly(body, cause):
     state = make_step().init()
     with interpreted(), pytest.warns(fstep.FallbackWarning, match=cause):
         assert_same(fstep.compile(function)(state, None), function(state, None))
+
+
+@pytest.mark.parametrize("kind", ["tensor", "number", "list"])
+def test_python_state_between_iterations_is_not_dropped(kind):
+    def function(state, xs):
+        last, count, seen = torch.zeros(()), 0, []
+
+        def body(state, x):
+            nonlocal last, count
+            if kind == "tensor":
+                last = last / 2 + x
+            elif kind == "number":
+                count += 1
+            else:
+                seen.append(x)
+            return state, x + last + count
+
+        return fstep.scan(body)(state, xs)[1], sum(seen, torch.zeros(()))
+
+    state, xs = make_step().init(), torch.arange(4.0)
+    with interpreted(), pytest.warns(fstep.FallbackWarning, match="changes a Python variable"):
+        assert_same(fstep.compile(function)(state, xs), function(state, xs))
+
+
+def test_a_graph_does_not_depend_on_the_scan_that_first_called_it():
+    def rollout(state, _):
+        return fstep.scan(noise, length=2)(state.replace(step=state.step + 1), None)
+
+    state = make_step().init()
+    with interpreted():
+        compiled = fstep.compile(rollout)
+        _, draws = fstep.scan(lambda state, _: compiled(state, None), length=3)(state, None)
+        assert_same(draws, looped(fstep.compile(rollout), state, [None] * 3)[1])
+
+
+def test_autograd_reaches_the_batches(route):
+    x = torch.ones(3, requires_grad=True)
+    _, squares = route(fstep.scan(lambda state, x: (state, x * x)))(make_step().init(), x)
+    assert torch.autograd.grad(squares.sum() + x.sum(), x)[0].tolist() == [3.0] * 3
+
+
+def test_ctrl_c_ends_a_long_scan_and_leaves_its_state(compiled):
+    (batch,), state = batches(1), compiled.init()
+    state, _ = compiled(state, batch)
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        with pytest.raises(KeyboardInterrupt) as raised:
+            fstep.scan(compiled, length=10**8)(state, batch)
+    finally:
+        signal.signal(signal.SIGALRM, before)
+    last = raised.value.state
+    expected, _ = fstep.scan(compiled, length=int(last.step))(compiled.init(), batch)
+    assert_same(last, expected)
 
 
 def test_mistakes_are_named():

@@ -14,8 +14,8 @@ from fstep.step.loops import joined, state_and_outputs
 from fstep.step.scan import Scan
 
 _LAST_STATE = (
-    "It was raised in iteration {} of a scan, which has donated its state. The exception's "
-    "`.state` is the state before that iteration."
+    "It was raised in a scan that donates its state. The exception's `.state` is the state after "
+    "the last whole iteration."
 )
 
 
@@ -34,11 +34,17 @@ class CompiledScan(Wrapper):
         else:
             self._body = Compiled(scan.loop.body, replace(options, donate=True))
         self._report, self._every = self._body.report(), None
-        self._call = lambda state, batches: scan.run(self._run, state, batches)
+        self._call = self._scanned
 
     @property
     def compilations(self) -> int:
         return self._body.compilations
+
+    def _scanned(self, state: TrainState, batches: Any) -> tuple[TrainState, Any]:
+        is_tracked = any(tensor.requires_grad for tensor in nest.tensors_of(batches))
+        if is_tracked and self._scan.is_plain and torch.is_grad_enabled():
+            return self._scan(state, batches)  # A graph keeps no history for autograd to follow.
+        return self._scan.run(self._run, state, batches)
 
     def _run(self, state: TrainState, batches: Any) -> tuple[TrainState, Any]:
         loop, length = self._loop, self._loop.length_of(batches)
@@ -64,9 +70,10 @@ class CompiledScan(Wrapper):
                 rows.append(outputs)
                 done += 1
         except BaseException as error:
-            if self.donate and done and not store_of(state).donated:
-                error.state = state  # type: ignore[attr-defined]
-                error.add_note(_LAST_STATE.format(done))
+            last = vars(error).pop("state", None if store_of(state).donated else state)
+            if self.donate and last is not None:
+                error.state = last  # type: ignore[attr-defined]
+                error.add_note(_LAST_STATE)
             raise
         parts += [joined(torch.stack, rows)] if rows else []
         return state, parts[0] if len(parts) == 1 else joined(torch.cat, parts)

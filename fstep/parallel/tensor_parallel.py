@@ -9,13 +9,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fstep.core import Flow, FrozenDict, TrainState, evolve, listing, nest, tree
 from fstep.core.internals import dtensor_parts, is_dtensor
+from fstep.core.numerics import scalar, widen
 from fstep.distributed.collectives import Group, current_token
 from fstep.distributed.gather import unshard
+from fstep.distributed.sharded_tensor import full_tensors
 from fstep.distributed.sharding import TENSOR, DimSharding, Index, default_group, form_of
 from fstep.parallel import agreement
 from fstep.parallel.tensor_leaves import Split, TensorLeaves, map_leaves
@@ -36,6 +39,11 @@ _OTHER_BATCHES = (
     "The ranks of a tensor dimension have different batches, but work on one together. Share the "
     "data along the data dimensions alone, as with StepLoader(..., ranks=mesh['dp'].mesh.tolist())."
 )
+_PARTIAL = (
+    "A parameter that is no DTensor has other gradients on the ranks of a tensor dimension, so it "
+    "acts on a split activation. Give its module a style that sums them, such as SequenceParallel."
+)
+_PRIME = 2**31 - 1
 
 
 class TensorParallel(Strategy):
@@ -58,7 +66,7 @@ class TensorParallel(Strategy):
             if dim is not None
         }
         self._leaves, self._group = TensorLeaves(meshes, splits), _group_of(meshes.leaves)
-        self.repeats_batches = self._group.position > 0
+        self.repeats_batches, self._distributed = self._group.position > 0, dims.keys()
         smaller = copy.copy(step)
         smaller.mesh, smaller.binding = meshes.data, copy.copy(step.binding)
         smaller.binding.weights = _map_weights(_local_form, step.binding.weights)
@@ -151,12 +159,23 @@ class TensorParallel(Strategy):
             return {k: weights[k].wrapped(x) if k in weights else x for k, x in tensors.items()}
 
         def apply_to_parts(local: TrainState, result: GradResult) -> tuple[TrainState, Metrics]:
+            self._require_same_gradients(result.grads)
             result = replace(result, grads=wrapped(result.grads), params=wrapped(result.params))
             new, metrics = apply(map_leaves(Split.wrapped, splits, local), result)
             return map_leaves(Split.unwrapped, splits, new), metrics
 
         new, metrics = self._data.update(apply_to_parts, self.local(state), result)
         return map_leaves(self._leaves.joined, splits, new), metrics
+
+    def _require_same_gradients(self, grads: Mapping[str, Tensor]) -> None:
+        """Of the plain parameters, which nothing sums. A GPU's kernels may differ in rounding."""
+        plain = [grad for name, grad in grads.items() if name not in self._distributed]
+        if not plain:
+            return
+        norms = torch.stack(full_tensors([torch.linalg.vector_norm(widen(g)) for g in plain]))
+        token = current_token(norms)
+        least, most = token.gather(norms, self._group).aminmax(dim=0)
+        token.require(~(most - least > 0.02 * most + 1e-5 * most.max()).any(), _PARTIAL)
 
     def agree(self, flow: Flow, *, is_guarded: bool) -> Flow:
         flow = self._data.agree(flow, is_guarded=is_guarded)
@@ -188,10 +207,14 @@ def _whole(tensor: Tensor) -> Tensor:
 
 
 def _fingerprint(batch: Any, device: torch.device) -> Tensor:
-    """A sum over the bits of a batch's tensors, which does not depend on the order of adding."""
+    """A sum over the bits of a batch's arrays, weighted by their places. It has no rounding."""
     total = torch.zeros((), dtype=torch.int64, device=device)
-    for tensor in nest.tensors_of(batch):
-        if tensor.device == device and tensor.layout is torch.strided and not tensor.is_complex():
-            as_integers = tensor.detach().view(getattr(torch, f"int{8 * tensor.itemsize}"))
-            total = total + as_integers.sum(dtype=torch.int64) + tensor.numel()
+    for _, leaf in nest.named_leaves(batch):
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
+            leaf = torch.tensor(leaf)
+        if isinstance(leaf, Tensor) and leaf.ndim and leaf.layout is torch.strided:
+            real = torch.view_as_real(leaf.resolve_conj()) if leaf.is_complex() else leaf.detach()
+            bits = real.view(getattr(torch, f"int{8 * real.itemsize}")).flatten().long() % _PRIME
+            weights = torch.arange(bits.shape[0], device=bits.device) % 251 + 1
+            total = (total * 31 + scalar(((bits + 1) * weights).sum(), device)) % _PRIME
     return total

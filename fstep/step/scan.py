@@ -13,7 +13,7 @@ from fstep.core.state import TrainState, evolve, require_state
 from fstep.step.loops import ScanLoop, state_and_outputs
 from fstep.step.pretty import render
 from fstep.step.rng import Key, seeded
-from fstep.step.scan_streams import around as around, first_stream, within
+from fstep.step.scan_streams import first_stream, within
 from fstep.step.sweep import Sweep
 from fstep.step.train import Step
 
@@ -59,12 +59,13 @@ class Scan:
 
     Attributes:
         loop: The loop, for a state that `run` has given its streams.
+        is_plain: Whether it repeats a function of the user's, and not just a step.
     """
 
     def __init__(self, fn: Function, length: int | None) -> None:
         self.fn, self.length = fn, length
         self.loop = ScanLoop(_iterated(fn), length)
-        self._draws = not isinstance(_innermost(fn), Step)
+        self.is_plain = not isinstance(_innermost(fn), Step)
 
     def __call__(self, state: TrainState, batches: Any) -> tuple[TrainState, Any]:
         return self.run(self.loop, state, batches)
@@ -75,11 +76,13 @@ class Scan:
     def run(self, loop: Function, state: TrainState, batches: Any) -> tuple[TrainState, Any]:
         """Call a function that does what `self.loop` does, with the streams in the state."""
         require_state(state)
-        if not self._draws:  # A step has its own, and moves on to the next.
+        if not self.is_plain:  # A step has its own, and moves on to the next.
             return loop(state, batches)
-        first = torch.zeros_like(state.step) + first_stream()
+        waits = torch.zeros_like(state.step)
         try:
-            state, outputs = loop(evolve(state, carry=(state.carry, first, first.clone())), batches)
+            state, outputs = loop(
+                evolve(state, carry=(state.carry, waits + first_stream(), waits)), batches
+            )
         except BaseException as error:
             if isinstance(last := getattr(error, "state", None), TrainState):
                 error.state = evolve(last, carry=last.carry[0])  # type: ignore[attr-defined]
@@ -89,18 +92,22 @@ class Scan:
 
 @dataclass(frozen=True)
 class Iteration:
-    """A function with its draws seeded. Beside the user's carry, its state has two streams: that
-    of this iteration, and the first. While the key stays the same, each takes the next stream."""
+    """A function with its draws seeded. Beside the user's carry, its state has the scan's stream,
+    and the number of iterations in a row that have left the state's key as it was."""
 
     fn: Function
 
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Any]:
-        carry, stream, first = state.carry
-        with seeded(Key(state.rng, state.step, stream), state), within(state.step, stream):
+        carry, first, waits = state.carry
+        # They count as steps, whose seeds never collide, in a stream that the true step chooses.
+        step = state.step + waits
+        stream = torch.where(waits == 0, first, first - _STRIDE * (1 + state.step % 2**24))
+        with seeded(Key(state.rng, step, stream), state), within(step, stream):
             new, outputs = state_and_outputs(self.fn(evolve(state, carry=carry), batch))
         has_new_key = (new.step != state.step) | (new.rng != state.rng)
-        stream = torch.where(has_new_key, first, stream - _STRIDE)
-        return evolve(new, carry=(new.carry, stream, first)), outputs
+        return evolve(
+            new, carry=(new.carry, first, torch.where(has_new_key, 0, waits + 1))
+        ), outputs
 
 
 def _iterated(fn: Function) -> Function:

@@ -32,10 +32,17 @@ def within(step: Tensor | int, stream: Tensor | int) -> AbstractContextManager[N
     return set_variable(_caller, _Caller(step, stream))
 
 
-def around(function: Callable[..., Any]) -> AbstractContextManager[None]:
-    """`within`, for a function that is compiled or swept. Steps and scans seed for themselves."""
+def around(
+    function: Callable[..., Any], *, is_compiled: bool = False
+) -> AbstractContextManager[None]:
+    """`within`, for a function that is swept or compiled. Steps and scans seed for themselves.
+
+    A graph serves all callers, so it knows of none.
+    """
+    if _caller.get() is not None and not is_compiled:
+        return nullcontext()
     is_users = not type(function).__module__.startswith("fstep.step.")
-    return within(0, 0) if is_users and _caller.get() is None else nullcontext()
+    return set_variable(_caller, _Caller(0, 0) if is_users else None)
 
 
 def first_stream() -> Tensor | int:

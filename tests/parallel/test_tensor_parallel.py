@@ -279,5 +279,13 @@ def test_mistakes_are_named():
     state, data = step.init(), batches()
     with pytest.raises(ValueError, match="not split as the model is"):
         step(fstep.unshard(state), data[0])
-    with pytest.raises(fstep.RankError, match="different batches"):
-        step(state, data[dist.get_rank()])
+    rank = dist.get_rank()
+    for batch in (data[rank], data[0].roll(rank, 0), data[rank].numpy()):
+        with pytest.raises(fstep.RankError, match="different batches"):
+            step(state, batch)
+
+    model = nn.Sequential(nn.Linear(3, 4), nn.PReLU(), nn.Linear(4, 2))
+    parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    step = fstep.make_step(model, lambda m, x: m(x).square().mean(), fstep.sgd(), mesh=mesh)
+    with pytest.raises(fstep.RankError, match="acts on a split activation"):
+        step(step.init(), torch.randn(5, 3))

@@ -6,7 +6,7 @@ A `loop` operation follows it. The executable later moves those nodes into a gra
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch.fx.experimental import proxy_tensor
 from fstep.compiler import loops
 from fstep.compiler.barrier import LastGradients
 from fstep.compiler.capture.bounds import Bounds
+from fstep.compiler.capture.reachable import ReachableObjects
 from fstep.compiler.errors import Untraceable
 from fstep.core import describe, nest
 from fstep.core.internals import is_differentiated
@@ -25,6 +26,8 @@ from fstep.core.state import Store, TrainState, fields_of, store_of
 from fstep.distributed.collectives import is_collective
 
 Body = Callable[[TrainState, Sequence[Tensor]], tuple[TrainState, Any]]
+
+_LEAD_TO_THE_FUNCTION = ("fstep.step.loops", "fstep.step.scan", "fstep.step.sweep")
 
 _unwrap = torch.func.debug_unwrap
 
@@ -78,8 +81,14 @@ class Loops:
             _node(tensor).meta["is_looped"] = True
 
         last, passes = _latest(), self._gradients.count
+        objects = _UsersObjects(body)
         with self._bounds.apart() as checks:
             new, outputs = body(TrainState(Store({}, (before, layout))), entries)
+            if objects.changes():
+                raise Untraceable(
+                    "a scan's function changes a Python variable or object from outside it",
+                    "Keep what goes from one iteration to the next in `state.carry`.",
+                )
             after, given = _leaves_like(new, state), nest.tensors_of(outputs)
             changed = [i for i, x in enumerate(after) if _unwrap(x) is not _unwrap(before[i])]
             _refuse_what_no_loop_does([*after, *given], [i for i in changed if i in frozen])
@@ -125,6 +134,15 @@ class Loops:
         """A later backward pass has taken their place."""
         for region in self.regions:
             region.gradients = {}
+
+
+class _UsersObjects(ReachableObjects):
+    """What a scan's function can reach, apart from fstep's own objects, which fill caches."""
+
+    def _visit(self, node: Any) -> Iterator[Any]:
+        module = str(type(node).__module__)
+        is_own = module.startswith("fstep.") and module not in _LEAD_TO_THE_FUNCTION
+        return iter(()) if is_own else super()._visit(node)
 
 
 class _Members:

@@ -18,6 +18,7 @@ from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._sympy.numbers import int_oo
 
 from fstep.compiler import barrier
 from fstep.compiler.barrier import LastGradients
@@ -49,7 +50,7 @@ from fstep.core.layout import Layout, Structures, flatten_fields, spans_of
 from fstep.core.state import Store, TrainState, fields_of, store_of
 from fstep.distributed.collectives import EffectToken, ordered_collectives
 from fstep.step.rng import AROUND_STEPS, Key, generator_devices, traced_seeding
-from fstep.step.scan import around
+from fstep.step.scan_streams import around
 
 
 @dataclass(frozen=True)
@@ -167,7 +168,7 @@ def trace_once(
             set_variable(tracing.gradient_observer, gradients.note),
             set_variable(traced_seeding, rng.seeded),
             rng.seeded(key),
-            around(function),
+            around(function, is_compiled=True),
             ordered_collectives(token),
             known_graph_counts(batch, bounds),
             branches.followed(),
@@ -249,9 +250,11 @@ def _symbols(fake_mode: FakeTensorMode, plan: Plan) -> list[torch.SymInt]:
     symbols = []
     for number, size in enumerate(plan.with_maxima(plan.hints)):
         source = ConstantSource(f"size{number}")
-        symbol = env.create_symbol(
-            size, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=bool(plan.lists)
-        )
+        # sympy would take a positive symbol to be above 0, and leave no guard where code asks.
+        options = {"positive": None, "do_not_specialize_zero_one": True} if plan.lists else {}
+        symbol = env.create_symbol(size, source, DimDynamic.DYNAMIC, **options)
+        if plan.lists:
+            env.constrain_symbol_range(symbol, 0, int_oo)
         symbols.append(env.create_symintnode(symbol, hint=size, source=source))
     members = [[symbols[number] for number in each] for each in plan.lists]
     env.maxima = list(zip(members, symbols[len(plan.hints) :], strict=True))

@@ -163,7 +163,8 @@ class Executable:
             scanned: For some positions among the leaves, a tensor of which that is the first entry.
 
         Returns:
-            The state, the stacked outputs and the number of calls. It stops before one that raises.
+            The state, the stacked outputs and the number of calls. It stops before one that raises,
+            and after a moment, so that signals are heard.
         """
         if self._repeat is None:
             return None
@@ -179,6 +180,11 @@ class Executable:
         done = None
         try:
             outputs, done = self._repeat(list(self._read(inputs)), strides, length)
+        except BaseException as error:
+            if not isinstance(error, RuntimeError):  # No kernel has failed, as with Ctrl-C.
+                last = Store({}, (inputs[: len(state)], store.flat()[1]))
+                error.state = TrainState(last)  # type: ignore[attr-defined]
+            raise
         finally:
             if done != 0:
                 store.give_up()

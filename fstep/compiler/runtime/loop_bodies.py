@@ -35,15 +35,21 @@ class LoopRunner:
         count, done, parts = 1 if loops_cut_short.get() else length, 0, []
         has_passed = barrier.progress.has_passed  # That of the caller's graph.
         try:
-            leaves = [*(x[0] for x in scanned), *constants]
-            if ran := self._executable.repeat(store, leaves, (), dict(enumerate(scanned)), count):
-                state, outputs, done = ran
-                store, parts = store_of(state), [outputs]
+            while done < count:
+                rest = {position: x[done:] if done else x for position, x in enumerate(scanned)}
+                leaves = [*(x[0] for x in rest.values()), *constants]
+                if not (ran := self._executable.repeat(store, leaves, (), rest, count - done)):
+                    break
+                store, done = store_of(ran[0]), done + ran[2]
+                parts.append(ran[1])
             rows = []
             for index in range(done, count):
                 state, row = self._executable(store, [*(x[index] for x in scanned), *constants], ())
                 store = store_of(state)
                 rows.append(row)
+        except BaseException as error:
+            vars(error).pop("state", None)  # It would be only the carried tensors.
+            raise
         finally:
             barrier.progress.has_passed = has_passed
         if rows:
@@ -110,7 +116,8 @@ def _require_plain(inputs: Sequence[fx.Node], work: Sequence[fx.Node]) -> None:
     aliases = AliasAnalysis(_Nodes(work))  # type: ignore[arg-type]
     if not all(aliases.is_constant(node) for node in inputs if tensors_of(node)):
         raise Untraceable(
-            "a scan's function writes into a tensor from outside it", "Keep it in `state.carry`."
+            "a scan's function writes into a tensor that it was given, or that is from outside it",
+            "Return the new value with `state.replace(carry=...)`.",
         )
 
 

@@ -30,7 +30,7 @@ from fstep.core.state import Store, TrainState, fields_of, store_of
 from fstep.core.wrapper_tensors import map_parts
 from fstep.distributed.collectives import simulated_collectives
 from fstep.step.rng import AROUND_STEPS, Key, seeded
-from fstep.step.scan import around
+from fstep.step.scan_streams import around
 
 
 class GraphCheck:
@@ -156,7 +156,7 @@ class GraphCheck:
             torch.compiler.set_stance(stance),
             _without_cudnn() if self._properties.has_rnn_dropout else nullcontext(),
             seeded(Key(state.rng, state.step, AROUND_STEPS), state),
-            around(self._function),
+            around(self._function, is_compiled=True),
         ):
             results = self._own(self._function(state, batch, **options))
         before = _named(state)

@@ -8,6 +8,7 @@
 
 #include <Python.h>
 
+#include <chrono>
 #include <string>
 #include <vector>
 
@@ -51,22 +52,28 @@ extern "C" void replay(
 
 // Runs all of a table's launches `length` times, and moves each of the `count` bases on by its step
 // in between. `barrier` is the number of launches before it, and the base and offset of a bool that
-// must then be true. Returns the number of whole runs.
+// must then be true. Returns the number of whole runs. It stops early if that bool is false, if a kernel
+// fails before the barrier, or once it is time for Python to look for signals.
 extern "C" int64_t repeat(const int64_t* table, const int64_t* barrier, const Kernel* kernels,
                           int64_t* bases, const int64_t* steps, int64_t count, int64_t length) {
   int64_t done = 0;
   std::string failure;
   PyThreadState* released = PyEval_SaveThread();
+  const auto end = std::chrono::steady_clock::now() + std::chrono::milliseconds(200);
+  bool is_writing = false;
   try {
-    for (; done < length; done++) {
+    while (done < length) {
+      is_writing = barrier[0] == 0;
       const int64_t* rest = launch(barrier[0], table + 1, kernels, bases);
       const bool* is_sound = reinterpret_cast<const bool*>(bases[barrier[1]] + barrier[2]);
       if (is_sound && !*is_sound) break;
+      is_writing = true;
       launch(*table - barrier[0], rest, kernels, bases);
       for (int64_t i = 0; i < count; i++) bases[i] += steps[i];
+      if (++done % 16 == 0 && std::chrono::steady_clock::now() > end) break;
     }
   } catch (const std::exception& error) {
-    failure = std::string("A compiled kernel failed: ") + error.what();
+    if (is_writing) failure = std::string("A compiled kernel failed: ") + error.what();
   }
   PyEval_RestoreThread(released);
   if (!failure.empty()) PyErr_SetString(PyExc_RuntimeError, failure.c_str());
