@@ -310,8 +310,10 @@ def _more_specific(plan: Plan, leaves: list[Any], looked_at: set[int]) -> Plan |
         return None
     if looked_at:
         return replace(plan, pinned=plan.pinned | looked_at)
+    if plan.lists:  # A graph for one call's sizes would never serve another.
+        return None
     if plan.symbols:
-        return replace(plan, symbols=(), hints=(), lists=())
+        return replace(plan, symbols=(), hints=())
     for kind in (Kind.FLOAT, Kind.OPAQUE):
         if more := {position for position in plan.positions(kind) if can_pin(leaves[position])}:
             return replace(plan, pinned=plan.pinned | more)
