@@ -70,7 +70,7 @@ def test_items_are_assigned_to_slices_and_indices():
         lambda y: y.sum(0) / max(len(y), 1),
         lambda y: y[:, None] - y[None],
         lambda y: y * torch.arange(len(y))[:, None],
-        lambda y: torch.cat([y, y.flip(0)]).cumsum(0),
+        lambda y: torch.cat([y, y.flip(0)]) * torch.arange(2 * len(y))[:, None],
     ],
 )
 def test_sizes_of_none_and_one_share_that_graph(function):
@@ -89,6 +89,7 @@ def test_sizes_of_none_and_one_share_that_graph(function):
         lambda y: y[1:].sum(0) + y[:2].prod(0) + y[-3:].sum(0),
         lambda y: y - y[:1],
         lambda y: y.softmax(0),
+        lambda y: y.cumsum(0),  # Its derivative asks whether it is empty.
         lambda y: y.mean(0) if len(y) > 0 else y.sum(0),
         lambda y: y if y.numel() else y.sum() + 1,
         lambda y: y.T.reshape(-1).cumsum(0),

@@ -196,6 +196,7 @@ def write_fixture(directory):
     """How the fixture was made. Never write it again: a new format gets a new one beside it."""
     step = format_1.make_step().replace(mesh=mesh_of(), shard="params")
     state = step.init(state=stored_state(dist.get_rank()))
+    state = state.replace(frozen=fstep.unshard(state.frozen))  # The fixture's are whole.
     with fstep.Checkpointer(directory) as checkpoints:
         checkpoints.save(state, format_1.METRICS, {"rank": dist.get_rank()})
 
