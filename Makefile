@@ -5,14 +5,21 @@ BIN := $(VENV)/bin
 CUDA_TORCH ?= torch==2.14.1
 CUDA_VENV ?= .venv-cuda
 ON_THE_MOCK := $(CUDA_VENV)/bin/python -m tests.gpu.mock
+SLOW := $(shell cat tests/slow.txt)
+NOT_SLOW := $(SLOW:%='--deselect=%')
 
-.PHONY: demo test test-operators test-false-alarms test-survey test-torch test-mock-gpu gpu-check gpu-check-on-mock lint docs notebooks benchmark
+.PHONY: demo test test-slow test-operators test-false-alarms test-survey test-torch test-mock-gpu gpu-check gpu-check-on-mock lint docs notebooks benchmark
 
 demo: $(VENV)/.runtime
 	$(BIN)/python -m fstep.demo $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	@$(BIN)/python -m pytest -n 2 --dist worksteal $(NOT_SLOW) $(ARGS)
+
+# What `test` and `test-mock-gpu` leave out, so that CI ends within half an hour.
+test-slow: $(VENV)/.dev $(CUDA_VENV)/.installed
+	$(BIN)/python -m pytest -n 2 --dist worksteal @tests/slow.txt $(ARGS)
+	$(ON_THE_MOCK) -m pytest $(patsubst %,'%',$(filter tests/gpu/%,$(SLOW))) $(ARGS)
 
 # All of torch's own samples, and random chains of operators, through a compiled step. It takes
 # hours, and goes on where it has stopped: delete the results to begin again.
@@ -37,7 +44,7 @@ test-torch:
 
 # The GPU tests, on a mock of CUDA that counts launches and computes nothing. For Linux on x86.
 test-mock-gpu: $(CUDA_VENV)/.installed
-	$(ON_THE_MOCK) -m pytest -n 2 --dist worksteal tests/gpu $(ARGS)
+	@$(ON_THE_MOCK) -m pytest -n 2 --dist worksteal tests/gpu $(NOT_SLOW) $(ARGS)
 
 # On a real GPU, with the Python that is there: make gpu-check ARGS="steps demo"
 gpu-check:
