@@ -77,7 +77,9 @@ class Compiled(Wrapper):
         is_fused = stages.is_collective and stages.microbatches == 1
         above = fused if is_fused else whole
         grad = self._ladder("grad", eager_grad, keeping, above, lend=True, beside=beside)
-        update = self._ladder("update", stages.update, donating)
+        # The update's batch is the gradients, whose sizes `dynamic=True` must not make symbolic.
+        exact = replace(donating, exact_shapes=max(donating.exact_shapes, 1))
+        update = self._ladder("update", stages.update, exact)
         apart = partial(stages.accumulate, partial(_with_tensor, "microbatch", grad))
 
         def in_stages(state: TrainState, batch: Any) -> Any:

@@ -67,6 +67,15 @@ class TestGraphs:
         assert_close(train(step, data), train(eager, data))
         assert step.compilations == 2
 
+    def test_an_update_that_is_compiled_apart_has_no_symbolic_size(self):
+        eager = fstep.make_step(mlp(), classify, fstep.adamw(), microbatches=2)
+        step = fstep.compile(eager, fullgraph=True, dynamic=True)
+        data = [batch_of(size) for size in (4, 10, 6)]
+        assert_close(train(step, data), train(eager, data))
+        found = {(row.stage, row.rung) for row in step.report().rows}
+        assert found == {("grad", "graph with symbolic sizes"), ("update", "graph")}
+        assert step.compilations == 2
+
     def test_a_list_of_integers_is_one_input_unless_python_reads_it(self):
         data = [(batch_of(n)["x"], list(range(n, 2 * n))) for n in (3, 4, 5, 6)]
         for use, graphs in [
