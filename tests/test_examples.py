@@ -83,6 +83,7 @@ def test_sequences_stop_at_a_nan_by_name_and_survive_infinite_gradients():
 
 
 @linux_only
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its lists of boxes take a lower rung")
 def test_detection_learns_alike_on_one_rank_and_two(capfd):
     with interpreted():  # A fallback would warn, and so fail.
         scores = detection.main(["--epochs", "1"])

@@ -9,6 +9,8 @@ import fstep
 from fstep.compiler.size_guards import SizeGuards
 from tests.support import assert_close, interpreted
 
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="needs torch 2.13")
+
 ROWS = [(2, 3, 1, 4, 2), (3, 1, 2, 2, 5), (1, 1, 4, 3, 1), (4, 2, 2, 1, 3), (1, 1, 1, 1, 1)]
 WITH_NONE = [*ROWS, (0, 2, 1, 0, 3), (2, 0, 0, 1, 1)]
 

@@ -349,7 +349,7 @@ def check_the_order(shard):
     compiled = fstep.compile(step, donate=True, fullgraph=True, without="products")
     state, _ = compiled(step.init(), data[0])
     letters = {"start_gather": "G", "wait_gather": "g", "start_reduce": "R", "wait_reduce": "r"}
-    with recorded(*letters), torch.profiler.profile() as profile:
+    with recorded(*letters), torch.profiler.profile(acc_events=True) as profile:
         state, _ = compiled(state, data[1])
     assert_matches(model, state, by_hand(model, classify, data))
 

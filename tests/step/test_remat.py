@@ -107,7 +107,9 @@ def test_sweeps_and_per_example_clipping_give_what_they_give_without():
     states = fstep.stack([step.init(0), step.init(1)])
     recomputed = fstep.sweep(step.replace(remat="1"))(states, batch)
     assert_close(recomputed, fstep.sweep(step)(states, batch))
-    model = mlp(nn.Sequential(nn.Linear(8, 8), nn.Dropout(), nn.Tanh()))
+    # Before 2.13, checkpointed examples take turns in a loop, which draws other masks than vmap.
+    dropout = nn.Dropout(0.5 if torch.__version__ >= "2.13" else 0.0)
+    model = mlp(nn.Sequential(nn.Linear(8, 8), dropout, nn.Tanh()))
     step = fstep.make_step(model, classify, fstep.sgd(), gradients=fstep.clip_per_example(0.1))
     assert_close(step.replace(remat="1")(step.init(), batch), step(step.init(), batch))
 

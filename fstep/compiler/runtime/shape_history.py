@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from fstep.compiler.capture.arguments import Place
 from fstep.core.shapes import CompiledShapes
 
@@ -11,6 +13,7 @@ Sizes = Mapping[Place, int]
 
 _MOST_APART = 3  # So many sizes can be 1, or equal, in about as many ways as there may be graphs.
 _MOST_RAGGED_GRAPHS = 2
+_TRACES_RAGGED = torch.__version__ >= "2.13"  # Before, the size-oblivious mode gets slices wrong.
 
 
 class Candidate(NamedTuple):
@@ -96,9 +99,8 @@ class ShapeHistory:
         for (leaf, dim), size in sizes.items():
             if len(set(values := (*(entry[leaf, dim] for entry in earlier), size))) > 1:
                 courses[self._types[leaf], dim].add(values)
-        if len(earlier) < self._exact_shapes or all(
-            len(x) <= _MOST_APART for x in courses.values()
-        ):
+        are_few = all(len(x) <= _MOST_APART for x in courses.values())
+        if len(earlier) < self._exact_shapes or are_few or not _TRACES_RAGGED:
             return []
         places = [(leaf, dim) for leaf, dim in sizes if (self._types[leaf], dim) in courses]
         return [place for place in places if sizes[place] >= 0]
