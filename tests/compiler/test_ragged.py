@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import fstep
-from fstep.compiler.size_guards import SizeGuards
 from tests.support import assert_close, interpreted
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="needs torch 2.13")
@@ -107,21 +106,3 @@ def test_code_that_treats_them_apart_is_still_right(function):
 def test_graphs_that_do_not_last_are_given_up():
     with interpreted(), pytest.warns(fstep.FallbackWarning, match="items of a list vary"):
         compare(each(lambda y: y.squeeze()), ROWS)
-
-
-def test_a_guard_with_an_or_does_not_excuse_the_others():
-    from torch._dynamo.source import ConstantSource
-    from torch.fx.experimental.symbolic_shapes import DimDynamic
-
-    from fstep.compiler.capture.branches import AskingShapeEnv
-
-    env, sizes = AskingShapeEnv(), []
-    for name in "ab":
-        symbol = env.create_symbol(7, ConstantSource(name), DimDynamic.DYNAMIC)
-        sizes.append(env.create_symintnode(symbol, hint=7, source=ConstantSource(name)))
-    a, b = sizes
-    assert (a > 4) | (b > 4)
-    assert a % 2 == 1
-    guards = SizeGuards.of(sizes)
-    assert guards.hold_for([5, 2])
-    assert not guards.hold_for([6, 2])

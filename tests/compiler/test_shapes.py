@@ -16,6 +16,7 @@ import fstep
 from fstep.compiler import notice
 from fstep.compiler.backends.cpu import arena, cache, link, sizes
 from fstep.compiler.errors import Unsupported
+from fstep.compiler.size_guards import SizeGuards
 from tests.support import assert_close, assert_same, batch_of, classify, full_chain, mlp, train
 
 
@@ -230,3 +231,21 @@ def test_tensors_of_symbolic_sizes_do_not_overlap(tensors, a, b):
         assert end <= total
         for j in (j for j in range(i) if set(lives[i]) & set(lives[j])):
             assert end <= starts[j] or ends[j] <= starts[i]
+
+
+def test_a_guard_with_an_or_does_not_excuse_the_others():
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    from fstep.compiler.capture.branches import AskingShapeEnv
+
+    env, sizes = AskingShapeEnv(), []
+    for name in "ab":
+        symbol = env.create_symbol(7, ConstantSource(name), DimDynamic.DYNAMIC)
+        sizes.append(env.create_symintnode(symbol, hint=7, source=ConstantSource(name)))
+    a, b = sizes
+    assert (a > 4) | (b > 4)
+    assert a % 2 == 1
+    guards = SizeGuards.of(sizes)
+    assert guards.hold_for([5, 2])
+    assert not guards.hold_for([6, 2])

@@ -65,12 +65,12 @@ class Twister:
 
     def draw(self, draw: Draw, size: Sequence[Any], weights: Tensor | None = None) -> Any:
         """Record a draw. Returns the next generator, and the numbers."""
-        count = math.prod(size)
         # Layers repeat their draws, and are compiled once only if their calls are the same too.
         if self.state is not None and any(draw == each._replace(size=0) for each in self.earlier):
             return Twister([self.state]).draw(draw, size, weights)
         text = json.dumps([*self.earlier, draw])
         state, values = sample(list(self.origin), weights, list(size), text)
+        count = math.prod(size)
         earlier = (*self.earlier, draw._replace(size=count))
         is_small = type(count) is int and sum(each.size for each in earlier) <= _MOST_PASSED_OVER
         if is_small and len(self.origin) > 1:
